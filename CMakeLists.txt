@@ -1,0 +1,163 @@
+# The one list of sources and flags. There are two ways in:
+#   the extension    python -m watchdog._build --dev DIR, which finds torch and Python for this file
+#   the core alone   cmake -B DIR -DWATCHDOG_CORE_ONLY=ON [-DWATCHDOG_SANITIZE=address|thread]
+cmake_minimum_required(VERSION 3.22)
+project(collective_watchdog LANGUAGES CXX)
+
+option(WATCHDOG_CORE_ONLY "Build the core's tests, benchmarks and fuzzers; needs no torch" OFF)
+option(WATCHDOG_UNITY "Compile each folder as one unit; OFF gives one object per file" ON)
+set(WATCHDOG_SANITIZE "" CACHE STRING "address (with undefined behaviour) or thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_UNITY_BUILD ${WATCHDOG_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "g++ ${CMAKE_CXX_COMPILER_VERSION} is too old: set CXX to g++ 11 or newer")
+endif()
+
+include_directories(csrc)
+add_compile_options(-Wall -Wextra -pthread -ffunction-sections -fdata-sections)
+add_link_options(-pthread LINKER:--gc-sections LINKER:--as-needed)
+
+if(WATCHDOG_SANITIZE STREQUAL "address")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+elseif(WATCHDOG_SANITIZE STREQUAL "thread")
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
+elseif(WATCHDOG_SANITIZE)
+  message(FATAL_ERROR "WATCHDOG_SANITIZE is '${WATCHDOG_SANITIZE}': use address or thread")
+endif()
+if(WATCHDOG_SANITIZE)
+  add_compile_options(-g1 -fno-omit-frame-pointer)
+endif()
+
+# Users wait for this build, so only the code that runs on every collective gets -O2.
+set(hot -O2)
+set(cold -O1)
+
+function(find_sources result)
+  list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/")
+  file(GLOB found CONFIGURE_DEPENDS ${ARGN})
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
+# add_part(NAME SOURCES ... OPTIONS ... USES ...) adds one unity unit to the list `parts`.
+function(add_part name)
+  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;OPTIONS;USES")
+  if(part_SOURCES)
+    add_library(${name} OBJECT ${part_SOURCES})
+    target_compile_options(${name} PRIVATE ${part_OPTIONS})
+    target_link_libraries(${name} PRIVATE ${part_USES})
+    set(parts ${parts} ${name} PARENT_SCOPE)
+  endif()
+endfunction()
+
+# ---- The parts that know torch and Python. The slowest comes first, so that it starts first.
+
+if(NOT WATCHDOG_CORE_ONLY)
+  if(NOT WATCHDOG_TORCH_DIR)
+    message(FATAL_ERROR "Run `python -m watchdog._build --dev DIR`, or set WATCHDOG_CORE_ONLY=ON")
+  endif()
+  set(torch_include "${WATCHDOG_TORCH_DIR}/include")
+
+  # Both change the layout of classes that we share with torch.
+  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${WATCHDOG_CXX11_ABI})
+  if(NOT WATCHDOG_TORCH_DEBUG)
+    add_compile_definitions(NDEBUG)
+  endif()
+
+  # pybind11 is torch's own copy: another one can differ in ABI.
+  add_library(uses_python INTERFACE)
+  target_include_directories(uses_python SYSTEM INTERFACE
+    ${WATCHDOG_PYTHON_INCLUDE_DIRS} "${torch_include}")
+
+  add_library(uses_torch INTERFACE)
+  target_include_directories(uses_torch SYSTEM INTERFACE "${torch_include}/torch/csrc/api/include")
+  target_compile_definitions(uses_torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO FMT_HEADER_ONLY=1)
+  target_compile_options(uses_torch INTERFACE
+    -fno-access-control "-idirafter${PROJECT_SOURCE_DIR}/csrc/shims")
+  target_link_libraries(uses_torch INTERFACE uses_python)
+
+  set(torch_libraries c10 torch_cpu torch_python)
+  find_sources(torch_sources csrc/intercept/*.cpp)
+  if(WATCHDOG_NCCL)
+    add_compile_definitions(WATCHDOG_NCCL)
+    target_compile_definitions(uses_torch INTERFACE USE_C10D_NCCL)
+    target_include_directories(uses_torch SYSTEM INTERFACE ${WATCHDOG_CUDA_INCLUDE_DIRS})
+    list(APPEND torch_libraries c10_cuda torch_cuda ${WATCHDOG_CUDA_LIBRARIES})
+    # In the same unit as intercept/, because parsing torch's headers is most of the cost.
+    find_sources(nccl_sources csrc/nccl/*.cpp)
+    list(APPEND torch_sources ${nccl_sources})
+  endif()
+  add_part(intercept SOURCES ${torch_sources} OPTIONS ${hot} USES uses_torch)
+
+  find_sources(python_sources csrc/python/*.cpp)
+  find_sources(frames_sources csrc/python/frames*.cpp)
+  list(REMOVE_ITEM python_sources ${frames_sources})
+  add_part(python SOURCES ${python_sources} OPTIONS ${cold} USES uses_python)
+  add_part(frames SOURCES ${frames_sources} OPTIONS ${hot} USES uses_python)
+endif()
+
+# ---- The core: plain C++.
+
+foreach(folder IN ITEMS exchange diagnose explain poll deliver model base)
+  find_sources(sources csrc/${folder}/*.cpp)
+  add_part(${folder} SOURCES ${sources} OPTIONS ${cold})
+endforeach()
+find_sources(sources csrc/record/*.cpp)
+add_part(record SOURCES ${sources} OPTIONS ${hot})
+
+# ---- The extension.
+
+if(NOT WATCHDOG_CORE_ONLY)
+  # The loader looks for this text in the file before it dares to load it.
+  file(CONFIGURE OUTPUT abi_stamp.cpp CONTENT [[
+extern "C" __attribute__((visibility("default"))) const char kWatchdogAbi[] = "@WATCHDOG_ABI@";
+]])
+  add_library(_native MODULE "${PROJECT_BINARY_DIR}/abi_stamp.cpp")
+  target_link_directories(_native PRIVATE "${WATCHDOG_TORCH_DIR}/lib")
+  target_link_libraries(_native PRIVATE ${parts} ${torch_libraries} ${CMAKE_DL_LIBS})
+  # No search path: `import torch` has loaded these libraries, wherever it is installed.
+  set_target_properties(_native PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD OFF)
+  return()
+endif()
+
+# ---- Tests, benchmarks and fuzzers of the core.
+
+# An archive, so that a program takes only the parts that it uses.
+add_library(core STATIC)
+target_link_libraries(core PRIVATE ${parts} ${CMAKE_DL_LIBS})
+set_target_properties(core PROPERTIES LINKER_LANGUAGE CXX)
+
+find_path(WATCHDOG_CATCH2_DIR catch2/catch.hpp DOC "The folder that holds catch2/catch.hpp")
+if(WATCHDOG_CATCH2_DIR)
+  find_sources(sources tests/core/*.cpp)
+  add_executable(core_tests ${sources})
+  target_include_directories(core_tests SYSTEM PRIVATE "${WATCHDOG_CATCH2_DIR}")
+  target_link_libraries(core_tests PRIVATE core)
+  set_target_properties(core_tests PROPERTIES UNITY_BUILD OFF)
+else()
+  message(WARNING "No core_tests without Catch2 2.x: use `make test-core` or WATCHDOG_CATCH2_DIR")
+endif()
+
+# bench/native/NAME.cpp becomes bench_NAME, and tests/fuzz/NAME.cpp becomes fuzz_NAME.
+function(add_programs prefix folder)
+  find_sources(sources ${folder}/*.cpp)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source STEM name)
+    add_executable(${prefix}_${name} "${source}")
+    target_compile_options(${prefix}_${name} PRIVATE ${ARGN})
+    target_link_libraries(${prefix}_${name} PRIVATE core)
+    set_target_properties(${prefix}_${name} PROPERTIES UNITY_BUILD OFF)
+  endforeach()
+endfunction()
+add_programs(bench bench/native ${hot})
+add_programs(fuzz tests/fuzz ${cold})

@@ -1,0 +1,40 @@
+"""Where the C++ sources are, and their hash."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+
+from .errors import BuildError
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def source_root() -> str:
+    """The folder with CMakeLists.txt and csrc/: in an installed package, above it in a checkout."""
+    for root in (os.path.join(_PACKAGE, "_sources"), os.path.dirname(_PACKAGE)):
+        if os.path.isfile(os.path.join(root, "CMakeLists.txt")):
+            return root
+    raise BuildError(f"The C++ sources are missing from {_PACKAGE}. Reinstall collective-watchdog.")
+
+
+def source_hash(root: str) -> str:
+    """Covers the flags too, which are in CMakeLists.txt. File times would differ per install."""
+    digest = hashlib.sha256()
+    for name in ("CMakeLists.txt", *sorted(_cpp_files(root, "csrc"))):
+        with open(f"{root}/{name}", "rb", buffering=0) as file:
+            content = file.readall()
+        digest.update(f"{name}\0{len(content)}\0".encode())
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def _cpp_files(root: str, folder: str) -> Iterator[str]:
+    for entry in os.scandir(f"{root}/{folder}"):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            yield from _cpp_files(root, f"{folder}/{entry.name}")
+        elif entry.name.endswith((".cpp", ".h", ".hpp", ".inc")) or "." not in entry.name:
+            yield f"{folder}/{entry.name}"

@@ -1,0 +1,100 @@
+"""The torch and Python that the extension is built for."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
+
+from .errors import BuildError
+
+_OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
+_NEWEST_PYTHON = (3, 13)
+
+
+class Target:
+    """Everything that decides whether a binary fits this process.
+
+    Where torch is installed is no part of it, so environments and images can share a cache.
+    """
+
+    def __init__(self, torch: ModuleType) -> None:
+        _check_python()
+        _check_torch(torch)
+        self.torch_version = str(torch.__version__)
+        self.torch_dir: str = torch.__path__[0]
+        self.cxx11_abi = bool(torch.compiled_with_cxx11_abi())
+        self.debug = bool(torch.version.debug)
+        # ROCm builds say that they have NCCL, but have no CUDA version.
+        self.cuda_version: str | None = (
+            torch.version.cuda if torch.distributed.is_nccl_available() else None
+        )
+        facts = (
+            self.torch_version,
+            torch.version.git_version,
+            _library_size(self.torch_dir),  # Tells apart two source builds of one commit.
+            self.cxx11_abi,
+            self.debug,
+            self.cuda_version,
+            tuple(sys.version_info),  # CPython's internal structs change in patch releases.
+            EXTENSION_SUFFIXES[0],
+            os.confstr("CS_GNU_LIBC_VERSION"),  # Hosts that share a home can differ in it.
+        )
+        digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+        self.abi = f"collective-watchdog-abi-{digest[:32]}"
+
+    def __str__(self) -> str:
+        return f"torch {self.torch_version} and Python {sys.version.split()[0]}"
+
+
+def current_target() -> Target:
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise BuildError(
+            f"collective-watchdog needs torch {_torch_range()}, and {sys.executable} has no torch. "
+            "Install the build of torch that you train with."
+        ) from None
+    return Target(torch)
+
+
+def _torch_range() -> str:
+    return "{}.{} to {}.{}".format(*_OLDEST_TORCH, *_NEWEST_TORCH)
+
+
+def _check_python() -> None:
+    if sys.platform != "linux":
+        raise BuildError(f"collective-watchdog runs on Linux only, and this is {sys.platform}.")
+    free_threaded = "t" in sys.abiflags
+    if sys.implementation.name != "cpython" or sys.version_info[:2] > _NEWEST_PYTHON or free_threaded:
+        raise BuildError(
+            "collective-watchdog supports CPython 3.10 to {}.{} with the GIL, ".format(*_NEWEST_PYTHON)
+            + f"and this is {sys.implementation.cache_tag}{sys.abiflags}."
+        )
+
+
+def _check_torch(torch: ModuleType) -> None:
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if not _OLDEST_TORCH <= release <= _NEWEST_TORCH:
+        raise BuildError(
+            f"collective-watchdog supports torch {_torch_range()}, and this is torch "
+            f"{torch.__version__}. Use a supported torch, or set COLLECTIVE_WATCHDOG=0 to run "
+            "without the watchdog."
+        )
+    if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        raise BuildError(
+            f"torch {torch.__version__} was built without torch.distributed or without Gloo, "
+            "and collective-watchdog needs both."
+        )
+
+
+def _library_size(torch_dir: str) -> int:
+    try:
+        return os.path.getsize(os.path.join(torch_dir, "lib", "libtorch_cpu.so"))
+    except OSError:  # Some distributions keep it with the system's libraries.
+        return 0
