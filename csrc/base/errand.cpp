@@ -1,0 +1,83 @@
+#include "base/errand.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <csignal>
+#include <mutex>
+#include <thread>
+
+#include "base/fault.h"
+
+namespace watchdog {
+namespace {
+
+// A new thread inherits its creator's mask. The job's signals must never land on our threads.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+  ~SignalsBlocked() {
+    pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+
+ private:
+  sigset_t before_{};
+};
+
+} // namespace
+
+void startErrand(const char* name, std::function<void()> work) {
+  const SignalsBlocked blocked;
+  std::thread([name, work = std::move(work)] {
+    pthread_setname_np(pthread_self(), name);
+    // Not catch (...): Python ends a thread that wants the GIL too late by unwinding it.
+    try {
+      failIfInjected(name);
+      work();
+    } catch (const std::exception& error) {
+      reportFault(name, error.what());
+    }
+  }).detach();
+}
+
+bool runErrand(const char* name, Millis limit, std::function<void()> work) {
+  struct Outcome {
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool done = false;
+  };
+  auto outcome = std::make_shared<Outcome>();
+  startErrand(name, [outcome, work = std::move(work)] {
+    work();
+    const std::lock_guard lock(outcome->mutex);
+    outcome->done = true;
+    outcome->changed.notify_one();
+  });
+  std::unique_lock lock(outcome->mutex);
+  return outcome->changed.wait_for(
+      lock, std::chrono::milliseconds(limit), [&] { return outcome->done; });
+}
+
+void sleepFor(Millis time) {
+  std::this_thread::sleep_for(std::chrono::milliseconds(time));
+}
+
+bool pollUntil(Millis limit, const std::function<bool()>& done) {
+  const Millis deadline = steadyMillis() + limit;
+  for (int micros = 50; !done(); micros = std::min(micros * 3 / 2, 2000)) {
+    if (steadyMillis() >= deadline) {
+      return false;
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(micros));
+  }
+  return true;
+}
+
+} // namespace watchdog

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+
+namespace watchdog {
+
+using Millis = int64_t;
+
+// Later than any deadline, yet safe to add to.
+constexpr Millis kNever = INT64_MAX / 4;
+
+inline int64_t steadyNanos() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (now.tv_sec * 1'000'000'000) + now.tv_nsec;
+}
+
+inline Millis steadyMillis() {
+  return steadyNanos() / 1'000'000;
+}
+
+// Counts only the time for which the process ran. A gap between two readings that is far longer
+// than any planned sleep means that it was suspended, and suspension must not run a deadline down.
+class AwakeClock {
+ public:
+  static constexpr Millis kLongestStep = 750;
+
+  Millis advance(Millis steady) {
+    if (last_ >= 0) {
+      awake_ += steady - last_ > kLongestStep ? 1 : steady - last_;
+    }
+    last_ = steady;
+    return awake_;
+  }
+
+ private:
+  Millis last_ = -1;
+  Millis awake_ = 0;
+};
+
+} // namespace watchdog

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/snapshot.h"
+
+namespace watchdog {
+
+struct Address {
+  std::string host; // numeric
+  uint16_t port = 0;
+  bool operator==(const Address&) const = default;
+  WATCHDOG_FIELDS(host, port)
+};
+
+struct Identity {
+  Rank rank = 0;
+  Rank worldSize = 1;
+  uint64_t nonce = 0; // new for each default group that a process makes
+  int32_t pid = 0;
+  uint64_t pidSpace = 0;
+  std::string host;
+  Address address;
+
+  bool isValid() const {
+    return rank >= 0 && rank < kMaxRanks && worldSize > 0 && worldSize <= kMaxRanks;
+  }
+  WATCHDOG_FIELDS(rank, worldSize, nonce, pid, pidSpace, host, address)
+};
+
+enum class Presence : uint8_t {
+  Unknown, // never heard from, or its watchdog is off
+  Live,
+  Silent, // connected, but says nothing
+  Closed, // its connection ended, which alone proves nothing
+  Dead,
+};
+
+struct Member {
+  Identity identity;
+  Presence presence = Presence::Unknown;
+  Millis absentFor = 0;
+  Snapshot snapshot; // its latest
+  std::optional<Identity> twin; // a second process that claims this rank
+
+  // Whether it is known to make no further call.
+  bool hasDeparted() const {
+    return presence == Presence::Dead || (presence != Presence::Unknown && snapshot.hasLeft());
+  }
+  // Whether its waits are current and it can be told about them.
+  bool isActive() const {
+    return presence == Presence::Live && !snapshot.hasLeft();
+  }
+};
+
+// All that is known about the job: the input of the diagnosis.
+struct Job {
+  std::vector<Member> members; // by rank
+
+  const Member& operator[](Rank rank) const {
+    static const auto* const unknown = new Member;
+    return rank >= 0 && rank < size() ? members[rank] : *unknown;
+  }
+  Rank size() const {
+    return static_cast<Rank>(members.size());
+  }
+};
+
+} // namespace watchdog

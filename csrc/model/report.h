@@ -1,0 +1,88 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/snapshot.h"
+
+namespace watchdog {
+
+enum class Cause : uint8_t {
+  Mismatch,
+  Deadlock,
+  Finished,
+  Crashed,
+  Lost,
+  Stalled,
+  Transport,
+  Rendezvous,
+  Last = Rendezvous,
+};
+
+inline bool isDeparture(Cause cause) {
+  return cause == Cause::Finished || cause == Cause::Crashed || cause == Cause::Lost;
+}
+
+// A call as the report shows it.
+struct Step {
+  uint64_t seq = 0;
+  std::string op;
+  std::string call;
+  std::string site;
+  WATCHDOG_FIELDS(seq, op, call, site)
+};
+
+// Ranks in the same state. Folding them keeps a report small at any world size.
+struct Party {
+  RankSet ranks;
+  std::string state;
+  std::string detail; // one line for people
+  std::string group;
+  uint64_t seq = 0;
+  std::string op;
+  std::string thread;
+  std::string host; // only for a party of one
+  int32_t pid = 0;
+  RankSet waitsFor;
+  Stack stack;
+  std::vector<Step> history;
+  std::vector<ThreadState> threads;
+  std::vector<WorkerState> workers;
+  WATCHDOG_FIELDS(
+      ranks, state, detail, group, seq, op, thread, host, pid, waitsFor, stack, history, threads,
+      workers)
+};
+
+struct Report {
+  Cause cause = Cause::Stalled;
+  RankSet suspects;
+  std::string group; // empty, 0 and empty when no call is stuck
+  uint64_t seq = 0;
+  std::string op;
+  bool tainted = false;
+  Rank worldSize = 1;
+  int64_t unixTime = 0;
+  uint64_t divergedAt = 0;
+  std::string message;
+  std::string path; // of the JSON file
+  std::vector<Party> parties;
+  WATCHDOG_FIELDS(
+      cause, suspects, group, seq, op, tainted, worldSize, unixTime, divergedAt, message, path,
+      parties)
+};
+
+// A report, and what each rank must do about it.
+struct Verdict {
+  uint64_t id = 0;
+  Report report;
+  RankSet scope; // these raise
+  RankSet spared; // these raise only if the error ends a rank in scope
+  RankSet departed; // on Gloo, transfers with other ranks go on
+  std::vector<LaneId> lanes;
+  Rank speaker = 0; // prints the message and writes the file
+  Millis releaseWithin = 0; // should the coordinator never say so
+  WATCHDOG_FIELDS(id, report, scope, spared, departed, lanes, speaker, releaseWithin)
+};
+
+} // namespace watchdog

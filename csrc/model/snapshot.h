@@ -1,0 +1,219 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/time.h"
+#include "model/call.h"
+
+namespace watchdog {
+
+// A lane is one backend of one group. A group that mixes Gloo and NCCL has two, because ranks need
+// not interleave the two alike. The id is the same on every member.
+using LaneId = uint64_t;
+
+// Names a wait within one rank.
+using WaitId = uint64_t;
+
+// The sends or the receives between this rank and one peer under one tag.
+struct Stream {
+  int64_t tag = 0;
+  Call last; // its slot counts them; its signature has the direction and the peer
+  WATCHDOG_FIELDS(tag, last)
+};
+
+struct SiteCount {
+  SiteId site = 0;
+  uint64_t count = 0;
+  uint64_t firstSeq = 0;
+  uint64_t lastSeq = 0;
+  WATCHDOG_FIELDS(site, count, firstSeq, lastSeq)
+};
+
+struct LaneState {
+  LaneId id = 0;
+  std::string group; // torch's name for it
+  std::string label; // the user's
+  RankSet members; // empty if they cannot be identified
+  bool device = false; // NCCL: calls run on a stream, behind the host
+  bool closed = false;
+  bool failed = false; // a verdict has dealt with its collectives
+  bool drifted = false; // our count has left the backend's
+  bool streamsExact = true; // every transfer was counted
+  uint64_t base = 0; // the backend's count when watching began
+  uint64_t issued = 0; // the highest slot
+  std::vector<Call> calls; // some recent ones, by slot
+  std::vector<Stream> streams;
+  std::vector<SiteCount> siteCounts;
+
+  const Call* callAt(uint64_t slot) const;
+  const Stream* stream(Op op, Rank peer, int64_t tag) const;
+  WATCHDOG_FIELDS(
+      id, group, label, members, device, closed, failed, drifted, streamsExact, base, issued,
+      calls, streams, siteCounts)
+};
+
+enum class WaitKind : uint8_t {
+  Collective,
+  Transfer,
+  Fence,
+  NewGroup,
+  Init,
+  Destroy,
+  Loader,
+  Section,
+  Last = Section,
+};
+
+// Whether a thread can make no further call until the wait ends.
+enum class Hold : uint8_t { None, Likely, Certain, Last = Certain };
+
+// Something that has begun and not ended.
+struct Wait {
+  WaitId id = 0;
+  WaitKind kind = WaitKind::Collective;
+  LaneId lane = 0;
+  Call call; // the site and the thread are set for every kind
+  int64_t tag = 0;
+  Hold hold = Hold::None;
+  bool timed = false; // the waiter will give up by itself
+  bool started = true; // false while the device has not reached it
+  bool replayed = false; // part of a CUDA graph
+  bool connecting = false; // still in communicator set-up
+  bool torchLimit = false; // the limit is torch's timeout, not the user's
+  WaitId behind = 0; // what it is queued behind on its stream
+  Millis age = 0;
+  Millis counted = 0; // the part of its age that counts towards the limit
+  Millis limit = kNever;
+  std::string error; // what the backend raised
+  std::string name; // of a section or a new group
+  std::string note; // init: the address and the launcher's variables
+  RankSet members; // of a new group or world
+
+  bool isCall() const {
+    return kind == WaitKind::Collective || kind == WaitKind::Transfer;
+  }
+  bool isOverdue() const;
+  // Our own arithmetic on these must not overflow, whatever a peer sent.
+  bool isValid() const {
+    return age >= 0 && age <= kNever && counted >= 0 && counted <= kNever && limit >= 0;
+  }
+  WATCHDOG_FIELDS(
+      id, kind, lane, call, tag, hold, timed, started, replayed, connecting, torchLimit, behind,
+      age, counted, limit, error, name, note, members)
+};
+
+enum class Activity : uint8_t {
+  Unknown,
+  Running,
+  Asleep,
+  OnLock,
+  InDiskIo,
+  ReadingStdin,
+  InOtherIo,
+  KeepingGil,
+  Last = KeepingGil,
+};
+
+struct ThreadState {
+  uint32_t id = 0; // as in Call::thread; 0 if the watchdog has never met it
+  std::string name;
+  bool main = false;
+  Activity activity = Activity::Unknown;
+  Stack stack;
+  WATCHDOG_FIELDS(id, name, main, activity, stack)
+};
+
+struct WorkerState {
+  int32_t pid = 0;
+  int64_t sample = -1; // the index given to __getitem__, if known
+  Activity activity = Activity::Unknown;
+  Stack stack;
+  WATCHDOG_FIELDS(pid, sample, activity, stack)
+};
+
+struct Site {
+  SiteId id = 0;
+  Stack stack;
+  WATCHDOG_FIELDS(id, stack)
+};
+
+// A new_group call that has returned, on members and others alike.
+struct FormedGroup {
+  std::string name;
+  RankSet members;
+  SiteId site = 0;
+  WATCHDOG_FIELDS(name, members, site)
+};
+
+enum class Life : uint8_t {
+  Running,
+  Exiting, // in its exit hooks, which may still make calls
+  Finished,
+  Destroyed, // destroyed the default group
+  Crashed,
+  Disabled, // turned the watchdog off
+  Last = Disabled,
+};
+
+struct Crash {
+  std::string type;
+  std::string text;
+  Stack stack;
+  WATCHDOG_FIELDS(type, text, stack)
+};
+
+// One rank at one moment. The routine one is small; stacks come only when asked for.
+struct Snapshot {
+  Life life = Life::Running;
+  bool raises = true; // action="raise"
+  bool late = false; // enabled after init_process_group
+  bool inDebugger = false;
+  bool othersMayCall = false; // a thread that is not blocked may yet make a call
+  uint64_t verdict = 0; // the last one that had this rank in scope
+  Millis warnAfter = kNever;
+  Millis rescueTime = 0; // what its on_hang callback may take
+  uint64_t awakeMicros = 0;
+  uint64_t waitedMicros = 0; // spent with a call in flight
+  std::string gpu; // the bus id of its device
+  std::vector<LaneState> lanes;
+  std::vector<Wait> waits;
+  std::vector<FormedGroup> formed;
+  Crash crash;
+  std::vector<Site> sites;
+  std::vector<ThreadState> threads;
+  std::vector<WorkerState> workers;
+
+  const LaneState* lane(LaneId id) const;
+  const Wait* wait(WaitId id) const;
+  const ThreadState* thread(uint32_t id) const;
+  const Stack& site(SiteId id) const;
+  bool hasLeft() const {
+    return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
+  }
+  WATCHDOG_FIELDS(
+      life, raises, late, inDebugger, othersMayCall, verdict, warnAfter, rescueTime, awakeMicros,
+      waitedMicros, gpu, lanes, waits, formed, crash, sites, threads, workers)
+};
+
+// The fingerprint of the calls in slots first..last of a lane. Comparing these finds a mismatch
+// that the backend completed without a word.
+struct Digest {
+  LaneId lane = 0;
+  uint64_t first = 0;
+  uint64_t last = 0;
+  uint64_t hash = 0;
+  uint64_t balance = 0;
+  WATCHDOG_FIELDS(lane, first, last, hash, balance)
+};
+
+// Slots whose calls a snapshot should include.
+struct Focus {
+  LaneId lane = 0;
+  uint64_t first = 0;
+  uint64_t last = 0;
+  bool operator==(const Focus&) const = default;
+  WATCHDOG_FIELDS(lane, first, last)
+};
+
+} // namespace watchdog

@@ -1,0 +1,174 @@
+#include "record/recorder.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <system_error>
+
+#include "base/hash.h"
+#include "base/process.h"
+#include "base/text.h"
+
+namespace watchdog {
+namespace {
+
+struct OwnRecord {
+  uint64_t recorder = 0;
+  std::shared_ptr<ThreadRecord> record;
+
+  OwnRecord() = default;
+  OwnRecord(const OwnRecord&) = delete;
+  OwnRecord& operator=(const OwnRecord&) = delete;
+  ~OwnRecord() {
+    if (record) {
+      record->alive = false;
+    }
+  }
+};
+
+thread_local OwnRecord ownRecord;
+
+bool isAutogradThread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()).starts_with("pt_autograd");
+}
+
+// The next number after `last` that none of `users` has; 0 is kept for "none".
+template <typename Users, typename Number>
+uint16_t nextFree(uint16_t& last, const Users& users, const Number& number) {
+  const auto taken = [&](const auto& user) { return number(*user) == last; };
+  while (++last == 0 || std::any_of(users.begin(), users.end(), taken)) {
+  }
+  return last;
+}
+
+} // namespace
+
+Recorder::Recorder(const Settings& settings)
+    : raises(settings.raises),
+      monitorSeenAt(steadyMillis()),
+      serial_(randomNumber()),
+      wake_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
+  if (!wake_) {
+    throw std::system_error(errno, std::generic_category(), "eventfd");
+  }
+  standing_.settings = settings;
+}
+
+ThreadRecord& Recorder::thread() {
+  OwnRecord& own = ownRecord;
+  if (own.recorder != serial_) [[unlikely]] {
+    auto record = std::make_shared<ThreadRecord>();
+    record->tid = gettid();
+    record->ident = pthread_self();
+    record->isAutograd = isAutogradThread();
+    const std::lock_guard lock(mutex_);
+    std::erase_if(threads_, [](const auto& each) { return !each->alive; });
+    record->id = nextFree(lastThread_, threads_, [](const ThreadRecord& each) { return each.id; });
+    threads_.push_back(record);
+    ++revision_;
+    own.recorder = serial_;
+    own.record = std::move(record);
+  }
+  return *own.record;
+}
+
+std::vector<std::shared_ptr<ThreadRecord>> Recorder::threads() {
+  const std::lock_guard lock(mutex_);
+  return threads_;
+}
+
+void Recorder::identify(LaneInfo& info) {
+  const std::lock_guard lock(mutex_);
+  info.number = nextFree(lastLane_, lanes_, [](const Lane& each) { return each.info.number; });
+  if (info.globalRanks.empty()) {
+    info.id = randomNumber();
+    return;
+  }
+  // Torch gives the hashed name of a destroyed group to the next one with the same members.
+  const LaneId name = mixText(RankSet(info.globalRanks).hash() + (info.device ? 1 : 0), info.group);
+  info.id = mix(name, incarnations_[name]++);
+}
+
+void Recorder::add(std::shared_ptr<Lane> lane) {
+  const std::lock_guard lock(mutex_);
+  auto closed = static_cast<size_t>(
+      std::count_if(lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
+  std::erase_if(lanes_, [&](const auto& each) {
+    const bool surplus = each->closed && closed > kMostClosedLanes;
+    closed -= surplus ? 1 : 0;
+    return surplus;
+  });
+  lanes_.push_back(std::move(lane));
+  ++revision_;
+}
+
+std::vector<std::shared_ptr<Lane>> Recorder::lanes() const {
+  const std::lock_guard lock(mutex_);
+  return lanes_;
+}
+
+void Recorder::clearWorld() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(lanes_, [](const auto& each) { return each->closed || !each->members.empty(); });
+  incarnations_.clear();
+  standing_.formed.clear();
+  standing_.life = Life::Running;
+  standing_.crash = {};
+  standing_.late = false;
+  ++revision_;
+}
+
+WaitId Recorder::enter(Region region) {
+  ThreadRecord& own = thread();
+  region.id = Ticket::of(0, false, ++lastRegion_).bits;
+  const std::lock_guard lock(own.regionMutex);
+  own.regions.push_back(std::move(region));
+  own.regionCount = own.regions.size();
+  return own.regions.back().id;
+}
+
+template <typename Change>
+void Recorder::changeRegion(WaitId region, const Change& change) {
+  const auto changeIn = [&](ThreadRecord& thread) {
+    const std::lock_guard lock(thread.regionMutex);
+    const auto found = std::find_if(thread.regions.begin(), thread.regions.end(), [&](auto& each) {
+      return each.id == region;
+    });
+    if (found == thread.regions.end()) {
+      return false;
+    }
+    change(thread.regions, found);
+    thread.regionCount = thread.regions.size();
+    return true;
+  };
+  if (!changeIn(thread())) {
+    for (const auto& other : threads()) {
+      changeIn(*other);
+    }
+  }
+}
+
+void Recorder::leave(WaitId region) {
+  changeRegion(region, [](auto& regions, auto found) { regions.erase(found); });
+}
+
+void Recorder::setError(WaitId region, const std::string& text) {
+  changeRegion(region, [&](auto&, auto found) { found->error = printable(text, 600); });
+  wakeMonitor();
+}
+
+Recorder::Standing Recorder::standing() const {
+  const std::lock_guard lock(mutex_);
+  return standing_;
+}
+
+void Recorder::wakeMonitor() const {
+  eventfd_write(wake_.get(), 1);
+}
+
+} // namespace watchdog

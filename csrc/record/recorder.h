@@ -1,0 +1,99 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/descriptor.h"
+#include "model/settings.h"
+#include "record/lane.h"
+#include "record/sites.h"
+#include "record/thread_record.h"
+
+namespace watchdog {
+
+// All that the job's threads write down and the monitor reads. One lives from enable() to
+// disable(); a forked child abandons its parent's.
+class Recorder {
+ public:
+  // How this process stands, apart from its calls.
+  struct Standing {
+    Settings settings;
+    Life life = Life::Running;
+    bool late = false;
+    Crash crash;
+    std::string gpu;
+    std::vector<FormedGroup> formed;
+  };
+
+  explicit Recorder(const Settings& settings);
+
+  // The calling thread's record.
+  ThreadRecord& thread();
+  std::vector<std::shared_ptr<ThreadRecord>> threads();
+
+  // Gives the lane its id and its number.
+  void identify(LaneInfo& info);
+  void add(std::shared_ptr<Lane> lane);
+  std::vector<std::shared_ptr<Lane>> lanes() const;
+  // Forgets every lane and group: the default group is gone.
+  void clearWorld();
+  // Changes whenever the lists of threads and lanes do.
+  uint64_t revision() const {
+    return revision_.load(std::memory_order_acquire);
+  }
+
+  WaitId enter(Region region);
+  // Any thread may end a region: a generator can be resumed on another.
+  void leave(WaitId region);
+  void setError(WaitId region, const std::string& text);
+
+  Standing standing() const;
+  template <typename Change>
+  void update(const Change& change) {
+    {
+      const std::lock_guard lock(mutex_);
+      change(standing_);
+      raises.store(standing_.settings.raises, std::memory_order_relaxed);
+      ++revision_;
+    }
+    wakeMonitor();
+  }
+
+  void wakeMonitor() const;
+  int wakeDescriptor() const {
+    return wake_.get();
+  }
+
+  Sites sites;
+  std::atomic<bool> active{true};
+  std::atomic<bool> raises;
+  std::atomic<Millis> monitorSeenAt; // steady time of its last turn
+  // The site and thread of the running backward(), for autograd's threads to borrow.
+  std::atomic<SiteId> backwardSite{0};
+  std::atomic<uint16_t> backwardThread{0};
+  // From a verdict to its release, no new work may be queued on a device that is about to be
+  // aborted: it would hand garbage to ranks that were never told.
+  std::atomic<bool> devicesPaused{false};
+
+ private:
+  static constexpr size_t kMostClosedLanes = 32;
+
+  template <typename Change>
+  void changeRegion(WaitId region, const Change& change);
+
+  const uint64_t serial_;
+  Descriptor wake_;
+  std::atomic<uint64_t> revision_{1};
+  std::atomic<uint64_t> lastRegion_{0};
+  mutable std::mutex mutex_;
+  Standing standing_;
+  std::vector<std::shared_ptr<ThreadRecord>> threads_;
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::map<LaneId, uint64_t> incarnations_;
+  uint16_t lastThread_ = 0;
+  uint16_t lastLane_ = 0;
+};
+
+} // namespace watchdog

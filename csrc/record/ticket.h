@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+namespace watchdog {
+
+// Names one recorded call in a single word, so that a thread can publish what it is blocked on
+// with one store. It doubles as the id of the call's wait. 0 names nothing.
+struct Ticket {
+  uint64_t bits = 0;
+
+  static Ticket of(uint16_t lane, bool transfer, uint64_t index) {
+    return {(uint64_t{lane} << 48U) | (uint64_t{transfer} << 47U) | index};
+  }
+  uint16_t lane() const {
+    return static_cast<uint16_t>(bits >> 48U);
+  }
+  bool isTransfer() const {
+    return ((bits >> 47U) & 1U) != 0;
+  }
+  uint64_t index() const {
+    return bits & ((uint64_t{1} << 47U) - 1);
+  }
+  explicit operator bool() const {
+    return bits != 0;
+  }
+};
+
+// Consecutive calls that begin and end together: the tensors of a coalesced op.
+struct Batch {
+  Ticket first;
+  uint32_t size = 0;
+
+  Ticket at(uint32_t offset) const {
+    return {first.bits + offset};
+  }
+};
+
+} // namespace watchdog
