@@ -1,0 +1,18 @@
+// Faults that a test turns on by setting a variable to 1. README.md describes each.
+#pragma once
+
+namespace standin {
+
+struct Faults {
+  bool abortHangs;
+  bool abortReleasesPeers;
+  bool graphHoldsCommunicator;
+  bool queryBlocks;
+  bool rejectSharedDevice;
+  bool remoteError;
+};
+
+// Read once, at first use: getenv on a stream's thread would race with the application's setenv.
+const Faults& faults();
+
+} // namespace standin

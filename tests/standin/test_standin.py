@@ -1,0 +1,308 @@
+"""The stand-in's own rules, under stock torch.
+
+The library must be preloaded, so this file also runs as a program that forks each test's ranks.
+"""
+
+import contextlib
+import ctypes
+import json
+import multiprocessing
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+LIBRARY = Path(__file__).resolve().parents[2] / "build/standin/libcuda.so.1"
+TIME_LIMIT = 30
+A_WHILE = 0.3  # seconds after which something that has not happened counts as blocked
+FOR_EVER = 10**12  # cycles
+
+pytestmark = [
+    pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch"),
+    pytest.mark.skipif(not LIBRARY.exists(), reason="needs `make standin`"),
+]
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    env = os.environ | {"LD_PRELOAD": str(LIBRARY), "LD_LIBRARY_PATH": str(LIBRARY.parent)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    argv = [sys.executable, __file__]
+    with subprocess.Popen(argv, env=env, start_new_session=True, **pipes) as process:
+        yield process
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def run(launcher, tmp_path):
+    def run_job(job, ranks, **faults):
+        env = faults | {"FAKE_DIR": str(tmp_path), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+        print(json.dumps([job.__name__, ranks, env]), file=launcher.stdin, flush=True)
+        assert select.select([launcher.stdout], [], [], 3 * TIME_LIMIT)[0], "no answer"
+        assert json.loads(launcher.stdout.readline()) == [0] * ranks
+
+    return run_job
+
+
+def on_device(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype).cuda()
+
+
+def join_group(rank):
+    store = dist.FileStore(f"{os.environ['FAKE_DIR']}/store", 2)
+    device = torch.device("cuda", rank)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=device)
+    return store
+
+
+def meet_on_host(store, name):
+    store.add(name, 1)
+    while store.add(name, 0) < 2:
+        time.sleep(0.01)
+
+
+def in_background(function):
+    def on_same_device(device):
+        torch.cuda.set_device(device)
+        function()
+
+    thread = threading.Thread(target=on_same_device, args=[torch.cuda.current_device()])
+    thread.start()
+    return thread
+
+
+def is_blocked(thread):
+    thread.join(A_WHILE)
+    return thread.is_alive()
+
+
+def backend():
+    return dist.group.WORLD._get_backend(torch.device("cuda"))
+
+
+def exchanges(rank):
+    join_group(rank)
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        total = on_device(rank + 1, 10, dtype=dtype)
+        dist.all_reduce(total)
+        assert total.tolist() == [3, 20]
+
+    swapped = on_device(0, 0)
+    dist.all_to_all_single(swapped, on_device(10 * rank, 10 * rank + 1))
+    assert swapped.tolist() == [rank, 10 + rank]
+
+    received = on_device(-1)
+    batch = [dist.P2POp(dist.irecv, received, 1 - rank)]
+    batch += [dist.P2POp(dist.isend, on_device(rank), 1 - rank)]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert received.item() == 1 - rank
+
+    total, graph = on_device(1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(total, async_op=True).wait()
+    graph.replay()
+    graph.replay()
+    assert total.item() == 4
+    dist.destroy_process_group()
+
+
+def test_two_ranks_get_right_values_and_leave_no_files(run, tmp_path):
+    run(exchanges, ranks=2)
+    assert not list(tmp_path.glob("nccl-*"))
+
+
+def mismatches(rank):
+    store = join_group(rank)
+    wrong = on_device(1, dtype=(torch.float32, torch.int32)[rank])
+    dist.all_reduce(wrong)
+    assert wrong.item() != 2
+
+    weights, total = on_device(7), on_device(*[1] * (rank + 1))
+    dist.all_reduce(total)
+    waiter = in_background(torch.cuda.synchronize)
+    assert is_blocked(waiter)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert weights.item() == 7
+    meet_on_host(store, "both are stuck")
+    backend().abort()
+    waiter.join()
+    assert total.tolist()[0] not in (1, 2)
+
+
+def test_another_dtype_completes_and_another_size_hangs_until_abort_leaves_garbage(run):
+    run(mismatches, ranks=2)
+
+
+def captures(_rank):
+    # Through ctypes, because torch cannot go on after a failed capture.
+    cuda = ctypes.CDLL(str(LIBRARY))
+    global_mode, relaxed_mode = 0, 2
+    unsupported, invalidated, unjoined, captured_event = 900, 901, 904, 907
+
+    def create(function, *arguments):
+        handle = ctypes.c_void_p()
+        assert function(ctypes.byref(handle), *arguments) == 0
+        return handle
+
+    def capture(body):
+        assert cuda.cudaStreamBeginCapture(origin, global_mode) == 0
+        result = body()
+        return result, cuda.cudaStreamEndCapture(origin, ctypes.byref(ctypes.c_void_p()))
+
+    def on_other_thread(mode, call):
+        def in_mode():
+            cuda.cudaThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(mode)))
+            return call()
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(in_mode).result()
+
+    def query():
+        return cuda.cudaEventQuery(event)
+
+    def pin():
+        return cuda.cudaHostAlloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(4), 0)
+
+    def follow(stream, other):
+        return cuda.cudaEventRecord(event, other) or cuda.cudaStreamWaitEvent(stream, event, 0)
+
+    def fork():
+        result = follow(branch, origin)
+        cuda.standinStall(branch, ctypes.c_double(0))
+        return result
+
+    origin, branch = (create(cuda.cudaStreamCreateWithFlags, 1) for _ in range(2))
+    event = create(cuda.cudaEventCreate)
+    for call in (query, pin):
+        assert capture(lambda c=call: on_other_thread(global_mode, c)) == (unsupported, invalidated)
+        assert capture(lambda c=call: on_other_thread(relaxed_mode, c)) == (0, 0)
+    assert capture(fork) == (0, unjoined)
+    assert capture(lambda: fork() or follow(origin, branch)) == (0, 0)
+    assert capture(lambda: fork() or on_other_thread(relaxed_mode, query)) == (
+        captured_event,
+        invalidated,
+    )
+
+
+def test_capture_breaks_on_unsafe_calls_captured_events_and_unjoined_streams(run):
+    run(captures, ranks=1)
+
+
+def blocked_host(_rank):
+    finished = torch.cuda.Event()
+    finished.record()
+    torch.cuda._sleep(FOR_EVER)
+    assert finished.query()
+    assert is_blocked(in_background(torch.cuda.synchronize))
+    query = ctypes.CDLL(str(LIBRARY)).cudaEventQuery  # torch would keep the GIL while blocked
+    assert is_blocked(in_background(lambda: query(ctypes.c_void_p(finished.cuda_event))))
+
+    tensor = torch.empty(1, device="cuda")
+    for _ in range(1000):
+        tensor.zero_()
+    assert is_blocked(in_background(lambda: [tensor.zero_() for _ in range(100)]))
+
+
+def test_a_query_blocks_while_a_thread_synchronises_and_a_full_queue_blocks_launches(run):
+    run(blocked_host, ranks=1, FAKE_QUERY_BLOCKS="1")
+
+
+def abandoned(rank):
+    store = join_group(rank)
+    meet_on_host(store, "set up")
+    if rank == 1:
+        return
+    dist.all_reduce(on_device(1))
+    while backend().get_error() != torch._C._distributed_c10d.ErrorType.COMM_ERROR:
+        time.sleep(0.01)
+    assert is_blocked(in_background(backend().abort))
+    assert is_blocked(in_background(torch.cuda.synchronize))
+
+
+def test_a_dead_peer_is_an_error_and_a_hanging_abort_releases_nothing(run):
+    run(abandoned, ranks=2, FAKE_REMOTE_ERROR="1", FAKE_ABORT_HANGS="1")
+
+
+def marks_in_replay(_rank):
+    write = ctypes.CDLL("libcuda.so.1").cuStreamWriteValue32_v2
+    word, graph = torch.zeros(1, dtype=torch.int32).pin_memory(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        assert write(stream, ctypes.c_void_p(word.data_ptr()), 1, 0) == 0
+        torch.cuda._sleep(FOR_EVER)
+        assert write(stream, ctypes.c_void_p(word.data_ptr()), 2, 0) == 0
+    assert word.item() == 0
+    graph.replay()
+    assert is_blocked(in_background(torch.cuda.synchronize))
+    while word.item() == 0:
+        time.sleep(0.01)
+    assert word.item() == 1
+
+
+def test_captured_writes_to_pinned_memory_show_how_far_a_replay_got(run):
+    run(marks_in_replay, ranks=1)
+
+
+def aborted_in_replay(rank):
+    store = join_group(rank)
+    total = on_device(*[1] * (rank + 1))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(total)
+    graph.replay()
+    assert is_blocked(in_background(torch.cuda.synchronize))
+    meet_on_host(store, "both are stuck")
+    aborter = in_background(backend().abort) if rank == 0 else None
+    assert total.tolist()[0] not in (1, 2)
+    if aborter:
+        assert is_blocked(aborter)
+        graph.reset()
+        aborter.join()
+
+
+def test_an_abort_can_release_peers_and_wait_for_a_graph(run):
+    run(aborted_in_replay, ranks=2, FAKE_ABORT_RELEASES_PEERS="1", FAKE_GRAPH_HOLDS_COMM="1")
+
+
+def run_rank(job, rank, env):
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # stdout carries the launcher's answers
+    os.environ.update(env)
+    try:
+        torch.cuda.set_device(rank)
+        job(rank)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # some jobs leave threads blocked on purpose
+
+
+def exit_codes(job, ranks, env):
+    fork = multiprocessing.get_context("fork")  # torch is imported once for all tests
+    processes = [fork.Process(target=run_rank, args=(job, rank, env)) for rank in range(ranks)]
+    deadline = time.monotonic() + TIME_LIMIT
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(deadline - time.monotonic())
+    for process in processes:
+        process.kill()
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+if __name__ == "__main__":
+    for request in sys.stdin:
+        name, ranks, env = json.loads(request)
+        print(json.dumps(exit_codes(globals()[name], ranks, env)), flush=True)
