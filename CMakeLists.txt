@@ -6,6 +6,7 @@ project(collective_watchdog LANGUAGES CXX)
 
 option(WATCHDOG_CORE_ONLY "Build the core's tests, benchmarks and fuzzers; needs no torch" OFF)
 option(WATCHDOG_UNITY "Compile each folder as one unit; OFF gives one object per file" ON)
+option(WATCHDOG_WARNINGS "Show compiler warnings; the build on first use turns them off" ON)
 set(WATCHDOG_SANITIZE "" CACHE STRING "address (with undefined behaviour) or thread")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -23,8 +24,15 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 
 include_directories(csrc)
-add_compile_options(-Wall -Wextra -pthread -ffunction-sections -fdata-sections)
+add_compile_options(-pthread -ffunction-sections -fdata-sections)
 add_link_options(-pthread LINKER:--gc-sections LINKER:--as-needed)
+
+if(WATCHDOG_WARNINGS)
+  add_compile_options(-Wall -Wextra)
+else()
+  # Looking for warnings and collecting its own garbage cost g++ seconds on torch's headers.
+  add_compile_options(-w $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1048576>)
+endif()
 
 if(WATCHDOG_SANITIZE STREQUAL "address")
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
@@ -81,7 +89,9 @@ if(NOT WATCHDOG_CORE_ONLY)
 
   add_library(uses_torch INTERFACE)
   target_include_directories(uses_torch SYSTEM INTERFACE "${torch_include}/torch/csrc/api/include")
-  target_compile_definitions(uses_torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO FMT_HEADER_ONLY=1)
+  target_include_directories(uses_torch INTERFACE csrc/shims/lean)
+  target_compile_definitions(uses_torch INTERFACE
+    USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS FMT_HEADER_ONLY=1)
   target_compile_options(uses_torch INTERFACE
     -fno-access-control "-idirafter${PROJECT_SOURCE_DIR}/csrc/shims")
   target_link_libraries(uses_torch INTERFACE uses_python)

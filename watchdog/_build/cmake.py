@@ -26,7 +26,7 @@ class CompileError(BuildError):
 def compile_extension(
     target: Target, root: str, folder: Path, tools: Tools, *, verbose: bool
 ) -> Path:
-    configure(target, root, folder, tools, [], verbose=verbose)
+    configure(target, root, folder, tools, ["-DWATCHDOG_WARNINGS=OFF"], verbose=verbose)
     return build(folder, tools, verbose=verbose)
 
 

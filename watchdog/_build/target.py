@@ -70,11 +70,11 @@ def _torch_range() -> str:
 def _check_python() -> None:
     if sys.platform != "linux":
         raise BuildError(f"collective-watchdog runs on Linux only, and this is {sys.platform}.")
-    free_threaded = "t" in sys.abiflags
-    if sys.implementation.name != "cpython" or sys.version_info[:2] > _NEWEST_PYTHON or free_threaded:
+    cpython_with_gil = sys.implementation.name == "cpython" and "t" not in sys.abiflags
+    if not cpython_with_gil or sys.version_info[:2] > _NEWEST_PYTHON:
         raise BuildError(
-            "collective-watchdog supports CPython 3.10 to {}.{} with the GIL, ".format(*_NEWEST_PYTHON)
-            + f"and this is {sys.implementation.cache_tag}{sys.abiflags}."
+            f"collective-watchdog supports CPython 3.10 to 3.{_NEWEST_PYTHON[1]} with the GIL, "
+            f"and this is {sys.implementation.cache_tag}{sys.abiflags}."
         )
 
 

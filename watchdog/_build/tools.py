@@ -43,7 +43,8 @@ def _compiler() -> str:
             return found
     raise BuildError(
         "collective-watchdog compiles its native extension on first use, and there is no C++ "
-        f"compiler on PATH. Install g++ 11 or newer (`apt install g++`), or set CXX. {_PREBUILD_HINT}"
+        "compiler on PATH. Install g++ 11 or newer (`apt install g++`), or set CXX. "
+        + _PREBUILD_HINT
     )
 
 

@@ -11,4 +11,4 @@ class Context {
   void setTimeout(std::chrono::milliseconds timeout);
 };
 
-}  // namespace gloo
+} // namespace gloo

@@ -16,4 +16,4 @@ class Store {
   virtual void wait(const std::vector<std::string>&, const std::chrono::milliseconds&) = 0;
 };
 
-}  // namespace gloo::rendezvous
+} // namespace gloo::rendezvous

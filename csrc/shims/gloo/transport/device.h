@@ -10,4 +10,4 @@ class UnboundBuffer {
   virtual ~UnboundBuffer() = 0;
 };
 
-}  // namespace gloo::transport
+} // namespace gloo::transport

@@ -1,0 +1,2 @@
+// Torch's version declares every kernel, and nothing that we include uses one.
+#pragma once
