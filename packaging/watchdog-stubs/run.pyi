@@ -1,0 +1,1 @@
+from collective_watchdog.run import *  # noqa: F403

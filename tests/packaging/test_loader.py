@@ -1,0 +1,173 @@
+import os
+import shutil
+import signal
+
+import pytest
+from toy_project import LOAD, ToyProject
+
+BUILDING = "building the native extension"
+NO_COMPILER = {"PATH": "/nonexistent", "CXX": ""}
+BUILD_COMMAND = """
+import argparse, sys
+from watchdog._cli import build
+parser = argparse.ArgumentParser()
+build.add_arguments(parser)
+sys.exit(build.run(parser.parse_args({})))
+"""
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return ToyProject(tmp_path / "a folder")
+
+
+@pytest.fixture(scope="module")
+def prebuilt_cache(tmp_path_factory):
+    project = ToyProject(tmp_path_factory.mktemp("prebuilt"))
+    result = project.run(BUILD_COMMAND.format([]))
+    assert result.stdout == f"{project.libraries()[0]}\n", result.stderr
+    return project.cache
+
+
+@pytest.fixture
+def built(toy, prebuilt_cache):
+    shutil.copytree(prebuilt_cache, toy.cache)
+    return toy
+
+
+def build_error(result):
+    assert result.stderr.count("Traceback") == 1, result.stderr
+    _, found, message = result.stderr.partition("BuildError: ")
+    assert found, result.stderr
+    return message
+
+
+def test_ranks_that_start_together_build_once(toy):
+    results = toy.run_together(6)
+    assert [result.stdout for result in results] == ["42\n"] * 6
+    assert sum(BUILDING in result.stderr for result in results) == 1
+    assert len(toy.libraries()) == 1
+
+
+def test_threads_that_start_together_get_one_module(toy):
+    result = toy.run(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "from watchdog._build import load_native\n"
+        "print(len(set(ThreadPoolExecutor(4).map(lambda _: load_native(), range(4)))))"
+    )
+    assert (result.stdout, result.stderr.count(BUILDING)) == ("1\n", 1)
+
+
+def test_a_killed_builder_leaves_no_stale_lock(toy):
+    with toy.start() as builder:
+        try:
+            assert BUILDING in builder.stderr.readline()
+        finally:
+            os.killpg(builder.pid, signal.SIGKILL)
+    assert toy.run().stdout == "42\n"
+
+
+def test_a_file_system_without_locks_still_builds(toy):
+    refuse = "import fcntl\ndef flock(*_): raise OSError(38, 'no locks')\nfcntl.flock = flock\n"
+    assert [result.stdout for result in toy.run_together(2, refuse + LOAD)] == ["42\n"] * 2
+
+
+def test_a_prebuilt_cache_needs_no_compiler_and_is_not_written_to(built):
+    for lock in built.cache.glob("*.lock"):
+        lock.unlink()
+    before = built.cache.stat().st_mtime_ns, built.libraries()[0].stat().st_mtime_ns
+    result = built.run(**NO_COMPILER)
+    assert (result.stdout, result.stderr) == ("42\n", "")
+    assert (built.cache.stat().st_mtime_ns, built.libraries()[0].stat().st_mtime_ns) == before
+
+
+def test_the_default_cache_is_the_xdg_one(built, tmp_path):
+    built.cache.rename(tmp_path / "collective-watchdog")
+    result = built.run(COLLECTIVE_WATCHDOG_CACHE_DIR="", XDG_CACHE_HOME=tmp_path, **NO_COMPILER)
+    assert result.stdout == "42\n"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-2000], lambda data: bytes(64) + data[64:]],
+    ids=["empty", "truncated", "overwritten"],
+)
+def test_a_damaged_library_is_rebuilt(built, damage):
+    (library,) = built.libraries()
+    library.write_bytes(damage(library.read_bytes()))
+    result = built.run()
+    assert result.stdout == "42\n"
+    assert BUILDING in result.stderr
+
+
+def test_changed_sources_are_rebuilt(built):
+    built.set_answer(43)
+    assert built.run().stdout == "43\n"
+
+
+def test_another_torch_gets_its_own_build(built):
+    built.set_torch("2.14.1+cu130")
+    assert BUILDING in built.run().stderr
+    assert len(built.libraries()) == 2
+
+
+def test_force_builds_again(built):
+    assert BUILDING not in built.run(BUILD_COMMAND.format([])).stderr
+    assert BUILDING in built.run(BUILD_COMMAND.format(["--force"])).stderr
+
+
+def test_a_chosen_library_is_used_whatever_the_sources_say(built):
+    built.set_answer(43)
+    assert built.run(COLLECTIVE_WATCHDOG_NATIVE=built.libraries()[0]).stdout == "42\n"
+
+
+def test_a_chosen_library_must_exist_and_fit_this_torch(built):
+    built.set_torch("2.11.0")
+    wrong = built.run(COLLECTIVE_WATCHDOG_NATIVE=built.libraries()[0])
+    assert "was not built for torch 2.11.0" in build_error(wrong)
+    assert "=gone.so cannot be read" in build_error(built.run(COLLECTIVE_WATCHDOG_NATIVE="gone.so"))
+
+
+def test_no_compiler_is_one_clear_error(toy):
+    message = build_error(toy.run(**NO_COMPILER))
+    assert "no C++ compiler" in message
+    assert "collective-watchdog build" in message
+    assert "CXX=g++-99 is not a program" in build_error(toy.run(CXX="g++-99"))
+
+
+def test_the_command_reports_an_error_without_a_traceback(toy):
+    result = toy.run(BUILD_COMMAND.format([]), **NO_COMPILER)
+    assert result.returncode == 1
+    assert result.stderr.startswith("collective-watchdog: ")
+    assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("version", ["1.13.1", "2.9.1", "2.10.0+cu128", "2.15.0.dev1", "3.0.0"])
+def test_an_unsupported_torch_is_named(toy, version):
+    toy.set_torch(version)
+    assert f"torch 2.11 to 2.14, and this is torch {version}." in build_error(toy.run())
+
+
+def test_a_torch_without_distributed_is_named(toy):
+    toy.set_torch("2.13.0", distributed=False)
+    assert "without torch.distributed" in build_error(toy.run())
+
+
+def test_a_missing_torch_is_named(toy):
+    assert "has no torch" in build_error(
+        toy.run("import sys; sys.modules['torch'] = None\n" + LOAD)
+    )
+
+
+def test_an_unwritable_cache_names_the_variable(toy):
+    result = toy.run(COLLECTIVE_WATCHDOG_CACHE_DIR=toy.root / "CMakeLists.txt" / "cache")
+    assert "Set COLLECTIVE_WATCHDOG_CACHE_DIR to a writable folder" in build_error(result)
+
+
+def test_a_failed_build_is_shared_with_waiting_ranks_but_not_with_later_ones(toy):
+    toy.set_answer("no_such_name")
+    results = toy.run_together(3)
+    assert all("no_such_name" in build_error(result) for result in results)
+    assert sum(BUILDING in result.stderr for result in results) < 3
+    assert BUILDING in toy.run().stderr
+    assert toy.libraries() == []
