@@ -1,0 +1,138 @@
+# `make` lists the targets. Each does its own set-up, in $(VENV).
+#
+#   make test TORCH=2.13.0 VENV=.venv-2.13    another torch, in an environment of its own
+#   make test PYTHON=/path/to/python          an environment of yours; nothing is installed in it
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := help
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+TORCH ?= 2.14.1
+VENV ?= .venv
+BASE_PYTHON ?= python3
+JOBS ?= $(shell nproc)
+PYTEST_ARGS ?=
+
+ifeq ($(origin PYTHON),command line)
+needs =
+else
+PYTHON := $(abspath $(VENV))/bin/python
+# $(call needs,NAME ...) installs the project, and requirements/NAME.txt for each name.
+needs = $(addprefix $(VENV)/.has-,torch-$(TORCH:torch==%=%) project $(1))
+endif
+
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+export PATH := $(if $(findstring /,$(PYTHON)),$(abspath $(dir $(PYTHON))):)$(PATH)
+
+CATCH2 := build/catch2/catch2/install/include
+CPP_FILES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h')
+TIDY = run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -config-file .clang-tidy
+
+# $(call configure-core,FOLDER,SANITIZER)
+configure-core = cmake -S . -B $(1) -GNinja --log-level=WARNING -DWATCHDOG_CORE_ONLY=ON \
+	-DWATCHDOG_SANITIZE=$(2) -DWATCHDOG_CATCH2_DIR="$(CURDIR)/$(CATCH2)"
+
+.PHONY: help setup setup-all native demo standin core test test-core test-gpu sanitize lint \
+	lint-python lint-cpp format bench clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+setup: $(call needs) ## Make the environment, with torch and this checkout in it
+
+setup-all: $(call needs,test lint frameworks) ## Also install the tools and training frameworks
+
+native: setup ## Build the extension into the cache
+	$(PYTHON) -m watchdog._cli build
+
+demo: native ## Run a training job with a bug in it, and see every rank name the bug
+	@mkdir -p build; \
+	ranks=$$($(PYTHON) -c 'import torch; n = torch.cuda.device_count(); print(n if n > 1 else 3)'); \
+	echo "torchrun --standalone --nproc-per-node $$ranks examples/hang_demo.py"; \
+	$(PYTHON) -m torch.distributed.run --standalone --nproc-per-node $$ranks \
+		examples/hang_demo.py 2>&1 | tee build/demo.log || true; \
+	for ((rank = 0; rank < ranks; rank++)); do \
+		grep -qF "[rank$$rank]: watchdog.MismatchError" build/demo.log || \
+			{ echo "Rank $$rank did not print watchdog.MismatchError." >&2; exit 1; }; \
+	done; \
+	echo; echo "The job failed, as it should: all $$ranks ranks raised watchdog.MismatchError."
+
+standin: setup ## Build the stand-in for CUDA and NCCL, as build/standin/libcuda.so.1
+	$(PYTHON) tests/standin/build.py build/standin
+
+core: setup $(CATCH2) ## Build the core's tests, benchmarks and fuzzers in build/core
+	$(call configure-core,build/core)
+	cmake --build build/core -j $(JOBS)
+
+test-core: core ## Run the C++ tests of the core
+	build/core/core_tests
+
+test: $(call needs,test) test-core native ## Run all tests that need no GPU
+	@if $(PYTHON) -c 'import sys, torch; sys.exit(not (torch.version.cuda or "").startswith("13."))'; \
+	then $(MAKE) --no-print-directory standin; \
+	else echo "The stand-in needs a CUDA 13 build of torch, so NCCL will not be tested."; fi
+	$(PYTHON) -m pytest tests $(PYTEST_ARGS)
+
+test-gpu: $(call needs,test) native ## Run the tests on real GPUs
+	$(PYTHON) -m pytest tests --gpu $(PYTEST_ARGS)
+
+# Without address randomisation, which older sanitizer runtimes cannot handle on newer kernels.
+sanitize: setup $(CATCH2) ## Run the C++ tests under the address, undefined and thread sanitizers
+	fixed_addresses=$$(setarch -R true 2>/dev/null && echo setarch -R || true); \
+	for kind in address thread; do \
+		$(call configure-core,build/$$kind,$$kind); \
+		cmake --build build/$$kind -j $(JOBS) --target core_tests; \
+		$$fixed_addresses build/$$kind/core_tests; \
+	done
+
+lint: lint-python lint-cpp ## Check format, types and static analysis
+
+lint-python: $(call needs,lint)
+	ruff check .
+	ruff format --check .
+	mypy --python-executable $(PYTHON)
+
+# By unity units: file by file, clang-tidy would spend its time parsing the same headers.
+lint-cpp: $(call needs,lint) $(CATCH2)
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	$(PYTHON) -m watchdog._build --dev build/tidy --unity --configure-only
+	$(TIDY) -p build/tidy
+	$(call configure-core,build/core)
+	$(TIDY) -p build/core '/(tests|bench)/(core|fuzz|native)/(?!main\.cpp)'
+	printf '#include "$(CURDIR)/%s"\n' tests/standin/*.cpp > build/tidy/standin.cpp
+	$(PYTHON) tests/standin/build.py --print-flags | xargs clang-tidy -quiet build/tidy/standin.cpp --
+
+format: $(call needs,lint) ## Reformat all Python and C++
+	ruff check --fix-only --quiet .
+	ruff format .
+	@clang-format -i $(CPP_FILES)
+
+bench: native ## Run the benchmarks
+	$(PYTHON) -m bench
+
+clean: ## Remove build products, but not the environment or the cache
+	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	find watchdog packaging tests bench examples -name __pycache__ -prune -exec rm -r {} +
+
+$(VENV)/pyvenv.cfg:
+	$(BASE_PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-torch-%: | $(VENV)/pyvenv.cfg
+	$(PYTHON) -m pip install 'torch==$*' numpy
+	@rm -f $(VENV)/.has-torch-*; touch $@
+
+$(VENV)/.has-project: pyproject.toml setup.py $(wildcard packaging/*.*) | $(VENV)/pyvenv.cfg
+	$(PYTHON) -m pip install --editable .
+	@touch $@
+
+$(VENV)/.has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
+	$(PYTHON) -m pip install --requirement $<
+	@touch $@
+
+# The wheel asks for Python 3.12, but only its header is used.
+$(CATCH2): requirements/catch2.txt | setup
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --ignore-requires-python \
+		--target build/catch2 --requirement $<
+	@touch $@
