@@ -28,7 +28,7 @@ add_compile_options(-pthread -ffunction-sections -fdata-sections)
 add_link_options(-pthread LINKER:--gc-sections LINKER:--as-needed)
 
 if(WATCHDOG_WARNINGS)
-  add_compile_options(-Wall -Wextra)
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 else()
   # Looking for warnings and collecting its own garbage cost g++ seconds on torch's headers.
   add_compile_options(-w $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1048576>)

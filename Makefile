@@ -28,6 +28,7 @@ export PATH := $(if $(findstring /,$(PYTHON)),$(abspath $(dir $(PYTHON))):)$(PAT
 
 CATCH2 := build/catch2/catch2/install/include
 CPP_FILES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h')
+HAS_CUDA_13 = $(PYTHON) -c 'import torch; exit(not str(torch.version.cuda).startswith("13."))'
 TIDY = run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -config-file .clang-tidy
 
 # $(call configure-core,FOLDER,SANITIZER)
@@ -70,7 +71,7 @@ test-core: core ## Run the C++ tests of the core
 	build/core/core_tests
 
 test: $(call needs,test) test-core native ## Run all tests that need no GPU
-	@if $(PYTHON) -c 'import sys, torch; sys.exit(not (torch.version.cuda or "").startswith("13."))'; \
+	@if $(HAS_CUDA_13); \
 	then $(MAKE) --no-print-directory standin; \
 	else echo "The stand-in needs a CUDA 13 build of torch, so NCCL will not be tested."; fi
 	$(PYTHON) -m pytest tests $(PYTEST_ARGS)
@@ -102,7 +103,10 @@ lint-cpp: $(call needs,lint) $(CATCH2)
 	$(call configure-core,build/core)
 	$(TIDY) -p build/core '/(tests|bench)/(core|fuzz|native)/(?!main\.cpp)'
 	printf '#include "$(CURDIR)/%s"\n' tests/standin/*.cpp > build/tidy/standin.cpp
-	$(PYTHON) tests/standin/build.py --print-flags | xargs clang-tidy -quiet build/tidy/standin.cpp --
+	@if $(HAS_CUDA_13); \
+	then $(PYTHON) tests/standin/build.py --print-flags | \
+		xargs -t clang-tidy -quiet build/tidy/standin.cpp --; \
+	else echo "The stand-in needs a CUDA 13 build of torch, so it was not analysed."; fi
 
 format: $(call needs,lint) ## Reformat all Python and C++
 	ruff check --fix-only --quiet .

@@ -13,6 +13,7 @@
 #define __cudart_builtin__
 #define CUDARTAPI
 #define CUDARTAPI_CDECL
+#define __CUDA_ARCH_HAS_FEATURE__(feature) 0
 
 #define __forceinline__ inline __attribute__((always_inline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
