@@ -36,7 +36,7 @@ const Stream* LaneState::stream(Op op, Rank peer, int64_t tag) const {
 
 bool Wait::isOverdue() const {
   // The second half: a deadline that we did not move has passed, and torch has just said so.
-  return counted >= limit || contains(error, "Timed out") || contains(error, "timed out");
+  return counted >= limit || contains(error, "imed out") || contains(error, "timeout");
 }
 
 const LaneState* Snapshot::lane(LaneId id) const {

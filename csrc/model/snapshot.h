@@ -38,6 +38,7 @@ struct LaneState {
   bool device = false; // NCCL: calls run on a stream, behind the host
   bool closed = false;
   bool failed = false; // a verdict has dealt with its collectives
+  bool met = false; // one of its collectives has finished
   bool drifted = false; // our count has left the backend's
   bool streamsExact = true; // every transfer was counted
   uint64_t base = 0; // the backend's count when watching began
@@ -49,7 +50,7 @@ struct LaneState {
   const Call* callAt(uint64_t slot) const;
   const Stream* stream(Op op, Rank peer, int64_t tag) const;
   WATCHDOG_FIELDS(
-      id, group, label, members, device, closed, failed, drifted, streamsExact, base, issued,
+      id, group, label, members, device, closed, failed, met, drifted, streamsExact, base, issued,
       calls, streams, siteCounts)
 };
 
@@ -96,7 +97,8 @@ struct Wait {
   bool isOverdue() const;
   // Our own arithmetic on these must not overflow, whatever a peer sent.
   bool isValid() const {
-    return age >= 0 && age <= kNever && counted >= 0 && counted <= kNever && limit >= 0;
+    return age >= 0 && age <= kNever && counted >= 0 && counted <= kNever && limit >= 0 &&
+        limit <= kNever;
   }
   WATCHDOG_FIELDS(
       id, kind, lane, call, tag, hold, timed, started, replayed, connecting, torchLimit, behind,
@@ -175,6 +177,7 @@ struct Snapshot {
   Millis rescueTime = 0; // what its on_hang callback may take
   uint64_t awakeMicros = 0;
   uint64_t waitedMicros = 0; // spent with a call in flight
+  std::string reportDir;
   std::string gpu; // the bus id of its device
   std::vector<LaneState> lanes;
   std::vector<Wait> waits;
@@ -191,9 +194,12 @@ struct Snapshot {
   bool hasLeft() const {
     return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
   }
+  bool isValid() const {
+    return warnAfter >= 0 && warnAfter <= kNever && rescueTime >= 0 && rescueTime <= kNever;
+  }
   WATCHDOG_FIELDS(
       life, raises, late, inDebugger, othersMayCall, verdict, warnAfter, rescueTime, awakeMicros,
-      waitedMicros, gpu, lanes, waits, formed, crash, sites, threads, workers)
+      waitedMicros, reportDir, gpu, lanes, waits, formed, crash, sites, threads, workers)
 };
 
 // The fingerprint of the calls in slots first..last of a lane. Comparing these finds a mismatch
@@ -206,6 +212,11 @@ struct Digest {
   uint64_t balance = 0;
   WATCHDOG_FIELDS(lane, first, last, hash, balance)
 };
+
+// How many slots one digest covers. Larger jobs send fewer.
+inline uint64_t digestSpan(Rank worldSize) {
+  return worldSize <= 256 ? 16 : 256;
+}
 
 // Slots whose calls a snapshot should include.
 struct Focus {

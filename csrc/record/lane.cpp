@@ -61,12 +61,17 @@ void Lane::mark(Batch batch, uint16_t marks) {
 
 void Lane::finish(Batch batch, int64_t beganNanos) {
   mark(batch, kDone);
+  // Start-up and a rare long pause say nothing about who is usually late.
+  constexpr uint64_t kWarmUpCalls = 8;
+  constexpr int64_t kLongestUsualNanos = 10'000'000'000;
   // Overlapping calls count once. Racing threads may lose a little, which a statistic can bear.
   constexpr auto kRelaxed = std::memory_order_relaxed;
   const int64_t now = steadyNanos();
   const int64_t from = std::max(beganNanos, lastFinishNanos_.load(kRelaxed));
   lastFinishNanos_.store(now, kRelaxed);
-  waitedNanos.store(waitedNanos.load(kRelaxed) + std::max<int64_t>(now - from, 0), kRelaxed);
+  if (batch.first.index() > kWarmUpCalls && now > from && now - from < kLongestUsualNanos) {
+    waitedNanos.store(waitedNanos.load(kRelaxed) + now - from, kRelaxed);
+  }
 }
 
 std::optional<Record> Lane::read(Ticket ticket) const {
@@ -80,6 +85,15 @@ std::optional<Record> Lane::read(Ticket ticket) const {
 bool Lane::isPending(Ticket ticket) const {
   const auto record = read(ticket);
   return record && record->isPending();
+}
+
+bool Lane::hasPendingCalls() const {
+  for (uint64_t index = ring.newest(); index >= ring.oldest(); --index) {
+    if (const auto record = ring.read(index); record && record->isPending()) {
+      return true;
+    }
+  }
+  return info.device && !transfers.open(1).empty();
 }
 
 void Lane::setError(Ticket ticket, const std::string& text) {

@@ -6,22 +6,12 @@
 #include <mutex>
 #include <string>
 
-#include "model/report.h"
+#include "record/incident.h"
 #include "record/ring.h"
 #include "record/splits.h"
 #include "record/transfers.h"
 
 namespace watchdog {
-
-// A verdict as one rank holds it.
-struct Incident {
-  explicit Incident(Verdict given) : verdict(std::move(given)) {}
-
-  const Verdict verdict;
-  // Until every rank has been told and has run its rescue, calls wait instead of raising.
-  std::atomic<bool> released{false};
-  std::atomic<uint64_t> raises{0};
-};
 
 struct LaneInfo {
   LaneId id = 0;
@@ -92,6 +82,7 @@ class Lane {
   // The incident that this call must raise, if any.
   std::shared_ptr<Incident> failureOf(const Signature& call) const;
 
+  bool hasPendingCalls() const;
   uint64_t issued() const {
     return issued_.load(std::memory_order_acquire);
   }
@@ -105,6 +96,7 @@ class Lane {
   std::atomic<Millis> torchTimeout{kNever};
   std::atomic<bool> closed{false};
   std::atomic<bool> drifted{false};
+  std::atomic<bool> passesErrors{false}; // one had no cause that we could find
   std::atomic<int64_t> waitedNanos{0};
 
  private:

@@ -30,6 +30,7 @@ struct ThreadRecord {
   int tid = 0;
   uint64_t ident = 0; // pthread_t, which is also Python's name for it
   bool isAutograd = false; // works for whoever called backward()
+  bool isRescuing = false; // runs the on_hang callback
   std::atomic<bool> alive{true};
   std::atomic<bool> hasCalled{false};
   std::atomic<bool> waitIsTimed{false};

@@ -1,0 +1,322 @@
+#include "deliver/delivery.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/errand.h"
+#include "base/text.h"
+#include "deliver/output.h"
+#include "explain/explain.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kSpeakingTime = 700;
+// A thread that waits in one of our calls raises by itself, well within this time.
+constexpr Millis kSignalAfter = 60;
+constexpr Millis kInsistAfter = 1000;
+constexpr size_t kMostCases = 16;
+
+std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<void()> work) {
+  auto done = std::make_shared<std::atomic<bool>>(false);
+  startErrand(name, [done, work = std::move(work)] {
+    work();
+    *done = true;
+  });
+  return done;
+}
+
+bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
+  return !flag || *flag;
+}
+
+} // namespace
+
+Delivery::Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host)
+    : recorder_(std::move(recorder)), sampler_(sampler), host_(host) {}
+
+Delivery::Case* Delivery::find(uint64_t verdict) {
+  const auto found = std::find_if(cases_.begin(), cases_.end(),
+      [&](const Case& each) { return each.incident->verdict.id == verdict; });
+  return found != cases_.end() ? &*found : nullptr;
+}
+
+// Through `logging` if the GIL can be had in time, else straight to stderr.
+void Delivery::log(const std::string& text) {
+  ++*logging_;
+  startErrand("watchdog-log", [&host = host_, text, logging = logging_] {
+    const auto taken = std::make_shared<std::atomic<bool>>(false);
+    runErrand("watchdog-gil", 400, [&host, text, taken] { host.log(text, *taken); });
+    if (!taken->exchange(true)) {
+      writeToStderr(cat("watchdog: ", text, '\n'));
+    }
+    --*logging;
+  });
+}
+
+void Delivery::failLanes(Case& current) {
+  const auto& named = current.incident->verdict.lanes;
+  const auto lanes = recorder_->lanes();
+  const auto isNamed = [&](const auto& lane) {
+    return std::find(named.begin(), named.end(), lane->info.id) != named.end();
+  };
+  const auto isBusyDevice = [](const auto& lane) { return lane->info.device && lane->hasPendingCalls(); };
+  // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
+  const bool aborts = std::any_of(lanes.begin(), lanes.end(),
+      [&](const auto& lane) { return isNamed(lane) && isBusyDevice(lane); });
+  recorder_->devicesPaused = recorder_->devicesPaused || aborts;
+  current.inScope = current.inScope || aborts;
+  for (const Wait& wait : sampler_.waits()) {
+    if (aborts && wait.isCall() && wait.hold == Hold::Likely) {
+      for (const auto& thread : sampler_.threads()) {
+        if (thread->id == wait.call.thread && thread->alive && thread->ident != host_.mainThread()) {
+          current.deviceCallers.push_back(thread->ident);
+        }
+      }
+    }
+  }
+  for (const auto& lane : lanes) {
+    if (isNamed(lane) || (aborts && isBusyDevice(lane) && !lane->members.empty())) {
+      lane->fail(current.incident);
+      current.lanes.push_back(lane);
+    }
+  }
+}
+
+// A signal cannot reach a main thread that has since blocked on some other group.
+void Delivery::failBlockedLanes(Case& current) {
+  for (const auto& thread : sampler_.threads()) {
+    const Ticket ticket{thread->blockedOn};
+    for (const auto& lane : recorder_->lanes()) {
+      if (ticket.lane() == lane->info.number && thread->ident == host_.mainThread() &&
+          !lane->members.empty() && !lane->hasFailed()) {
+        lane->fail(current.incident);
+        releaseLane(current, lane);
+      }
+    }
+  }
+}
+
+void Delivery::enterScope(Case& current) {
+  current.inScope = true;
+  lastInScope_ = current.incident->verdict.id;
+  current.lastResort.emplace(recorder_, sampler_, host_, current.incident);
+  // Calls on other groups stay watched. What else the rank is in, this verdict has dealt with.
+  for (const Wait& wait : sampler_.waits()) {
+    if (!wait.isCall() && (wait.kind != WaitKind::Section || wait.isOverdue())) {
+      sampler_.mute(wait.id);
+    }
+  }
+}
+
+void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
+  if (!seen_.insert(verdict.id).second) {
+    return;
+  }
+  if (cases_.size() >= kMostCases) {
+    cases_.pop_front();
+  }
+  const Settings& settings = sampler_.standing().settings;
+  Case& current = cases_.emplace_back(Case{.incident = std::make_shared<Incident>(std::move(verdict)), .receivedAt = now});
+  const auto incident = current.incident;
+  if (incident->verdict.speaker == self) {
+    current.spoken = startFlagged("watchdog-speak", [incident] {
+      printReport(incident->verdict.report);
+      writeReportFile(incident->verdict.report);
+    });
+  }
+  const Life life = sampler_.standing().life;
+  if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
+    return;
+  }
+  current.inScope = incident->verdict.scope.contains(self);
+  current.spared = incident->verdict.spared.contains(self);
+  failLanes(current);
+  if (current.inScope) {
+    enterScope(current);
+  }
+  // A verdict without a speaker repeats an earlier one, for which the rescue has run.
+  const bool rescues = settings.rescueTime > 0 && incident->verdict.speaker != kNoRank;
+  if (current.inScope || current.spared || !current.lanes.empty() || rescues) {
+    const std::lock_guard lock(mutex_);
+    latest_ = incident;
+  }
+  if (rescues) {
+    current.rescued = startFlagged("watchdog-rescue", [&host = host_, recorder = recorder_, incident] {
+      sigset_t none;
+      sigemptyset(&none);
+      pthread_sigmask(SIG_SETMASK, &none, nullptr); // the user's code may start processes
+      recorder->thread().isRescuing = true;
+      host.rescue(toJson(incident->verdict.report));
+    });
+  }
+}
+
+bool Delivery::becomesReady(Case& current, Millis now) {
+  const Millis spent = now - current.receivedAt;
+  const Millis rescueTime = sampler_.standing().settings.rescueTime;
+  if (current.ready || (!isDone(current.spoken) && spent < kSpeakingTime) ||
+      (!isDone(current.rescued) && spent < rescueTime)) {
+    return false;
+  }
+  if (!isDone(current.rescued)) {
+    log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
+  }
+  return current.ready = true;
+}
+
+void Delivery::releaseLane(Case& current, const std::shared_ptr<Lane>& lane) {
+  // One thread each: an abort can wait for a kernel that is queued behind another group's.
+  current.released.push_back(startFlagged("watchdog-abort", [lane] { lane->release(); }));
+}
+
+void Delivery::interrupt(const Case& current) {
+  {
+    const std::lock_guard lock(mutex_);
+    armed_ = current.incident;
+    interruptedAt_ = 0;
+  }
+  if (current.deviceCallers.empty()) {
+    host_.signalMainThread();
+    return;
+  }
+  const std::string_view name = errorClassName(current.incident->verdict.report.cause);
+  runErrand("watchdog-gil", 200, [&host = host_, idents = std::set(current.deviceCallers.begin(), current.deviceCallers.end()), name] {
+    for (const uint64_t ident : idents) {
+      host.raiseIn(ident, name);
+    }
+  });
+  host_.signalMainThread();
+}
+
+void Delivery::arm(Case& current, Millis now) {
+  current.armedAt = now;
+  const auto onDevice = [](const auto& lane) { return lane->info.device; };
+  // An abort frees a blocked host with garbage, so the exception must be there before it.
+  if (std::any_of(current.lanes.begin(), current.lanes.end(), onDevice)) {
+    current.attempts = 1;
+    interrupt(current);
+  }
+}
+
+void Delivery::onRelease(uint64_t verdict, Millis now) {
+  Case* current = find(verdict);
+  if (current == nullptr || current->incident->released) {
+    return;
+  }
+  // A call may have slipped onto a device between the flag and now.
+  const auto isBusyDevice = [](const auto& lane) { return lane->info.device && lane->hasPendingCalls(); };
+  if (!current->inScope && std::any_of(current->lanes.begin(), current->lanes.end(), isBusyDevice)) {
+    enterScope(*current);
+  }
+  current->incident->released = true;
+  if (current->inScope) {
+    arm(*current, now);
+  }
+  for (const auto& lane : current->lanes) {
+    releaseLane(*current, lane);
+  }
+  recorder_->devicesPaused = false;
+}
+
+void Delivery::onEnforce(uint64_t verdict, Millis now) {
+  Case* current = find(verdict);
+  if (current != nullptr && current->spared && !current->inScope && current->incident->released) {
+    enterScope(*current);
+    failBlockedLanes(*current);
+    arm(*current, now);
+  }
+}
+
+void Delivery::insist(Case& current, Millis now) {
+  const Millis spent = now - current.armedAt;
+  if (!current.incident->raised && !host_.isFinalizing()) {
+    if (current.attempts == 0 && spent >= kSignalAfter) {
+      ++current.attempts;
+      interrupt(current);
+    } else if (current.attempts == 1 && spent >= kInsistAfter) {
+      ++current.attempts;
+      failBlockedLanes(current);
+      startErrand("watchdog-gil", [&host = host_, incident = current.incident] {
+        host.raiseIn(host.mainThread(), errorClassName(incident->verdict.report.cause));
+      });
+    }
+  }
+  SiteId interruptedAt = 0;
+  {
+    const std::lock_guard lock(mutex_);
+    interruptedAt = armed_ == current.incident ? interruptedAt_ : 0;
+  }
+  const bool isReleased = std::all_of(current.released.begin(), current.released.end(), isDone);
+  if (current.lastResort) {
+    current.lastResort->check(spent, interruptedAt, isReleased);
+  }
+}
+
+std::vector<uint64_t> Delivery::tick(Millis now) {
+  std::vector<uint64_t> ready;
+  for (Case& current : cases_) {
+    const Verdict& verdict = current.incident->verdict;
+    if (becomesReady(current, now)) {
+      ready.push_back(verdict.id);
+    }
+    if (!current.incident->released && now - current.receivedAt >= verdict.releaseWithin) {
+      onRelease(verdict.id, now);
+    }
+    if (current.armedAt != kNever) {
+      insist(current, now);
+    }
+  }
+  return ready;
+}
+
+bool Delivery::isBusy() const {
+  return std::any_of(cases_.begin(), cases_.end(), [](const Case& each) {
+    return !each.ready || (each.armedAt != kNever && each.attempts == 0 && !each.incident->raised);
+  });
+}
+
+bool Delivery::isSpeaking() const {
+  return *logging_ > 0 || std::any_of(cases_.begin(), cases_.end(), [](const Case& each) { return !each.ready; });
+}
+
+void Delivery::forgetWorld() {
+  for (const Case& current : cases_) {
+    current.incident->released = true;
+  }
+  cases_.clear();
+  lastInScope_ = 0;
+  recorder_->devicesPaused = false;
+  const std::lock_guard lock(mutex_);
+  armed_.reset();
+}
+
+void Delivery::standDown() {
+  for (Case& current : cases_) {
+    onRelease(current.incident->verdict.id, 0);
+  }
+  if (host_.isFinalizing()) {
+    return;
+  }
+  for (const auto& lane : recorder_->lanes()) {
+    // Bounded, so that disable() has done its work when it returns.
+    runErrand("watchdog-timer", lane->hasPendingCalls() ? 0 : 100, [lane] { lane->standDown(); });
+  }
+}
+
+std::shared_ptr<Incident> Delivery::latest() const {
+  const std::lock_guard lock(mutex_);
+  return latest_;
+}
+
+std::shared_ptr<Incident> Delivery::takeInterrupt(SiteId site) {
+  const std::lock_guard lock(mutex_);
+  if (!armed_ || armed_->raised) {
+    return nullptr;
+  }
+  interruptedAt_ = site;
+  armed_->noteRaise(site);
+  return armed_;
+}
+
+} // namespace watchdog

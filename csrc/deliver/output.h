@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "model/report.h"
+
+namespace watchdog {
+
+constexpr int kExitCode = 75; // EX_TEMPFAIL: worth a restart
+
+// These may block, so they run as errands.
+void printReport(const Report& report);
+void writeReportFile(const Report& report);
+
+// The last resort: prints the report, leaves it for torchrun's summary, and ends the process.
+[[noreturn]] void exitWithReport(const Report& report, const std::string& reason);
+
+} // namespace watchdog

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "model/job.h"
+#include "model/report.h"
+
+namespace watchdog {
+
+enum class Urgency : uint8_t {
+  Suspicion, // worth a closer look, and nothing more yet
+  Warning,
+  Due, // a deadline has passed
+  Proof,
+};
+
+enum class Role : uint8_t {
+  Caller, // one side of a mismatch
+  Waiter,
+  Missing, // the end of a chain of waits
+  Bystander, // a member that has not arrived, or about which nothing is known
+};
+
+// Tells apart findings that share a cause and need different words.
+enum class Variant : uint8_t {
+  Plain,
+  Splits, // mismatch: all_to_all splits are not transposes
+  ShortBuffer, // mismatch: a receive is smaller than its send
+  Unproven, // deadlock: something may yet break the cycle
+  DeviceBusy, // stalled: the call is queued behind other work on the device
+  WorldSize, // rendezvous
+  TwinRanks,
+  GroupMembers,
+  SharedDevice,
+};
+
+// Points into the Job that was diagnosed.
+struct Involved {
+  Rank rank = kNoRank;
+  Role role = Role::Waiter;
+  const Wait* wait = nullptr;
+  const Call* call = nullptr;
+  LaneId lane = 0;
+  std::shared_ptr<const RankSet> waitsFor;
+};
+
+// A call site that two ranks passed unequally often.
+struct Divergence {
+  const Stack* stack = nullptr;
+  Rank rank = kNoRank;
+  uint64_t count = 0;
+  uint64_t othersCount = 0;
+  uint64_t firstSeq = 0;
+};
+
+struct Finding {
+  Cause cause = Cause::Stalled;
+  Variant variant = Variant::Plain;
+  Urgency urgency = Urgency::Warning;
+  uint64_t key = 0; // the same for as long as it is the same situation
+  bool awaitsMembers = false; // a mismatch that not every member has reached
+  bool tainted = false;
+  std::vector<Rank> suspects;
+  Involved stuck; // the call that the report names
+  Involved trigger; // the wait that lasted too long, if time is the reason
+  std::vector<Involved> involved;
+  std::vector<Involved> cycle; // each waits for the next
+  std::vector<Divergence> divergences;
+
+  std::vector<Rank> scope;
+  std::vector<Rank> spared;
+  std::vector<LaneId> lanes;
+
+  // The calls that a closer look must include.
+  std::optional<Focus> focus() const;
+};
+
+struct Diagnosis {
+  std::optional<Finding> finding; // the most urgent
+  // Waits whose clocks start again: they wait for a rank that has been granted longer.
+  std::vector<std::pair<Rank, WaitId>> excused;
+};
+
+// The lanes whose members number their calls alike: all follow the backend's own count, or all left
+// it from the same point.
+std::unordered_set<LaneId> comparableLanes(const Job& job);
+
+// Pure: warnings, verdicts, the status and the simulation all come from here.
+Diagnosis diagnose(const Job& job);
+
+} // namespace watchdog

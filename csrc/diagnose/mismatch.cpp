@@ -1,0 +1,186 @@
+#include <algorithm>
+
+#include "base/hash.h"
+#include "diagnose/rules.h"
+
+namespace watchdog {
+namespace {
+
+using Callers = std::vector<Involved>; // by rank
+
+// Whether the calls that the ranks have shown for one slot can meet. Most can, so this is kept
+// small, and the callers are collected only for the slot that cannot.
+struct SlotCheck {
+  uint64_t key = 0;
+  uint64_t balance = 0;
+  size_t callers = 0;
+  bool differs = false;
+  bool givesUp = false;
+
+  void add(const Call& call) {
+    const uint64_t own = call.signature.matchKey();
+    differs = differs || (callers > 0 && own != key);
+    // A monitored barrier with a short timeout is the program's own check for this very fault.
+    givesUp = givesUp || (call.signature.op == Op::MonitoredBarrier && call.signature.timed);
+    key = own;
+    balance += call.balance;
+    ++callers;
+  }
+};
+
+struct LaneCheck {
+  const LaneState* lane = nullptr;
+  std::map<uint64_t, SlotCheck> slots;
+};
+
+Callers callersOf(const Job& job, const LaneState& lane, uint64_t slot) {
+  Callers callers;
+  for (const Rank rank : lane.members.list()) {
+    const LaneState* own = job[rank].snapshot.lane(lane.id);
+    if (const Call* call = own != nullptr ? own->callAt(slot) : nullptr) {
+      callers.push_back({.rank = rank, .role = Role::Caller, .call = call, .lane = lane.id});
+    }
+  }
+  return callers;
+}
+
+// The suspects are all outside the largest side, if there is one.
+void takeSides(const Callers& callers, Finding& finding) {
+  std::map<uint64_t, size_t> sizes;
+  size_t largest = 0;
+  for (const Involved& caller : callers) {
+    largest = std::max(largest, ++sizes[caller.call->signature.matchKey()]);
+  }
+  const auto inLargest = [&](const Involved& caller) {
+    return sizes[caller.call->signature.matchKey()] == largest;
+  };
+  const auto ties = std::count_if(
+      sizes.begin(), sizes.end(), [&](const auto& side) { return side.second == largest; });
+  finding.stuck = ties == 1 ? *std::find_if(callers.begin(), callers.end(), inLargest) : callers[0];
+  for (const Involved& caller : callers) {
+    if (ties == 1 && !inLargest(caller)) {
+      finding.suspects.push_back(caller.rank);
+    }
+  }
+}
+
+// The suspect is the one rank, if there is one, that is party to every disagreement.
+void blameSplits(const Callers& callers, Finding& finding) {
+  const auto isWhole = [&](const Involved& each) {
+    return each.call->sendBytes.size() == callers.size() &&
+        each.call->recvBytes.size() == callers.size();
+  };
+  if (!std::all_of(callers.begin(), callers.end(), isWhole)) {
+    return;
+  }
+  std::vector<size_t> disputes(callers.size());
+  size_t total = 0;
+  for (size_t from = 0; from < callers.size(); ++from) {
+    for (size_t to = 0; to < callers.size(); ++to) {
+      if (callers[from].call->sendBytes[to] != callers[to].call->recvBytes[from]) {
+        ++total;
+        ++disputes[from];
+        disputes[to] += from != to ? 1 : 0;
+      }
+    }
+  }
+  if (total > 0 && std::count(disputes.begin(), disputes.end(), total) == 1) {
+    const auto at = std::find(disputes.begin(), disputes.end(), total) - disputes.begin();
+    finding.suspects = {callers[at].rank};
+  }
+}
+
+Finding describeMismatch(const WaitGraph& graph, const LaneState& lane, uint64_t slot, bool splits) {
+  Finding finding{.cause = Cause::Mismatch, .urgency = Urgency::Proof, .key = mix(lane.id, slot)};
+  const Callers callers = callersOf(graph.job, lane, slot);
+  takeSides(callers, finding);
+  if (splits) {
+    finding.variant = Variant::Splits;
+    blameSplits(callers, finding);
+  }
+  finding.involved = callers;
+  finding.tainted = std::any_of(
+      callers.begin(), callers.end(), [](const Involved& each) { return each.call->done; });
+  for (const Rank rank : lane.members.list()) {
+    const Member& member = graph.job[rank];
+    const LaneState* own = member.snapshot.lane(lane.id);
+    if (own == nullptr || own->callAt(slot) == nullptr) {
+      finding.involved.push_back({.rank = rank, .role = Role::Bystander, .lane = lane.id});
+      finding.awaitsMembers = finding.awaitsMembers || member.isActive();
+    }
+  }
+  return finding;
+}
+
+} // namespace
+
+std::optional<Finding> findMismatch(const WaitGraph& graph) {
+  std::map<LaneId, LaneCheck> lanes;
+  std::vector<LaneId> failed;
+  for (Rank rank = 0; rank < graph.job.size(); ++rank) {
+    for (const LaneState& lane : graph.job[rank].snapshot.lanes) {
+      if (lane.failed) {
+        failed.push_back(lane.id);
+      } else if (!lane.calls.empty() && lane.members.contains(rank) && graph.isComparable(lane.id)) {
+        LaneCheck& check = lanes[lane.id];
+        check.lane = &lane;
+        for (const Call& call : lane.calls) {
+          check.slots[call.slot].add(call);
+        }
+      }
+    }
+  }
+  for (const LaneId id : failed) {
+    lanes.erase(id);
+  }
+  for (const auto& [id, check] : lanes) {
+    for (const auto& [slot, met] : check.slots) {
+      if (met.givesUp && met.differs) {
+        break; // the counts may have parted here
+      }
+      const bool unbalanced = met.callers == check.lane->members.size() && met.balance != 0;
+      if ((met.differs || unbalanced) && !callersOf(graph.job, *check.lane, slot).empty()) {
+        return describeMismatch(graph, *check.lane, slot, !met.differs);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
+  for (const Meeting& meeting : graph.meetings) {
+    if (meeting.wait().kind != WaitKind::Transfer || !meeting.exact) {
+      continue;
+    }
+    const auto& [rank, wait, _] = meeting.waiters.front();
+    const bool sends = wait->call.signature.op == Op::Send;
+    const Rank peer = wait->call.signature.peer;
+    const LaneState* theirs = graph.job[peer].snapshot.lane(wait->lane);
+    const Stream* stream =
+        theirs != nullptr ? theirs->stream(sends ? Op::Recv : Op::Send, rank, wait->tag) : nullptr;
+    const Call* other = stream != nullptr ? &stream->last : nullptr;
+    if (meeting.waiters.size() > 1) {
+      other = &meeting.waiters.back().wait->call;
+    }
+    if (other == nullptr || other->slot != wait->call.slot || meeting.lane->members.empty()) {
+      continue;
+    }
+    Involved sender{.rank = rank, .role = Role::Caller, .call = &wait->call, .lane = wait->lane};
+    Involved receiver{.rank = peer, .role = Role::Caller, .call = other, .lane = wait->lane};
+    if (!sends) {
+      std::swap(sender, receiver);
+    }
+    if (sender.call->signature.bytes > receiver.call->signature.bytes) {
+      return Finding{
+          .cause = Cause::Mismatch,
+          .variant = Variant::ShortBuffer,
+          .urgency = Urgency::Proof,
+          .key = mix(mix(wait->lane, sender.rank), other->slot),
+          .stuck = sender.rank < receiver.rank ? sender : receiver,
+          .involved = {sender, receiver}};
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace watchdog

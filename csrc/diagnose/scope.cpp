@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <set>
+
+#include "diagnose/rules.h"
+
+namespace watchdog {
+namespace {
+
+bool isOnDevice(const Job& job, Rank rank, LaneId lane) {
+  const LaneState* own = job[rank].snapshot.lane(lane);
+  return own != nullptr && own->device;
+}
+
+// Gloo's timeout is an error that a job may catch and survive. So it goes only to the ranks that
+// torch would have given it to; the others are spared until it turns out to be fatal.
+bool isSurvivable(const Job& job, const Finding& finding) {
+  const Wait* trigger = finding.trigger.wait;
+  return trigger != nullptr && trigger->torchLimit && !isOnDevice(job, finding.trigger.rank, trigger->lane);
+}
+
+// Whoever waits on a lane that fails, or for a rank in a mismatch, is part of the hang.
+void involveOtherWaiters(const WaitGraph& graph, Finding& finding) {
+  std::vector<size_t> onLane;
+  for (size_t at = 0; at < graph.meetings.size(); ++at) {
+    if (graph.meetings[at].wait().lane == finding.stuck.lane) {
+      onLane.push_back(at);
+    }
+  }
+  std::set<Rank> callers;
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Caller) {
+      callers.insert(each.rank);
+    }
+  }
+  Finding waiters;
+  for (const size_t at : graph.upstream({}, onLane)) {
+    graph.involve(at, waiters);
+  }
+  for (const Involved& each : waiters.involved) {
+    if (each.lane != finding.stuck.lane || !callers.contains(each.rank)) {
+      finding.involved.push_back(each);
+    }
+  }
+}
+
+// An abort lets the kernels queued behind it run on garbage, and pass that on to their peers.
+void spreadOverDevices(const WaitGraph& graph, std::set<Rank>& scope, std::set<LaneId>& lanes) {
+  std::vector<bool> taken(graph.meetings.size());
+  std::vector<bool> aborts(graph.waitsOf.size());
+  for (bool grew = true; grew;) {
+    grew = false;
+    for (size_t at = 0; at < graph.meetings.size(); ++at) {
+      const Meeting& meeting = graph.meetings[at];
+      const auto isAborted = [&](const Waiter& each) { return aborts[each.rank]; };
+      if (taken[at] || !meeting.onDevice() || meeting.lane->members.empty() ||
+          !(lanes.contains(meeting.wait().lane) ||
+            std::any_of(meeting.waiters.begin(), meeting.waiters.end(), isAborted))) {
+        continue;
+      }
+      taken[at] = grew = true;
+      lanes.insert(meeting.wait().lane);
+      for (const Waiter& waiter : meeting.waiters) {
+        aborts[waiter.rank] = true;
+        scope.insert(waiter.rank);
+      }
+    }
+  }
+}
+
+} // namespace
+
+void setScope(const WaitGraph& graph, Finding& finding) {
+  if (finding.cause == Cause::Mismatch) {
+    involveOtherWaiters(graph, finding);
+  }
+  const bool survivable = isSurvivable(graph.job, finding);
+  std::set<Rank> scope;
+  std::set<Rank> spared;
+  std::set<LaneId> lanes;
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Bystander) {
+      continue;
+    }
+    const bool timesOut = each.role == Role::Waiter && each.lane == (survivable ? finding.trigger.wait->lane : 0);
+    if (survivable && !timesOut) {
+      spared.insert(each.rank);
+      continue;
+    }
+    scope.insert(each.rank);
+    if (each.lane != 0 && each.role != Role::Missing) {
+      lanes.insert(each.lane);
+    }
+  }
+  spreadOverDevices(graph, scope, lanes);
+  // A rank that left has nothing to raise. One that is frozen raises if it ever wakes.
+  const auto hasLeft = [&](Rank rank) {
+    const bool suspect = std::binary_search(finding.suspects.begin(), finding.suspects.end(), rank);
+    return graph.job[rank].hasDeparted() || (suspect && finding.cause == Cause::Finished);
+  };
+  std::erase_if(scope, hasLeft);
+  std::erase_if(spared, [&](Rank rank) { return hasLeft(rank) || scope.contains(rank); });
+  finding.scope.assign(scope.begin(), scope.end());
+  finding.spared.assign(spared.begin(), spared.end());
+  finding.lanes.assign(lanes.begin(), lanes.end());
+}
+
+} // namespace watchdog

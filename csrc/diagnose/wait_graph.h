@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "diagnose/finding.h"
+
+namespace watchdog {
+
+// How long a wait that might end without its missing peers must last to count as stuck.
+constexpr Millis kSettleTime = 1000;
+
+struct Waiter {
+  Rank rank = kNoRank;
+  const Wait* wait = nullptr;
+  size_t meeting = 0;
+};
+
+// The waits of several ranks for one thing: a collective, a send and its receive, a new group.
+struct Meeting {
+  std::vector<Waiter> waiters; // by rank
+  const LaneState* lane = nullptr; // as the first waiter sees it
+  std::vector<Rank> missing; // have not made their call
+  std::vector<Rank> unknown;
+  std::vector<Rank> absent; // made their call, but are no longer heard from
+  std::vector<size_t> behind; // meetings that must end first
+  std::optional<size_t> previous; // an earlier collective of the lane that is still open
+  bool exact = true; // `missing` comes from counts that can be compared
+  bool partial = false; // may end for some waiters while members are still missing
+  bool firm = true; // cannot end before what it needs
+
+  const Wait& wait() const {
+    return *waiters.front().wait;
+  }
+  bool onDevice() const {
+    return lane != nullptr && lane->device;
+  }
+  bool isFromAnyRank() const {
+    return wait().kind == WaitKind::Transfer && wait().call.signature.peer == kNoRank;
+  }
+  bool hasError() const;
+  Millis age() const; // of its oldest wait
+};
+
+// Who waits for whom.
+class WaitGraph {
+ public:
+  explicit WaitGraph(const Job& diagnosed);
+
+  bool isComparable(LaneId lane) const {
+    return comparable_.contains(lane);
+  }
+
+  // The meetings that wait, directly or through others, for these ranks or these meetings.
+  std::vector<size_t> upstream(std::vector<Rank> ranks, std::vector<size_t> from) const;
+
+  // Adds the waiters of a meeting to a finding.
+  void involve(size_t meeting, Finding& finding) const;
+
+  const Job& job;
+  std::vector<Meeting> meetings;
+  std::vector<std::vector<Waiter>> waitsOf; // by rank
+
+ private:
+  void gather(Rank rank, const Wait& wait);
+  void findMissing(Meeting& meeting) const;
+  void link();
+
+  std::unordered_set<LaneId> comparable_;
+  std::unordered_map<uint64_t, size_t> byKey_;
+  std::vector<std::vector<size_t>> neededBy_; // by rank
+  std::vector<std::vector<size_t>> followers_; // by meeting
+};
+
+} // namespace watchdog

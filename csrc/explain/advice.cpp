@@ -1,0 +1,225 @@
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/text.h"
+#include "explain/phrases.h"
+#include "explain/wording.h"
+
+namespace watchdog {
+namespace {
+
+struct Remedy {
+  Cause cause;
+  Variant variant;
+  std::string_view text;
+};
+
+constexpr auto kRemedies = std::to_array<Remedy>({
+    {Cause::Mismatch, Variant::Plain, "Every rank must make the same calls in the same order."},
+    {Cause::Mismatch, Variant::Splits,
+     "What rank i sends to rank j must be what j expects from i: exchange the split sizes first."},
+    {Cause::Mismatch, Variant::ShortBuffer,
+     "The buffer of a recv must be as large as what is sent: send the shape first."},
+    {Cause::Deadlock, Variant::Plain,
+     "Use groups in the same order on every rank, and pair sends with receives through "
+     "batch_isend_irecv or by letting even ranks send first."},
+    {Cause::Deadlock, Variant::Unproven,
+     "Another thread or a timeout could still have broken this cycle. If none is meant to, use "
+     "groups in the same order on every rank."},
+    {Cause::Finished, Variant::Plain,
+     "Give every rank the same number of batches (DistributedSampler, drop_last) or use DDP's "
+     "join(), and look for a return or break that only some ranks take."},
+    {Cause::Crashed, Variant::Plain, "Fix that exception: the other ranks were only waiting."},
+    {Cause::Lost, Variant::Plain,
+     "Look at that host: the out-of-memory killer (dmesg), a segfault, a stop signal, preemption "
+     "or its network."},
+    {Cause::Stalled, Variant::Plain,
+     "If this is only slow, wrap it in watchdog.section(name, timeout=...) to give it longer."},
+    {Cause::Stalled, Variant::DeviceBusy,
+     "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for Xid "
+     "errors in dmesg."},
+    {Cause::Transport, Variant::Plain,
+     "The program is not at fault. Run `collective-watchdog doctor` under the same launcher, check "
+     "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME and the firewall, and rerun with NCCL_DEBUG=INFO."},
+    {Cause::Rendezvous, Variant::Plain,
+     "Every member must get here: check that the launcher started them all and that they can reach "
+     "each other."},
+    {Cause::Rendezvous, Variant::WorldSize,
+     "Take the world size from the launcher (WORLD_SIZE), with the same --nnodes on every node."},
+    {Cause::Rendezvous, Variant::TwinRanks,
+     "Each process needs its own rank: pass RANK, not LOCAL_RANK, and give each node its own "
+     "--node-rank."},
+    {Cause::Rendezvous, Variant::GroupMembers,
+     "Every rank must make every new_group call, with the same ranks and in the same order."},
+    {Cause::Rendezvous, Variant::SharedDevice,
+     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before the first collective."},
+});
+
+std::string times(uint64_t count) {
+  return count == 1 ? "once" : cat(count, " times");
+}
+
+void addLastAgreed(const Job& job, const Finding& finding, std::vector<std::string>& lines) {
+  const LaneState* lane = laneOf(job, finding.stuck);
+  if (lane == nullptr || !finding.focus() || !finding.divergences.empty()) {
+    return;
+  }
+  const auto before = std::find_if(lane->calls.rbegin(), lane->calls.rend(),
+      [&](const Call& each) { return each.seq < finding.stuck.call->seq; });
+  if (before != lane->calls.rend()) {
+    const Stack& stack = job[finding.stuck.rank].snapshot.site(before->site);
+    const std::string place = placeOf(stack);
+    lines.push_back(cat("The last call that all ranks agreed on was #", before->seq, ", ",
+        idiomOf(before->signature.op, stack).name, place.empty() ? "" : " at ", place, '.'));
+  }
+}
+
+void addDivergences(const Finding& finding, std::vector<std::string>& lines) {
+  for (size_t at = 0; at < std::min<size_t>(finding.divergences.size(), 2); ++at) {
+    const Divergence& each = finding.divergences[at];
+    const std::string place = placeOf(*each.stack);
+    const std::string own = each.count == 0 ? cat("never passed ", place) : cat("passed ", place, ' ', times(each.count));
+    lines.push_back(cat(at == 0 ? "First divergence: rank " : "Also, rank ", each.rank, ' ', own,
+        ", the others ", each.othersCount == 0 ? "never" : times(each.othersCount),
+        each.firstSeq != 0 ? cat(" (first at #", each.firstSeq, ')') : "", '.'));
+  }
+}
+
+void addHosts(const Job& job, const Finding& finding, std::vector<std::string>& lines) {
+  constexpr size_t kMostHosts = 8;
+  const LaneState* lane = laneOf(job, finding.stuck);
+  std::set<std::string> hosts;
+  for (const Rank rank : (lane != nullptr ? lane->members : finding.stuck.wait->members).list()) {
+    hosts.insert(job[rank].identity.host);
+  }
+  hosts.erase("");
+  std::vector<std::string> shown(hosts.begin(), hosts.end());
+  shown.resize(std::min(shown.size(), kMostHosts));
+  if (!hosts.empty()) {
+    lines.push_back(cat("Hosts: ", join(shown, ", "),
+        hosts.size() > kMostHosts ? cat(" and ", hosts.size() - kMostHosts, " more") : "", '.'));
+  }
+}
+
+// The remedy of whichever library made one of the calls that disagree.
+std::string_view idiomRemedy(const Job& job, const Finding& finding) {
+  const RankSet suspects(finding.suspects);
+  std::string_view remedy;
+  std::set<uint64_t> seen;
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Caller && seen.insert(each.call->signature.matchKey()).second) {
+      const Stack& stack = job[each.rank].snapshot.site(each.call->site);
+      const std::string_view own = idiomOf(each.call->signature.op, stack).remedy;
+      if (suspects.contains(each.rank) ? !own.empty() : remedy.empty()) {
+        remedy = own;
+      }
+    }
+  }
+  return remedy;
+}
+
+// Sides that come from one line disagree in their arguments, not in their control flow.
+bool comesFromOneLine(const Job& job, const Finding& finding) {
+  const auto place = [&](const Involved& each) {
+    return placeOf(job[each.rank].snapshot.site(each.call->site));
+  };
+  const std::string stuck = place(finding.stuck);
+  return std::all_of(finding.involved.begin(), finding.involved.end(), [&](const Involved& each) {
+    return each.role != Role::Caller ||
+        (each.call->signature.op == finding.stuck.call->signature.op && place(each) == stuck);
+  });
+}
+
+bool usesSeveralThreads(const Job& job, const Finding& finding) {
+  return std::any_of(finding.involved.begin(), finding.involved.end(), [&](const Involved& each) {
+    const LaneState* lane = laneOf(job, each);
+    const auto isOther = [&](const Call& call) { return call.thread != each.call->thread; };
+    return each.role == Role::Caller && lane != nullptr &&
+        std::any_of(lane->calls.begin(), lane->calls.end(), isOther);
+  });
+}
+
+std::string generalRemedy(const Finding& finding) {
+  for (const Remedy& remedy : kRemedies) {
+    if (remedy.cause == finding.cause && remedy.variant == finding.variant) {
+      return std::string(remedy.text);
+    }
+  }
+  return "";
+}
+
+void addMismatchRemedies(const Job& job, const Finding& finding, std::vector<std::string>& lines) {
+  const RankSet suspects(finding.suspects);
+  if (usesSeveralThreads(job, finding)) {
+    lines.emplace_back("Two threads use this group, so their calls race: give each thread its own group.");
+  } else if (comesFromOneLine(job, finding)) {
+    lines.emplace_back("Every rank must pass the same size, dtype, operator and root: pad or cast first.");
+  } else {
+    lines.push_back(cat(generalRemedy(finding), " Look for a condition that ",
+        suspects.empty() ? "only some ranks meet." : cat("only ", suspects.describe(), agree(suspects, " meets.", " meet."))));
+  }
+  if (const std::string_view remedy = idiomRemedy(job, finding); !remedy.empty()) {
+    lines.emplace_back(remedy);
+  }
+}
+
+std::string remedyFor(const Job& job, const Finding& finding) {
+  const Snapshot& suspect = job[finding.suspects.empty() ? kNoRank : finding.suspects[0]].snapshot;
+  const LaneState* lane = laneOf(job, finding.stuck);
+  const auto makesGroup = [](const Involved& each) {
+    return each.wait != nullptr && each.wait->kind == WaitKind::NewGroup;
+  };
+  if (suspect.inDebugger) {
+    return "Nothing times out while a rank is in a debugger.";
+  }
+  if (lane != nullptr && lane->members.empty()) {
+    return "The members of this group are unknown, so the watchdog can only warn.";
+  }
+  if (finding.cause == Cause::Stalled && finding.suspects.empty()) {
+    return "Call watchdog.enable() on every rank to see where the others are.";
+  }
+  if (finding.cause == Cause::Stalled && regionOf(suspect, WaitKind::Loader) != nullptr) {
+    return "Look at that sample, and for locks or connections made before the workers forked; "
+           "num_workers=0 shows whether forking is the cause.";
+  }
+  if (std::any_of(finding.cycle.begin(), finding.cycle.end(), makesGroup) ||
+      (finding.cause == Cause::Rendezvous && makesGroup(finding.stuck) && !finding.suspects.empty())) {
+    return generalRemedy({.cause = Cause::Rendezvous, .variant = Variant::GroupMembers});
+  }
+  return generalRemedy(finding);
+}
+
+} // namespace
+
+std::vector<std::string> advice(const Job& job, const Finding& finding) {
+  std::vector<std::string> lines;
+  const Wait* stuck = finding.stuck.wait;
+  if (finding.cause == Cause::Mismatch || finding.cause == Cause::Finished) {
+    addLastAgreed(job, finding, lines);
+  }
+  addDivergences(finding, lines);
+  if (stuck != nullptr && !stuck->note.empty()) {
+    lines.push_back(stuck->note);
+  }
+  if (finding.cause == Cause::Transport || (finding.cause == Cause::Rendezvous && finding.suspects.empty())) {
+    addHosts(job, finding, lines);
+  }
+  const LaneState* lane = laneOf(job, finding.stuck);
+  if (finding.tainted) {
+    lines.emplace_back("Calls have completed that did not belong together: tensors may hold wrong values.");
+  } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due) {
+    lines.emplace_back("Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
+  }
+  if (finding.cause == Cause::Transport && finding.tainted) {
+    lines.back() = "After an NCCL error, GPU tensors may hold wrong values.";
+  }
+  if (finding.cause == Cause::Mismatch && finding.variant == Variant::Plain) {
+    addMismatchRemedies(job, finding, lines);
+  } else {
+    lines.push_back(remedyFor(job, finding));
+  }
+  return lines;
+}
+
+} // namespace watchdog

@@ -1,0 +1,272 @@
+#include "explain/parties.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/hash.h"
+#include "base/text.h"
+#include "explain/phrases.h"
+
+namespace watchdog {
+namespace {
+
+// Beyond this many, parties keep no stacks and then merge: a report goes to every rank.
+constexpr size_t kMostParties = 64;
+constexpr size_t kMostSteps = 16;
+
+bool sharesLaneWithAnotherThread(const Snapshot& own, const Involved& involved) {
+  const ThreadState* thread = own.thread(involved.call->thread);
+  if (thread != nullptr && !thread->main) {
+    return true;
+  }
+  const LaneState* lane = own.lane(involved.lane);
+  const auto isOther = [&](const Call& each) { return each.thread != involved.call->thread; };
+  return lane != nullptr && std::any_of(lane->calls.begin(), lane->calls.end(), isOther);
+}
+
+std::string sectionPhrase(const Snapshot& own) {
+  const Wait* section = regionOf(own, WaitKind::Section);
+  return section != nullptr ? cat(", in section \"", section->name, '"') : "";
+}
+
+std::string callPhrase(const Job& job, const Involved& involved) {
+  const Wait* wait = involved.wait;
+  if (wait != nullptr && wait->kind == WaitKind::NewGroup) {
+    return cat("new_group(", wait->members.describe(), ')');
+  }
+  if (wait != nullptr && wait->kind == WaitKind::Init) {
+    return cat("init_process_group(world_size=", wait->members.size(), ')');
+  }
+  if (wait != nullptr && !wait->isCall()) {
+    return cat(opOf(involved), "()");
+  }
+  const std::string call = involved.call->signature.describe();
+  const std::string name = nameOf(job, involved);
+  const std::string op = opOf(involved);
+  return name.starts_with(op) ? call + name.substr(op.size()) : cat(call, ", ", name);
+}
+
+void describeCall(const Job& job, const Involved& involved, const Involved& stuck, Party& party) {
+  const Snapshot& own = job[involved.rank].snapshot;
+  const Wait* wait = involved.wait;
+  const LaneState* lane = laneOf(job, involved);
+  party.state = involved.role == Role::Caller ? "called" : "waiting";
+  party.detail = cat(wait != nullptr ? "waiting in " : "", callPhrase(job, involved));
+  party.group = lane != nullptr ? lane->label : "";
+  party.seq = involved.call->seq;
+  party.op = opOf(involved);
+  if (lane != nullptr &&
+      (stuck.call == nullptr || involved.lane != stuck.lane || party.seq != stuck.call->seq)) {
+    party.detail += cat(" (", numberOf(job, involved), ')');
+  }
+  if (involved.waitsFor && !involved.waitsFor->empty()) {
+    party.waitsFor = *involved.waitsFor;
+    party.detail += cat(" for ", party.waitsFor.describe());
+  }
+  if (wait != nullptr && wait->connecting) {
+    party.detail += ", setting up the NCCL communicator";
+  } else if (wait != nullptr && !wait->started) {
+    party.detail += ", which its GPU has not started";
+  }
+  party.detail += wait != nullptr && wait->replayed ? ", in a CUDA graph replay" : "";
+  party.detail += wait != nullptr ? sectionPhrase(own) : "";
+  const ThreadState* thread = own.thread(involved.call->thread);
+  if (thread != nullptr && !thread->name.empty() && sharesLaneWithAnotherThread(own, involved)) {
+    party.thread = thread->name;
+    party.detail += cat(", on thread \"", thread->name, '"');
+  }
+}
+
+void describeElsewhere(const Snapshot& own, Party& party) {
+  const ThreadState* thread = busyThread(own);
+  std::vector<std::string> parts;
+  if (own.inDebugger) {
+    parts.emplace_back("stopped in a debugger");
+  } else if (regionOf(own, WaitKind::Loader) != nullptr) {
+    parts.emplace_back("in a DataLoader");
+  }
+  if (!own.inDebugger && own.workers.empty() && thread != nullptr && thread->activity != Activity::Unknown) {
+    parts.emplace_back(activityName(thread->activity));
+  }
+  if (own.life == Life::Exiting) {
+    parts.emplace_back("in an exit hook");
+  }
+  party.state = own.inDebugger ? "debugger" : "running";
+  party.detail = cat(parts.empty() ? "running" : join(parts, ", "), sectionPhrase(own));
+  if (thread != nullptr && !thread->main) {
+    party.thread = thread->name;
+    party.detail += cat(", on thread \"", thread->name, '"');
+  }
+}
+
+void describeRank(const Member& member, LaneId lane, Party& party) {
+  const Snapshot& own = member.snapshot;
+  const LaneState* left = own.lane(lane);
+  const auto set = [&](std::string_view state, std::string detail) {
+    party.state = state;
+    party.detail = std::move(detail);
+  };
+  if (member.presence == Presence::Unknown) {
+    set("unknown", "not heard from: never started, or without the watchdog");
+  } else if (own.life == Life::Crashed) {
+    set("crashed", cat("crashed: ", own.crash.type, own.crash.text.empty() ? "" : ": ", own.crash.text));
+  } else if (own.life == Life::Destroyed || (left != nullptr && left->closed)) {
+    set("finished", "destroyed the group");
+  } else if (own.life == Life::Finished || (own.life == Life::Exiting && !member.isActive())) {
+    set("finished", "reached the end of its program");
+  } else if (member.presence == Presence::Dead) {
+    set("lost", "gone without a word");
+  } else if (member.presence != Presence::Live && !own.inDebugger) {
+    set("lost", "does not answer: frozen, or its host is cut off");
+  } else {
+    describeElsewhere(own, party);
+  }
+}
+
+const Call* lastCall(const Snapshot& own, LaneId lane) {
+  const LaneState* state = own.lane(lane);
+  return state != nullptr && !state->calls.empty() ? &state->calls.back() : nullptr;
+}
+
+const Stack& stackOf(const Member& member, const Involved& involved, LaneId stuckLane) {
+  const Snapshot& own = member.snapshot;
+  if (involved.call != nullptr) {
+    return own.site(involved.call->site);
+  }
+  if (!own.crash.stack.empty()) {
+    return own.crash.stack;
+  }
+  const ThreadState* thread = member.isActive() ? busyThread(own) : nullptr;
+  const Call* last = lastCall(own, stuckLane);
+  return thread != nullptr ? thread->stack : own.site(last != nullptr ? last->site : 0);
+}
+
+std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
+  std::vector<Step> steps;
+  const LaneState* lane = own.lane(stuck.lane);
+  for (const Call& call : lane != nullptr ? lane->calls : std::vector<Call>{}) {
+    if (stuck.call == nullptr || isTransfer(stuck.call->signature.op) || call.slot <= stuck.call->slot) {
+      steps.push_back({call.seq, std::string(opName(call.signature.op)), call.signature.describe(),
+          placeOf(own.site(call.site))});
+    }
+  }
+  steps.erase(steps.begin(), steps.end() - static_cast<ptrdiff_t>(std::min(steps.size(), kMostSteps)));
+  return steps;
+}
+
+class Folder {
+ public:
+  Folder(const Job& job, const Involved& stuck) : job_(job), stuck_(stuck) {}
+
+  void add(const Involved& involved) {
+    const Member& member = job_[involved.rank];
+    Party party;
+    if (involved.call != nullptr) {
+      describeCall(job_, involved, stuck_, party);
+    } else {
+      describeRank(member, involved.lane != 0 ? involved.lane : stuck_.lane, party);
+    }
+    const Stack& stack = stackOf(member, involved, stuck_.lane);
+    uint64_t key = mix(mixText(static_cast<uint64_t>(involved.role), party.detail), stackKey(stack));
+    const bool crowded = !byKey_.contains(key) && parties_.size() >= kMostParties;
+    if (crowded) {
+      key = mixText(0, party.state);
+      party = {.state = party.state, .detail = cat(party.state, " in other places")};
+    }
+    const auto [found, isNew] = byKey_.try_emplace(key, parties_.size());
+    if (isNew && !crowded) {
+      party.stack = stack;
+      party.history = historyOf(member.snapshot, stuck_);
+      party.threads = member.snapshot.threads;
+      party.workers = involved.call == nullptr ? member.snapshot.workers : party.workers;
+    }
+    if (isNew) {
+      parties_.push_back(std::move(party));
+      ranks_.emplace_back();
+    }
+    ranks_[found->second].push_back(involved.rank);
+    listed_.insert(involved.rank);
+  }
+
+  // Adds each rank that is not yet listed, by its oldest wait or else by where it is.
+  void addTheRest() {
+    Rank worldSize = job_.size();
+    for (const Member& member : job_.members) {
+      worldSize = std::max(worldSize, member.identity.worldSize);
+    }
+    for (Rank rank = 0; rank < worldSize; ++rank) {
+      if (isListed(rank)) {
+        continue;
+      }
+      Involved involved{.rank = rank, .role = Role::Bystander};
+      for (const Wait& wait : job_[rank].snapshot.waits) {
+        const bool region = wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section;
+        if (!region && job_[rank].isActive() && (involved.wait == nullptr || wait.age > involved.wait->age)) {
+          involved = {rank, Role::Bystander, &wait, &wait.call, wait.lane, nullptr};
+        }
+      }
+      add(involved);
+    }
+  }
+
+  bool isListed(Rank rank) const {
+    return listed_.contains(rank);
+  }
+  size_t size() const {
+    return parties_.size();
+  }
+
+  std::vector<Party> finish() {
+    for (size_t at = 0; at < parties_.size(); ++at) {
+      parties_[at].ranks = RankSet(ranks_[at]);
+      if (parties_[at].ranks.size() == 1) {
+        parties_[at].host = job_[ranks_[at][0]].identity.host;
+        parties_[at].pid = job_[ranks_[at][0]].identity.pid;
+      }
+    }
+    return std::move(parties_);
+  }
+
+ private:
+  const Job& job_;
+  const Involved& stuck_;
+  std::vector<Party> parties_;
+  std::vector<std::vector<Rank>> ranks_;
+  std::map<uint64_t, size_t> byKey_;
+  std::set<Rank> listed_;
+};
+
+} // namespace
+
+Parties foldRanks(const Job& job, const Finding& finding) {
+  const RankSet suspects(finding.suspects);
+  std::vector<Involved> ordered = finding.involved;
+  const auto order = [&](const Involved& each) {
+    const bool sameCall = each.lane == finding.stuck.lane && each.call != nullptr &&
+        finding.stuck.call != nullptr && each.call->signature.op == finding.stuck.call->signature.op;
+    return std::tuple(!suspects.contains(each.rank), each.role, !sameCall && each.role == Role::Waiter, each.rank);
+  };
+  std::stable_sort(ordered.begin(), ordered.end(),
+      [&](const Involved& one, const Involved& other) { return order(one) < order(other); });
+  ordered.insert(ordered.begin(), finding.cycle.begin(), finding.cycle.end());
+
+  Folder folder(job, finding.stuck);
+  for (const Involved& each : ordered) {
+    if (!folder.isListed(each.rank)) {
+      folder.add(each);
+    }
+  }
+  const size_t shown = folder.size();
+  folder.addTheRest();
+  return {folder.finish(), shown};
+}
+
+std::vector<Party> foldJob(const Job& job) {
+  const Involved nothing;
+  Folder folder(job, nothing);
+  folder.addTheRest();
+  return folder.finish();
+}
+
+} // namespace watchdog
