@@ -19,8 +19,7 @@ OpenDescriptors& openDescriptors() {
   static auto* const open = [] {
     auto* created = new OpenDescriptors; // leaked: our threads outlive static destructors
     pthread_atfork(
-        [] { openDescriptors().mutex.lock(); },
-        [] { openDescriptors().mutex.unlock(); },
+        [] { openDescriptors().mutex.lock(); }, [] { openDescriptors().mutex.unlock(); },
         [] {
           for (const int fd : std::exchange(openDescriptors().all, {})) {
             close(fd);

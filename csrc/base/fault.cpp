@@ -16,8 +16,8 @@ std::atomic<uint64_t> injected;
 
 void reportFault(std::string_view where, std::string_view what) {
   if (!faulted.exchange(true)) {
-    writeToStderr(cat(
-        "watchdog: internal error in ", where, " (", printable(what), "); it is now off\n"));
+    writeToStderr(
+        cat("watchdog: internal error in ", where, " (", printable(what), "); it is now off\n"));
   }
 }
 

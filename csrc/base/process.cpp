@@ -46,7 +46,7 @@ std::string hostName() {
 }
 
 uint64_t pidSpace() {
-  struct stat space {};
+  struct stat space{};
   const std::string boot = readFile("/proc/sys/kernel/random/boot_id");
   if (boot.empty() || stat("/proc/self/ns/pid", &space) != 0) {
     return randomNumber();

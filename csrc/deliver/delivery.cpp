@@ -36,8 +36,9 @@ Delivery::Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& h
     : recorder_(std::move(recorder)), sampler_(sampler), host_(host) {}
 
 Delivery::Case* Delivery::find(uint64_t verdict) {
-  const auto found = std::find_if(cases_.begin(), cases_.end(),
-      [&](const Case& each) { return each.incident->verdict.id == verdict; });
+  const auto found = std::find_if(cases_.begin(), cases_.end(), [&](const Case& each) {
+    return each.incident->verdict.id == verdict;
+  });
   return found != cases_.end() ? &*found : nullptr;
 }
 
@@ -60,16 +61,20 @@ void Delivery::failLanes(Case& current) {
   const auto isNamed = [&](const auto& lane) {
     return std::find(named.begin(), named.end(), lane->info.id) != named.end();
   };
-  const auto isBusyDevice = [](const auto& lane) { return lane->info.device && lane->hasPendingCalls(); };
+  const auto isBusyDevice = [](const auto& lane) {
+    return lane->info.device && lane->hasPendingCalls();
+  };
   // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
-  const bool aborts = std::any_of(lanes.begin(), lanes.end(),
-      [&](const auto& lane) { return isNamed(lane) && isBusyDevice(lane); });
+  const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    return isNamed(lane) && isBusyDevice(lane);
+  });
   recorder_->devicesPaused = recorder_->devicesPaused || aborts;
   current.inScope = current.inScope || aborts;
   for (const Wait& wait : sampler_.waits()) {
     if (aborts && wait.isCall() && wait.hold == Hold::Likely) {
       for (const auto& thread : sampler_.threads()) {
-        if (thread->id == wait.call.thread && thread->alive && thread->ident != host_.mainThread()) {
+        if (thread->id == wait.call.thread && thread->alive &&
+            thread->ident != host_.mainThread()) {
           current.deviceCallers.push_back(thread->ident);
         }
       }
@@ -117,7 +122,8 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
     cases_.pop_front();
   }
   const Settings& settings = sampler_.standing().settings;
-  Case& current = cases_.emplace_back(Case{.incident = std::make_shared<Incident>(std::move(verdict)), .receivedAt = now});
+  Case& current = cases_.emplace_back(
+      Case{.incident = std::make_shared<Incident>(std::move(verdict)), .receivedAt = now});
   const auto incident = current.incident;
   if (incident->verdict.speaker == self) {
     current.spoken = startFlagged("watchdog-speak", [incident] {
@@ -142,13 +148,14 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
     latest_ = incident;
   }
   if (rescues) {
-    current.rescued = startFlagged("watchdog-rescue", [&host = host_, recorder = recorder_, incident] {
-      sigset_t none;
-      sigemptyset(&none);
-      pthread_sigmask(SIG_SETMASK, &none, nullptr); // the user's code may start processes
-      recorder->thread().isRescuing = true;
-      host.rescue(toJson(incident->verdict.report));
-    });
+    current.rescued =
+        startFlagged("watchdog-rescue", [&host = host_, recorder = recorder_, incident] {
+          sigset_t none;
+          sigemptyset(&none);
+          pthread_sigmask(SIG_SETMASK, &none, nullptr); // the user's code may start processes
+          recorder->thread().isRescuing = true;
+          host.rescue(toJson(incident->verdict.report));
+        });
   }
 }
 
@@ -181,11 +188,14 @@ void Delivery::interrupt(const Case& current) {
     return;
   }
   const std::string_view name = errorClassName(current.incident->verdict.report.cause);
-  runErrand("watchdog-gil", 200, [&host = host_, idents = std::set(current.deviceCallers.begin(), current.deviceCallers.end()), name] {
-    for (const uint64_t ident : idents) {
-      host.raiseIn(ident, name);
-    }
-  });
+  runErrand(
+      "watchdog-gil", 200,
+      [&host = host_, idents = std::set(current.deviceCallers.begin(), current.deviceCallers.end()),
+       name] {
+        for (const uint64_t ident : idents) {
+          host.raiseIn(ident, name);
+        }
+      });
   host_.signalMainThread();
 }
 
@@ -205,8 +215,11 @@ void Delivery::onRelease(uint64_t verdict, Millis now) {
     return;
   }
   // A call may have slipped onto a device between the flag and now.
-  const auto isBusyDevice = [](const auto& lane) { return lane->info.device && lane->hasPendingCalls(); };
-  if (!current->inScope && std::any_of(current->lanes.begin(), current->lanes.end(), isBusyDevice)) {
+  const auto isBusyDevice = [](const auto& lane) {
+    return lane->info.device && lane->hasPendingCalls();
+  };
+  if (!current->inScope &&
+      std::any_of(current->lanes.begin(), current->lanes.end(), isBusyDevice)) {
     enterScope(*current);
   }
   current->incident->released = true;
@@ -277,7 +290,8 @@ bool Delivery::isBusy() const {
 }
 
 bool Delivery::isSpeaking() const {
-  return *logging_ > 0 || std::any_of(cases_.begin(), cases_.end(), [](const Case& each) { return !each.ready; });
+  return *logging_ > 0 ||
+         std::any_of(cases_.begin(), cases_.end(), [](const Case& each) { return !each.ready; });
 }
 
 void Delivery::forgetWorld() {

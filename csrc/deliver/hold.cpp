@@ -4,7 +4,12 @@
 
 namespace watchdog {
 
-std::shared_ptr<Incident> awaitCause(Recorder& recorder, Lane& lane, Ticket ticket, const Signature& call, const std::string& error) {
+std::shared_ptr<Incident> awaitCause(
+    Recorder& recorder,
+    Lane& lane,
+    Ticket ticket,
+    const Signature& call,
+    const std::string& error) {
   std::shared_ptr<Incident> incident = lane.failureOf(call);
   if (incident || !recorder.raises || lane.members.empty() || lane.passesErrors || lane.closed) {
     return incident;
@@ -19,7 +24,8 @@ std::shared_ptr<Incident> awaitCause(Recorder& recorder, Lane& lane, Ticket tick
 }
 
 void awaitRelease(const Recorder& recorder, const Incident& incident) {
-  pollUntil(incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
+  pollUntil(
+      incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
 }
 
 } // namespace watchdog

@@ -17,13 +17,21 @@ constexpr Millis kDyingTime = 6000;
 
 uint64_t userPlace(const Stack& stack) {
   const Frame* innermost = userFrame(stack);
-  return innermost != nullptr ? stackKey({stack.begin() + (innermost - stack.data()), stack.end()}) : 0;
+  return innermost != nullptr ? stackKey({stack.begin() + (innermost - stack.data()), stack.end()})
+                              : 0;
 }
 
 } // namespace
 
-LastResort::LastResort(std::shared_ptr<Recorder> recorder, const Sampler& sampler, Host& host, std::shared_ptr<Incident> incident)
-    : recorder_(std::move(recorder)), sampler_(sampler), host_(host), incident_(std::move(incident)) {
+LastResort::LastResort(
+    std::shared_ptr<Recorder> recorder,
+    const Sampler& sampler,
+    Host& host,
+    std::shared_ptr<Incident> incident)
+    : recorder_(std::move(recorder)),
+      sampler_(sampler),
+      host_(host),
+      incident_(std::move(incident)) {
   for (const Wait& wait : sampler_.waits()) {
     inSetUp_ = inSetUp_ || wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
     if (!wait.isCall() && wait.isOverdue()) {
@@ -45,23 +53,28 @@ Stack LastResort::mainStack() const {
 }
 
 bool LastResort::isStillInItsRegions() const {
-  return std::all_of(regions_.begin(), regions_.end(), [&](WaitId id) { return sampler_.isOpen(id); });
+  return std::all_of(
+      regions_.begin(), regions_.end(), [&](WaitId id) { return sampler_.isOpen(id); });
 }
 
 void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backendsReleased) {
   // Calls that raise at once are never recorded, so any progress is on a healthy group. The first
   // moments are left out: the last sample may be older than the last call before the verdict.
-  progress_ = spent < kLookFrom / 10 ? sampler_.progress() : progress_.value_or(sampler_.progress());
+  progress_ =
+      spent < kLookFrom / 10 ? sampler_.progress() : progress_.value_or(sampler_.progress());
   if (progress_ != sampler_.progress()) {
     return;
   }
   const Verdict& verdict = incident_->verdict;
-  // Stock Gloo also raises at every call once a peer is gone, and a job may be built to live with it.
-  const bool survivable = !verdict.departed.empty() && sampler_.standing().settings.timeout == kNever;
+  // Stock Gloo also raises at every call once a peer is gone, and a job may be built to live with
+  // it.
+  const bool survivable =
+      !verdict.departed.empty() && sampler_.standing().settings.timeout == kNever;
   if (incident_->retried && !survivable) {
     exitWithReport(verdict.report, "this rank keeps catching the error and calling again");
   }
-  if (spent < kLookFrom || spent > kGiveUpAt + kLookEvery || spent < nextLook_ || (interruptedAt == 0 && backendsReleased)) {
+  if (spent < kLookFrom || spent > kGiveUpAt + kLookEvery || spent < nextLook_ ||
+      (interruptedAt == 0 && backendsReleased)) {
     return;
   }
   nextLook_ = spent + kLookEvery;
@@ -92,7 +105,8 @@ void LastResort::checkLingering(Millis spent) {
     return !stack.empty() && stack.back().function == "_shutdown";
   };
   const bool crashed = sampler_.standing().life == Life::Crashed;
-  dyingSince_ = host_.isFinalizing() || (crashed && joinsThreads()) ? std::min(dyingSince_, spent) : kNever;
+  dyingSince_ =
+      host_.isFinalizing() || (crashed && joinsThreads()) ? std::min(dyingSince_, spent) : kNever;
   if (spent - dyingSince_ >= kDyingTime) {
     exitWithReport(incident_->verdict.report, "this rank cannot finish shutting down");
   }

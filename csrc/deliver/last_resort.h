@@ -14,7 +14,11 @@ namespace watchdog {
 class LastResort {
  public:
   // Made when the verdict arrives, to note what the rank was in.
-  LastResort(std::shared_ptr<Recorder> recorder, const Sampler& sampler, Host& host, std::shared_ptr<Incident> incident);
+  LastResort(
+      std::shared_ptr<Recorder> recorder,
+      const Sampler& sampler,
+      Host& host,
+      std::shared_ptr<Incident> incident);
 
   // `spent` counts from the arming of the exception; `interruptedAt` is where a signal raised it.
   void check(Millis spent, SiteId interruptedAt, bool backendsReleased);

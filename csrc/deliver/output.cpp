@@ -47,14 +47,17 @@ void printReport(const Report& report) {
 void writeReportFile(const Report& report) {
   const int error = report.path.empty() ? 0 : writeAtomically(report.path, toJson(report) + '\n');
   if (error != 0) {
-    writeToStderr(cat("watchdog: could not write ", printable(report.path, 4096), ": ", std::generic_category().message(error), '\n'));
+    writeToStderr(
+        cat("watchdog: could not write ", printable(report.path, 4096), ": ",
+            std::generic_category().message(error), '\n'));
   }
 }
 
 void exitWithReport(const Report& report, const std::string& reason) {
   runErrand("watchdog-exit", 1000, [report, reason] {
-    writeToStderr(cat("\nwatchdog.", errorClassName(report.cause), ": ", report.message, "\nwatchdog: ", reason,
-        ", so it exits with code ", kExitCode, "\n"));
+    writeToStderr(
+        cat("\nwatchdog.", errorClassName(report.cause), ": ", report.message,
+            "\nwatchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
     const char* errorFile = std::getenv("TORCHELASTIC_ERROR_FILE");
     if (errorFile != nullptr && *errorFile != 0 && access(errorFile, F_OK) != 0) {
       writeAtomically(errorFile, launcherErrorJson(report));

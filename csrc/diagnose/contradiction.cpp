@@ -89,7 +89,9 @@ std::optional<Finding> atNewGroup(const WaitGraph& graph, size_t meeting) {
 
 std::optional<Finding> atCommunicatorSetup(const WaitGraph& graph, size_t meeting) {
   const Meeting& met = graph.meetings[meeting];
-  const auto complains = [](const Waiter& each) { return contains(each.wait->error, "Duplicate GPU"); };
+  const auto complains = [](const Waiter& each) {
+    return contains(each.wait->error, "Duplicate GPU");
+  };
   if (std::none_of(met.waiters.begin(), met.waiters.end(), complains)) {
     return std::nullopt;
   }

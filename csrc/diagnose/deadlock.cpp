@@ -42,7 +42,8 @@ class Tangle {
     }
     std::vector<size_t> path;
     std::vector<bool> onPath(knots_.size());
-    for (; !onPath[at]; at = *std::find_if(knots_[at].needs.begin(), knots_[at].needs.end(), isStuck)) {
+    for (; !onPath[at];
+         at = *std::find_if(knots_[at].needs.begin(), knots_[at].needs.end(), isStuck)) {
       onPath[at] = true;
       path.push_back(at);
     }
@@ -155,7 +156,8 @@ class Tangle {
 };
 
 std::optional<Finding> findCycle(const WaitGraph& graph, bool proof) {
-  std::vector<Waiter> cycle = graph.meetings.empty() ? std::vector<Waiter>{} : Tangle(graph, proof).cycle();
+  std::vector<Waiter> cycle =
+      graph.meetings.empty() ? std::vector<Waiter>{} : Tangle(graph, proof).cycle();
   if (cycle.empty()) {
     return std::nullopt;
   }
@@ -165,7 +167,8 @@ std::optional<Finding> findCycle(const WaitGraph& graph, bool proof) {
   std::vector<size_t> meetings;
   for (size_t step = 0; step < cycle.size(); ++step) {
     const auto& [rank, wait, meeting] = cycle[step];
-    const auto next = std::make_shared<const RankSet>(std::vector{cycle[(step + 1) % cycle.size()].rank});
+    const auto next =
+        std::make_shared<const RankSet>(std::vector{cycle[(step + 1) % cycle.size()].rank});
     finding.cycle.push_back({rank, Role::Waiter, wait, &wait->call, wait->lane, next});
     finding.key = mix(mix(finding.key, rank), wait->id);
     meetings.push_back(meeting);

@@ -20,7 +20,7 @@ bool hasClosed(const Member& member, LaneId lane) {
 bool leftInOrder(const Member& member, const Meeting& meeting) {
   const bool gone = member.presence == Presence::Dead || meeting.hasError();
   return member.snapshot.hasLeft() || hasClosed(member, meeting.wait().lane) ||
-      (member.snapshot.life == Life::Exiting && gone);
+         (member.snapshot.life == Life::Exiting && gone);
 }
 
 bool finishedItsPart(const Member& member, const Wait& wait) {
@@ -49,17 +49,17 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   }
   const auto isLive = [&](Rank other) { return job[other].presence != Presence::Dead; };
   const bool mayJustBeSlow = !meeting.unknown.empty() || !wait.started ||
-      std::any_of(meeting.missing.begin(), meeting.missing.end(), isLive);
+                             std::any_of(meeting.missing.begin(), meeting.missing.end(), isLive);
   const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
   return !(mayHaveDoneItsPart && mayJustBeSlow) &&
-      std::min(member.absentFor, meeting.age()) >=
-      (meeting.onDevice() ? kDevicePatience : kGlooPatience);
+         std::min(member.absentFor, meeting.age()) >=
+             (meeting.onDevice() ? kDevicePatience : kGlooPatience);
 }
 
 std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
   const Wait& wait = meeting.wait();
   const bool unawaited = wait.kind == WaitKind::Transfer && wait.hold == Hold::None &&
-      wait.error.empty() && meeting.waiters.size() == 1;
+                         wait.error.empty() && meeting.waiters.size() == 1;
   std::vector<Rank> departed;
   if (wait.kind == WaitKind::Destroy || unawaited) {
     return departed;

@@ -23,10 +23,13 @@ std::map<uint64_t, Passes> passesOf(const Snapshot& snapshot, LaneId lane) {
   for (const SiteCount& counted : own != nullptr ? own->siteCounts : std::vector<SiteCount>{}) {
     const Stack& stack = snapshot.site(counted.site);
     Stack users;
-    std::copy_if(stack.begin(), stack.end(), std::back_inserter(users), [](const Frame& each) { return each.user; });
+    std::copy_if(stack.begin(), stack.end(), std::back_inserter(users), [](const Frame& each) {
+      return each.user;
+    });
     if (!stack.empty()) {
       Passes& site = passes[stackKey(users.empty() ? stack : users)];
-      site = {&stack, site.count + counted.count, std::min(site.firstSeq, counted.firstSeq),
+      site = {
+          &stack, site.count + counted.count, std::min(site.firstSeq, counted.firstSeq),
           std::max(site.lastSeq, counted.lastSeq)};
     }
   }
@@ -40,7 +43,8 @@ std::optional<std::pair<Rank, Rank>> ranksToCompare(const Finding& finding) {
     return std::pair(finding.suspects.front(), stuck.rank);
   }
   for (const Involved& each : finding.involved) {
-    if (each.role == Role::Caller && each.call->signature.matchKey() != stuck.call->signature.matchKey()) {
+    if (each.role == Role::Caller &&
+        each.call->signature.matchKey() != stuck.call->signature.matchKey()) {
       return std::pair(each.rank, stuck.rank);
     }
   }
@@ -78,7 +82,8 @@ void findDivergences(const Job& job, Finding& finding) {
     if (same == usual.end() ? !hasTwin(site, odd, usual) : same->second.count != site.count) {
       const bool alone = same == usual.end();
       finding.divergences.push_back(
-          {site.stack, ranks->first, site.count, alone ? 0 : same->second.count, alone ? site.firstSeq : 0});
+          {site.stack, ranks->first, site.count, alone ? 0 : same->second.count,
+           alone ? site.firstSeq : 0});
     }
   }
   for (const auto& [key, site] : usual) {
@@ -90,7 +95,8 @@ void findDivergences(const Job& job, Finding& finding) {
   const auto order = [](const Divergence& each) {
     return std::tuple(each.firstSeq == 0, each.firstSeq, std::max(each.count, each.othersCount));
   };
-  std::sort(finding.divergences.begin(), finding.divergences.end(),
+  std::sort(
+      finding.divergences.begin(), finding.divergences.end(),
       [&](const Divergence& one, const Divergence& other) { return order(one) < order(other); });
   finding.tainted = finding.tainted || !finding.divergences.empty();
 }

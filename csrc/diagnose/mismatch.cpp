@@ -68,7 +68,7 @@ void takeSides(const Callers& callers, Finding& finding) {
 void blameSplits(const Callers& callers, Finding& finding) {
   const auto isWhole = [&](const Involved& each) {
     return each.call->sendBytes.size() == callers.size() &&
-        each.call->recvBytes.size() == callers.size();
+           each.call->recvBytes.size() == callers.size();
   };
   if (!std::all_of(callers.begin(), callers.end(), isWhole)) {
     return;
@@ -90,7 +90,8 @@ void blameSplits(const Callers& callers, Finding& finding) {
   }
 }
 
-Finding describeMismatch(const WaitGraph& graph, const LaneState& lane, uint64_t slot, bool splits) {
+Finding describeMismatch(
+    const WaitGraph& graph, const LaneState& lane, uint64_t slot, bool splits) {
   Finding finding{.cause = Cause::Mismatch, .urgency = Urgency::Proof, .key = mix(lane.id, slot)};
   const Callers callers = callersOf(graph.job, lane, slot);
   takeSides(callers, finding);
@@ -121,7 +122,8 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
     for (const LaneState& lane : graph.job[rank].snapshot.lanes) {
       if (lane.failed) {
         failed.push_back(lane.id);
-      } else if (!lane.calls.empty() && lane.members.contains(rank) && graph.isComparable(lane.id)) {
+      } else if (
+          !lane.calls.empty() && lane.members.contains(rank) && graph.isComparable(lane.id)) {
         LaneCheck& check = lanes[lane.id];
         check.lane = &lane;
         for (const Call& call : lane.calls) {

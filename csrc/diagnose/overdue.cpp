@@ -110,7 +110,8 @@ bool isSetUp(const Wait& wait) {
 void blame(const WaitGraph& graph, const Trail& trail, Finding& finding) {
   const Wait& origin = graph.meetings[trail.meetings.front()].wait();
   finding.cause = Cause::Stalled;
-  if (!trail.gone.empty() && !(graph.meetings[trail.meetings.front()].isFromAnyRank() && !trail.elsewhere.empty())) {
+  if (!trail.gone.empty() &&
+      !(graph.meetings[trail.meetings.front()].isFromAnyRank() && !trail.elsewhere.empty())) {
     finding.cause = causeOfLeaving(graph.job[trail.gone.front()], origin.lane);
     for (const Rank rank : trail.gone) {
       if (causeOfLeaving(graph.job[rank], origin.lane) == finding.cause) {
@@ -144,7 +145,8 @@ Finding describeTrail(const WaitGraph& graph, const Trail& trail) {
       finding.involved.push_back({.rank = rank, .role = Role::Bystander});
     }
     const Waiter& lowest = graph.meetings[trail.meetings.back()].waiters.front();
-    finding.stuck = *std::find_if(finding.involved.begin(), finding.involved.end(),
+    finding.stuck = *std::find_if(
+        finding.involved.begin(), finding.involved.end(),
         [&](const Involved& each) { return each.wait == lowest.wait; });
   } else {
     chooseStuckCall(finding);
@@ -187,7 +189,8 @@ std::vector<Shelter> findShelters(const WaitGraph& graph) {
     const Member& member = graph.job[rank];
     if (member.snapshot.inDebugger && !member.hasDeparted()) {
       debugged.push_back(rank);
-    } else if (const Millis limit = longestSection(member.snapshot); limit > 0 && member.isActive()) {
+    } else if (
+        const Millis limit = longestSection(member.snapshot); limit > 0 && member.isActive()) {
       byLimit[limit].push_back(rank);
     }
   }
@@ -207,8 +210,9 @@ std::vector<Shelter> findShelters(const WaitGraph& graph) {
 // When all have arrived, the clock that counts is that of the last to do so.
 bool hasJustFilled(const Meeting& meeting, const Wait& wait) {
   const bool full = meeting.missing.empty() && meeting.unknown.empty() && meeting.absent.empty() &&
-      meeting.behind.empty() && !meeting.previous;
-  const Millis grace = std::min(wait.limit, wait.torchLimit && !meeting.onDevice() ? kNever : kSettleTime);
+                    meeting.behind.empty() && !meeting.previous;
+  const Millis grace =
+      std::min(wait.limit, wait.torchLimit && !meeting.onDevice() ? kNever : kSettleTime);
   if (!full || meeting.hasError() || meeting.lane == nullptr || meeting.lane->members.empty()) {
     return false;
   }
@@ -216,11 +220,15 @@ bool hasJustFilled(const Meeting& meeting, const Wait& wait) {
   const auto isNew = [&](const Waiter& each) { return each.wait->age < grace; };
   // A member that is not waiting has either finished or only this moment arrived.
   return std::any_of(meeting.waiters.begin(), meeting.waiters.end(), isNew) ||
-      (meeting.waiters.size() < expected && wait.counted < wait.limit + kSettleTime &&
-       wait.counted >= wait.limit);
+         (meeting.waiters.size() < expected && wait.counted < wait.limit + kSettleTime &&
+          wait.counted >= wait.limit);
 }
 
-void checkMeeting(const WaitGraph& graph, size_t at, Shelter shelter, std::vector<Alarm>& alarms,
+void checkMeeting(
+    const WaitGraph& graph,
+    size_t at,
+    Shelter shelter,
+    std::vector<Alarm>& alarms,
     Diagnosis& diagnosis) {
   const Meeting& meeting = graph.meetings[at];
   const bool foreign = meeting.lane != nullptr && meeting.lane->members.empty();
@@ -233,9 +241,9 @@ void checkMeeting(const WaitGraph& graph, size_t at, Shelter shelter, std::vecto
     }
     const bool unawaited = wait->kind == WaitKind::Transfer && wait->hold == Hold::None;
     const bool isLong = shelter.debugger
-        ? wait->age >= std::min(own.warnAfter, wait->limit)
-        : wait->counted >= own.warnAfter && !unawaited &&
-            std::max(shelter.limit, longestSection(own)) <= own.warnAfter;
+                            ? wait->age >= std::min(own.warnAfter, wait->limit)
+                            : wait->counted >= own.warnAfter && !unawaited &&
+                                  std::max(shelter.limit, longestSection(own)) <= own.warnAfter;
     const bool due = !excused && !foreign && wait->isOverdue();
     if ((due || isLong) && (!worst || (due && worst->urgency != Urgency::Due))) {
       worst = {due ? Urgency::Due : Urgency::Warning, rank, wait, at};
@@ -251,7 +259,8 @@ void checkRegions(const WaitGraph& graph, Rank rank, std::vector<Alarm>& alarms)
   for (const Wait& wait : own.waits) {
     const bool loader = wait.kind == WaitKind::Loader;
     const bool due = (loader || wait.kind == WaitKind::Section) && wait.isOverdue();
-    if (!due && !(loader && wait.counted >= own.warnAfter && longestSection(own) <= own.warnAfter)) {
+    if (!due &&
+        !(loader && wait.counted >= own.warnAfter && longestSection(own) <= own.warnAfter)) {
       continue;
     }
     Alarm alarm{due && !own.inDebugger ? Urgency::Due : Urgency::Warning, rank, &wait, {}};
@@ -273,11 +282,13 @@ Finding describeRegion(const WaitGraph& graph, const Alarm& alarm) {
     const auto& waits = graph.job[rank].snapshot.waits;
     const auto like = std::find_if(waits.begin(), waits.end(), [&](const Wait& each) {
       return each.kind == alarm.wait->kind && each.name == alarm.wait->name &&
-          each.counted >= alarm.wait->counted / 2;
+             each.counted >= alarm.wait->counted / 2;
     });
     const auto holds = [](const Waiter& each) { return each.wait->hold != Hold::None; };
-    const bool waitsForOthers = std::any_of(graph.waitsOf[rank].begin(), graph.waitsOf[rank].end(), holds);
-    if (like != waits.end() && graph.job[rank].isActive() && (rank == alarm.rank || !waitsForOthers)) {
+    const bool waitsForOthers =
+        std::any_of(graph.waitsOf[rank].begin(), graph.waitsOf[rank].end(), holds);
+    if (like != waits.end() && graph.job[rank].isActive() &&
+        (rank == alarm.rank || !waitsForOthers)) {
       finding.suspects.push_back(rank);
       finding.involved.push_back({.rank = rank, .role = Role::Missing, .wait = &*like});
     }
@@ -309,7 +320,8 @@ std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<A
     return cycle;
   }
   const auto isShort = [&](size_t at) { return !graph.meetings[at].missing.empty(); };
-  if (!endless->deviceError && std::any_of(endless->meetings.begin(), endless->meetings.end(), isShort)) {
+  if (!endless->deviceError &&
+      std::any_of(endless->meetings.begin(), endless->meetings.end(), isShort)) {
     return std::nullopt; // a cycle that has yet to settle
   }
   return describeTrail(graph, *endless);
@@ -329,7 +341,8 @@ std::optional<Finding> findOverdue(const WaitGraph& graph, Diagnosis& diagnosis)
     }
   }
   for (Alarm& alarm : alarms) {
-    if (alarm.meeting && shelters[*alarm.meeting].debugger && alarm.wait->kind == WaitKind::Section) {
+    if (alarm.meeting && shelters[*alarm.meeting].debugger &&
+        alarm.wait->kind == WaitKind::Section) {
       alarm.urgency = Urgency::Warning;
       diagnosis.excused.emplace_back(alarm.rank, alarm.wait->id);
     }
@@ -347,7 +360,8 @@ std::optional<Finding> findOverdue(const WaitGraph& graph, Diagnosis& diagnosis)
     finding->urgency = first.urgency;
     finding->trigger = {.rank = first.rank, .wait = first.wait};
     // Not the oldest wait: which one that is changes with the order in which reports arrive.
-    const Involved& anchor = finding->stuck.wait != nullptr ? finding->stuck : finding->involved.front();
+    const Involved& anchor =
+        finding->stuck.wait != nullptr ? finding->stuck : finding->involved.front();
     finding->key = mix(mix(static_cast<uint64_t>(finding->cause), anchor.rank), anchor.wait->id);
   }
   return finding;

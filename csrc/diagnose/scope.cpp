@@ -15,7 +15,8 @@ bool isOnDevice(const Job& job, Rank rank, LaneId lane) {
 // torch would have given it to; the others are spared until it turns out to be fatal.
 bool isSurvivable(const Job& job, const Finding& finding) {
   const Wait* trigger = finding.trigger.wait;
-  return trigger != nullptr && trigger->torchLimit && !isOnDevice(job, finding.trigger.rank, trigger->lane);
+  return trigger != nullptr && trigger->torchLimit &&
+         !isOnDevice(job, finding.trigger.rank, trigger->lane);
 }
 
 // Whoever waits on a lane that fails, or for a rank in a mismatch, is part of the hang.
@@ -81,7 +82,8 @@ void setScope(const WaitGraph& graph, Finding& finding) {
     if (each.role == Role::Bystander) {
       continue;
     }
-    const bool timesOut = each.role == Role::Waiter && each.lane == (survivable ? finding.trigger.wait->lane : 0);
+    const bool timesOut =
+        each.role == Role::Waiter && each.lane == (survivable ? finding.trigger.wait->lane : 0);
     if (survivable && !timesOut) {
       spared.insert(each.rank);
       continue;

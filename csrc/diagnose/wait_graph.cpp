@@ -7,7 +7,8 @@
 namespace watchdog {
 namespace {
 
-// Above this, Gloo may spend longer than kSettleTime on a transfer between the ranks that are there.
+// Above this, Gloo may spend longer than kSettleTime on a transfer between the ranks that are
+// there.
 constexpr int64_t kLargeBytes = int64_t{16} << 20U;
 
 enum class Arrival : uint8_t { Arrived, Missing, Unknown };
@@ -79,11 +80,12 @@ bool mayEndEarly(const Meeting& meeting) {
 
 bool isFirm(const Meeting& meeting) {
   const Wait& first = meeting.wait();
-  const bool lacksRoot = first.kind == WaitKind::Collective && isRooted(first.call.signature.op) &&
+  const bool lacksRoot =
+      first.kind == WaitKind::Collective && isRooted(first.call.signature.op) &&
       std::binary_search(meeting.missing.begin(), meeting.missing.end(), first.call.signature.peer);
   const bool needsTime = meeting.partial && !lacksRoot;
   const bool slowToTell = !meeting.onDevice() && first.call.signature.bytes > kLargeBytes &&
-      meeting.lane != nullptr && meeting.lane->members.size() > 2;
+                          meeting.lane != nullptr && meeting.lane->members.size() > 2;
   if (!meeting.exact || first.kind == WaitKind::Destroy || (needsTime && slowToTell)) {
     return false;
   }
@@ -111,7 +113,10 @@ Millis Meeting::age() const {
 }
 
 WaitGraph::WaitGraph(const Job& diagnosed)
-    : job(diagnosed), waitsOf(job.members.size()), comparable_(comparableLanes(job)), neededBy_(job.members.size()) {
+    : job(diagnosed),
+      waitsOf(job.members.size()),
+      comparable_(comparableLanes(job)),
+      neededBy_(job.members.size()) {
   for (Rank rank = 0; rank < job.size(); ++rank) {
     if (job[rank].isActive()) {
       for (const Wait& wait : job[rank].snapshot.waits) {
@@ -160,7 +165,8 @@ void WaitGraph::gather(Rank rank, const Wait& wait) {
   uint64_t key = mix(static_cast<uint64_t>(wait.kind), wait.lane);
   if (wait.kind == WaitKind::Transfer) {
     exact = lane != nullptr && lane->streamsExact && call.peer != kNoRank;
-    const auto [from, to] = call.op == Op::Send ? std::pair(rank, call.peer) : std::pair(call.peer, rank);
+    const auto [from, to] =
+        call.op == Op::Send ? std::pair(rank, call.peer) : std::pair(call.peer, rank);
     key = mix(mix(mix(mix(key, from), to), wait.tag), wait.call.slot);
   } else if (wait.kind == WaitKind::Collective || wait.kind == WaitKind::Fence) {
     exact = isComparable(wait.lane);
@@ -195,8 +201,8 @@ void WaitGraph::findMissing(Meeting& meeting) const {
     }
     const Member& member = job[rank];
     const Arrival arrival = member.presence == Presence::Unknown
-        ? Arrival::Unknown
-        : arrivalOf(member.snapshot, meeting);
+                                ? Arrival::Unknown
+                                : arrivalOf(member.snapshot, meeting);
     if (arrival == Arrival::Unknown) {
       meeting.unknown.push_back(rank);
     } else if (arrival == Arrival::Missing) {
@@ -259,7 +265,8 @@ std::vector<size_t> WaitGraph::upstream(std::vector<Rank> ranks, std::vector<siz
       if (rank < job.size() && !rankSeen[rank]) {
         rankSeen[rank] = true;
         // A receive from any rank can be served by another.
-        std::copy_if(neededBy_[rank].begin(), neededBy_[rank].end(), std::back_inserter(from),
+        std::copy_if(
+            neededBy_[rank].begin(), neededBy_[rank].end(), std::back_inserter(from),
             [&](size_t at) { return !meetings[at].isFromAnyRank(); });
       }
       continue;

@@ -84,8 +84,10 @@ void Channel::checkProbes(Millis now) {
     if (state == Link::State::Connecting && now < probe.deadline) {
       return false;
     }
-    const ProbeResult failure = state == Link::State::Refused ? ProbeResult::Refused : ProbeResult::Unreachable;
-    coordinator_->roster.onProbed(probe.rank, state == Link::State::Open ? ProbeResult::Accepted : failure, now);
+    const ProbeResult failure =
+        state == Link::State::Refused ? ProbeResult::Refused : ProbeResult::Unreachable;
+    coordinator_->roster.onProbed(
+        probe.rank, state == Link::State::Open ? ProbeResult::Accepted : failure, now);
     return true;
   });
 }
@@ -232,7 +234,8 @@ void Channel::tick(Millis now) {
 }
 
 bool Channel::isBusy() const {
-  return isSearching() || !probes_.empty() || (leads_ && (coordinator_->isBusy() || !toSelf_.empty()));
+  return isSearching() || !probes_.empty() ||
+         (leads_ && (coordinator_->isBusy() || !toSelf_.empty()));
 }
 
 bool Channel::canLeave(Millis now) {
@@ -242,7 +245,8 @@ bool Channel::canLeave(Millis now) {
   coordinator_->herald.finish();
   const auto isFlushed = [](const auto& each) { return each.second.link->isFlushed(); };
   return coordinator_->roster.isHandedOver() && !coordinator_->roster.isSettling(now) &&
-      !coordinator_->isBusy() && toSelf_.empty() && std::all_of(guests_.begin(), guests_.end(), isFlushed);
+         !coordinator_->isBusy() && toSelf_.empty() &&
+         std::all_of(guests_.begin(), guests_.end(), isFlushed);
 }
 
 } // namespace watchdog

@@ -14,7 +14,7 @@ constexpr int kMostRepeats = 3;
 
 Depth depthFor(const Finding& finding) {
   const bool certain = finding.urgency == Urgency::Proof &&
-      (finding.cause != Cause::Deadlock || finding.stuck.wait->age < 1000);
+                       (finding.cause != Cause::Deadlock || finding.stuck.wait->age < 1000);
   return certain ? Depth::Stacks : Depth::Activity;
 }
 
@@ -34,9 +34,11 @@ RankSet witnessesOf(const Finding* finding, Rank worldSize) {
 
 bool mayShowSomething(const Snapshot& snapshot) {
   const auto hasCalls = [](const LaneState& lane) { return !lane.calls.empty(); };
-  const auto isRoutine = [](const Wait& wait) { return wait.kind == WaitKind::Section && !wait.isOverdue(); };
+  const auto isRoutine = [](const Wait& wait) {
+    return wait.kind == WaitKind::Section && !wait.isOverdue();
+  };
   return !std::all_of(snapshot.waits.begin(), snapshot.waits.end(), isRoutine) ||
-      std::any_of(snapshot.lanes.begin(), snapshot.lanes.end(), hasCalls);
+         std::any_of(snapshot.lanes.begin(), snapshot.lanes.end(), hasCalls);
 }
 
 } // namespace
@@ -74,7 +76,8 @@ void Coordinator::onStatus(Rank rank, Status status) {
   }
   for (const Wait& wait : snapshot.waits) {
     if (wait.kind == WaitKind::Fence &&
-        fences_.try_emplace({rank, wait.id}, Fence{rank, wait.id, wait.lane, wait.call.slot}).second) {
+        fences_.try_emplace({rank, wait.id}, Fence{rank, wait.id, wait.lane, wait.call.slot})
+            .second) {
       nextFenceCheck_ = fenceGap_ = 0;
     }
   }
@@ -168,7 +171,8 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
       (focus && (asked.empty() || asked.front() != *focus))) {
     return false;
   }
-  if (finding.awaitsMembers && now - mismatchSince_.try_emplace(finding.key, now).first->second < kWaitForMembers) {
+  if (finding.awaitsMembers &&
+      now - mismatchSince_.try_emplace(finding.key, now).first->second < kWaitForMembers) {
     nextAsk_ = now + 20 + ((now - mismatchSince_[finding.key]) / 4);
     changed_ = true;
     return true;
@@ -197,13 +201,14 @@ void Coordinator::settleLeads(const Round& round, const Finding* finding) {
     const auto hasForgotten = [&](const Member& member) {
       const LaneState* lane = member.snapshot.lane(lead.lane);
       return member.isActive() && lane != nullptr && !lane->failed && lane->issued >= lead.last &&
-          lane->base < lead.first && lane->callAt(lead.last) == nullptr;
+             lane->base < lead.first && lane->callAt(lead.last) == nullptr;
     };
     if (!comparableLanes(job).contains(lead.lane)) {
       digests_.ignore(lead.lane);
     } else if (std::any_of(job.members.begin(), job.members.end(), hasForgotten)) {
-      herald.say(cat("the ranks made different calls somewhere in collectives #", lead.first, " to #", lead.last,
-          " of one group, too long ago to say which. Results since then may be wrong."));
+      herald.say(cat(
+          "the ranks made different calls somewhere in collectives #", lead.first, " to #",
+          lead.last, " of one group, too long ago to say which. Results since then may be wrong."));
       digests_.ignore(lead.lane);
     }
   }
@@ -211,25 +216,30 @@ void Coordinator::settleLeads(const Round& round, const Finding* finding) {
 
 void Coordinator::clearFences(const Round& round, const Finding* finding, Millis now) {
   const Job& job = roster.job();
-  const auto comparable = round.fences.empty() ? std::unordered_set<LaneId>{} : comparableLanes(job);
+  const auto comparable =
+      round.fences.empty() ? std::unordered_set<LaneId>{} : comparableLanes(job);
   std::map<std::pair<LaneId, uint64_t>, bool> reached;
   for (const Fence& fence : round.fences) {
     const LaneState* lane = job[fence.rank].snapshot.lane(fence.lane);
-    if (lane == nullptr || job[fence.rank].snapshot.wait(fence.wait) == nullptr || !job[fence.rank].isActive()) {
+    if (lane == nullptr || job[fence.rank].snapshot.wait(fence.wait) == nullptr ||
+        !job[fence.rank].isActive()) {
       fences_.erase({fence.rank, fence.wait});
       continue;
     }
     const auto hasReached = [&](Rank rank) {
       const LaneState* own = job[rank].snapshot.lane(fence.lane);
       const bool current = job[rank].isActive() || job[rank].snapshot.life != Life::Running;
-      return job[rank].presence == Presence::Unknown || (current && own != nullptr && own->issued >= fence.slot);
+      return job[rank].presence == Presence::Unknown ||
+             (current && own != nullptr && own->issued >= fence.slot);
     };
     const auto [known, isNew] = reached.try_emplace({fence.lane, fence.slot});
     if (isNew) {
       const std::vector<Rank> members = lane->members.list();
-      known->second = !comparable.contains(fence.lane) || std::all_of(members.begin(), members.end(), hasReached);
+      known->second = !comparable.contains(fence.lane) ||
+                      std::all_of(members.begin(), members.end(), hasReached);
     }
-    const bool mismatched = finding != nullptr && finding->cause == Cause::Mismatch && urgencyOf(*finding) == Urgency::Proof;
+    const bool mismatched = finding != nullptr && finding->cause == Cause::Mismatch &&
+                            urgencyOf(*finding) == Urgency::Proof;
     if (known->second && !mismatched && !digests_.hasLead(fence.lane)) {
       roster.send(fence.rank, FenceCleared{fence.wait});
       fences_.erase({fence.rank, fence.wait});
@@ -248,12 +258,17 @@ void Coordinator::conclude(Millis now) {
   const Diagnosis diagnosis = look(now);
   const Finding* finding = diagnosis.finding ? &*diagnosis.finding : nullptr;
   for (const auto& [rank, query] : round.queries) {
-    roster.send(rank, Answer{query.id, statusJson(roster.job(), query.withStacks ? finding : nullptr, herald.stragglers())});
+    roster.send(
+        rank,
+        Answer{
+            query.id,
+            statusJson(roster.job(), query.withStacks ? finding : nullptr, herald.stragglers())});
   }
   const bool acted = finding != nullptr && act(*finding, round, now);
   settleLeads(round, finding);
   clearFences(round, finding, now);
-  if (!acted && finding != nullptr && round.repeats < kMostRepeats && isWorthAsking(*finding, now)) {
+  if (!acted && finding != nullptr && round.repeats < kMostRepeats &&
+      isWorthAsking(*finding, now)) {
     ask(finding, round.repeats + 1, now);
     return;
   }

@@ -10,7 +10,8 @@ void DigestBoard::add(const Digest& digest, size_t members) {
     tallies_.clear(); // a job that makes groups without end
   }
   auto& tallies = tallies_[digest.lane];
-  const auto found = tallies.try_emplace({digest.last, digest.first}, Tally{.hash = digest.hash}).first;
+  const auto found =
+      tallies.try_emplace({digest.last, digest.first}, Tally{.hash = digest.hash}).first;
   Tally& tally = found->second;
   tally.balance += digest.balance;
   const bool complete = ++tally.reports == members;

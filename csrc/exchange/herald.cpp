@@ -17,8 +17,9 @@ RankSet strangersIn(const Job& job) {
     for (const LaneState& lane : member.snapshot.lanes) {
       if (lane.met && seen.insert(lane.id).second) {
         const std::vector<Rank> members = lane.members.list();
-        std::copy_if(members.begin(), members.end(), std::back_inserter(strangers),
-            [&](Rank rank) { return job[rank].identity.nonce == 0; });
+        std::copy_if(members.begin(), members.end(), std::back_inserter(strangers), [&](Rank rank) {
+          return job[rank].identity.nonce == 0;
+        });
       }
     }
   }
@@ -46,10 +47,13 @@ void Herald::warn(const Finding& finding, Millis now) {
   const Millis warnAfter = roster_.job()[about.rank].snapshot.warnAfter;
   if (!warned_ || warned_->wait == 0) {
     const bool again = warned_ && warned_->key == finding.key;
-    warned_ = {about.rank, about.wait != nullptr ? about.wait->id : 0, finding.key, false, again ? warned_->began : now - age};
+    warned_ = {
+        about.rank, about.wait != nullptr ? about.wait->id : 0, finding.key, false,
+        again ? warned_->began : now - age};
   }
   warned_->proof = finding.urgency == Urgency::Proof;
-  warned_->next = now + std::max({now - warned_->began, std::min(warnAfter, Millis{30'000}), Millis{500}});
+  warned_->next =
+      now + std::max({now - warned_->began, std::min(warnAfter, Millis{30'000}), Millis{500}});
   if (finding.trigger.wait == nullptr) {
     nextEarlyWarning_ = now + earlyWarningGap_;
     earlyWarningGap_ = std::min(2 * earlyWarningGap_, Millis{3'600'000});
@@ -62,10 +66,12 @@ void Herald::checkForEnd(Millis now) {
     return;
   }
   const Member& waiter = roster_.job()[warned_->rank];
-  if (waiter.presence == Presence::Silent || (waiter.isActive() && waiter.snapshot.wait(warned_->wait) != nullptr)) {
+  if (waiter.presence == Presence::Silent ||
+      (waiter.isActive() && waiter.snapshot.wait(warned_->wait) != nullptr)) {
     return;
   }
-  if (waiter.snapshot.life != Life::Crashed && (waiter.presence == Presence::Live || waiter.snapshot.hasLeft())) {
+  if (waiter.snapshot.life != Life::Crashed &&
+      (waiter.presence == Presence::Live || waiter.snapshot.hasLeft())) {
     say(cat("the wait ended after ", duration(now - warned_->began), ", and the job goes on"));
   }
   warned_.reset();
@@ -74,7 +80,8 @@ void Herald::checkForEnd(Millis now) {
 void Herald::checkForStrangers(Millis now) {
   const Job& job = roster_.job();
   const auto hasJoined = [](const Member& member) { return member.identity.nonce != 0; };
-  if (job.size() >= roster_.worldSize() && std::all_of(job.members.begin(), job.members.end(), hasJoined)) {
+  if (job.size() >= roster_.worldSize() &&
+      std::all_of(job.members.begin(), job.members.end(), hasJoined)) {
     strangersSettled_ = true;
     return;
   }
@@ -86,8 +93,10 @@ void Herald::checkForStrangers(Millis now) {
   strangersSince_ = strangersSince_.value_or(now);
   if (now - *strangersSince_ >= silenceLimitOf(roster_.worldSize())) {
     strangersSettled_ = true;
-    say(cat("no word from ", strangers.describe(), ": the watchdog is not enabled there, or cannot be "
-        "reached. Hangs that involve them are found by timeout only."));
+    say(
+        cat("no word from ", strangers.describe(),
+            ": the watchdog is not enabled there, or cannot be "
+            "reached. Hangs that involve them are found by timeout only."));
   }
 }
 

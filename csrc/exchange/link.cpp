@@ -25,13 +25,15 @@ Resolved resolve(const Address& address) {
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  const int failed = getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
+  const int failed =
+      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
   return {failed == 0 ? found : nullptr, freeaddrinfo};
 }
 
 Descriptor openSocket(const Resolved& resolved) {
   return Descriptor([&] {
-    return resolved ? socket(resolved->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0) : -1;
+    return resolved ? socket(resolved->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)
+                    : -1;
   });
 }
 
@@ -127,7 +129,9 @@ Link::Link(const EventLoop& loop, uint64_t tag, const Address& dialled)
   socket_ = openSocket(resolved);
   if (!socket_) {
     state_ = State::Broken;
-  } else if (connect(socket_.get(), resolved->ai_addr, resolved->ai_addrlen) != 0 && errno != EINPROGRESS) {
+  } else if (
+      connect(socket_.get(), resolved->ai_addr, resolved->ai_addrlen) != 0 &&
+      errno != EINPROGRESS) {
     state_ = errno == ECONNREFUSED ? State::Refused : State::Broken;
   } else {
     sendAtOnce(socket_);

@@ -145,8 +145,22 @@ struct Receipt {
 };
 
 using Message = std::variant<
-    Hello, Status, Ready, Query, Welcome, Pulse, Handover, Inquiry, Excuse, FenceCleared, Notice,
-    Verdict, Release, Enforce, Answer, Receipt>;
+    Hello,
+    Status,
+    Ready,
+    Query,
+    Welcome,
+    Pulse,
+    Handover,
+    Inquiry,
+    Excuse,
+    FenceCleared,
+    Notice,
+    Verdict,
+    Release,
+    Enforce,
+    Answer,
+    Receipt>;
 
 // A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
 using Packet = std::shared_ptr<const std::string>;

@@ -22,7 +22,8 @@ char processState(const Identity& identity, const Identity& self) {
 
 } // namespace
 
-Roster::Roster(Transport& transport, Identity self) : transport_(transport), self_(std::move(self)) {}
+Roster::Roster(Transport& transport, Identity self)
+    : transport_(transport), self_(std::move(self)) {}
 
 Member& Roster::seat(const Identity& identity) {
   if (identity.rank >= job_.size()) {
@@ -43,9 +44,10 @@ bool Roster::hasStarted() const {
 Welcome::Outcome Roster::admit(PeerId peer, const Identity& identity, Millis now) {
   const Member& before = job_[identity.rank];
   const bool taken = identity.rank < job_.size() && seats_[identity.rank].known &&
-      before.identity.nonce != identity.nonce;
+                     before.identity.nonce != identity.nonce;
   const bool holderIsWaiting = before.isActive() && before.snapshot.lanes.empty();
-  if (((taken || identity.worldSize != self_.worldSize) && hasStarted()) || (taken && !holderIsWaiting)) {
+  if (((taken || identity.worldSize != self_.worldSize) && hasStarted()) ||
+      (taken && !holderIsWaiting)) {
     return Welcome::Outcome::Stale;
   }
   changed_ = true;
@@ -177,7 +179,8 @@ void Roster::takeOver(Millis now) {
 
 bool Roster::isSettling(Millis now) const {
   const auto isDue = [&](Rank rank) { return job_[rank].presence == Presence::Silent; };
-  return now - tookOverAt_ < 500 + (self_.worldSize / 8) && std::any_of(absent_.begin(), absent_.end(), isDue);
+  return now - tookOverAt_ < 500 + (self_.worldSize / 8) &&
+         std::any_of(absent_.begin(), absent_.end(), isDue);
 }
 
 bool Roster::isHandedOver() const {
@@ -200,7 +203,8 @@ void Roster::chooseHeirs() {
   };
   std::vector<Rank> heirs;
   std::copy_if(heirs_.begin(), heirs_.end(), std::back_inserter(heirs), canInherit);
-  const Rank stretch = (self_.worldSize + static_cast<Rank>(kMostHeirs) - 1) / static_cast<Rank>(kMostHeirs);
+  const Rank stretch =
+      (self_.worldSize + static_cast<Rank>(kMostHeirs) - 1) / static_cast<Rank>(kMostHeirs);
   std::set<Rank> covered;
   for (const Rank heir : heirs) {
     covered.insert(heir / stretch);
@@ -254,7 +258,9 @@ void Roster::briefHeirs() {
       transport_.send(seats_[heir].peer.value_or(0), packet);
     }
   }
-  std::erase_if(briefed_, [&](Rank rank) { return std::find(heirs_.begin(), heirs_.end(), rank) == heirs_.end(); });
+  std::erase_if(briefed_, [&](Rank rank) {
+    return std::find(heirs_.begin(), heirs_.end(), rank) == heirs_.end();
+  });
 }
 
 bool Roster::tick(Millis now) {

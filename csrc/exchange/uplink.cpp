@@ -21,7 +21,8 @@ void Uplink::search(bool wasSilent, Millis now) {
   link_.reset();
   state_ = State::Searching;
   candidates_ = {coordinator_};
-  candidates_.insert(candidates_.end(), heirs_.begin(), std::find(heirs_.begin(), heirs_.end(), self_.address));
+  candidates_.insert(
+      candidates_.end(), heirs_.begin(), std::find(heirs_.begin(), heirs_.end(), self_.address));
   candidate_ = 0;
   nextDial_ = now;
   patience_ = now + silenceLimitOf(self_.worldSize);
@@ -48,7 +49,8 @@ void Uplink::tryNext(bool giveUpOnThis, Millis now) {
 
 void Uplink::onWelcome(const Welcome& welcome, Millis now) {
   const Address& theirs = welcome.coordinator;
-  const bool isNews = theirs.port != 0 && theirs != self_.address &&
+  const bool isNews =
+      theirs.port != 0 && theirs != self_.address &&
       std::find(candidates_.begin(), candidates_.end(), theirs) == candidates_.end();
   if (welcome.outcome == Welcome::Outcome::Stale) {
     tryNext(true, now);

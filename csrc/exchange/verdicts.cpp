@@ -15,8 +15,11 @@ constexpr Millis kOneIncident = 10'000;
 void addPath(const Member& speaker, uint64_t verdict, Report& report) {
   report.unixTime = std::time(nullptr);
   if (!speaker.snapshot.reportDir.empty()) {
-    report.path = cat(speaker.snapshot.reportDir, "/hang-", report.unixTime, '-', verdict % 1'000'000, ".json");
-    report.message += printable(cat("Full report: ", report.path, " on ", speaker.identity.host), 4096).insert(0, "\n");
+    report.path = cat(
+        speaker.snapshot.reportDir, "/hang-", report.unixTime, '-', verdict % 1'000'000, ".json");
+    report.message +=
+        printable(cat("Full report: ", report.path, " on ", speaker.identity.host), 4096)
+            .insert(0, "\n");
   }
 }
 
@@ -42,13 +45,19 @@ const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const 
 
 void Verdicts::issue(const Finding& finding, Millis now) {
   const Job& job = roster_.job();
-  Verdict verdict{.id = randomNumber() | 1U, .scope = RankSet(finding.scope), .spared = RankSet(finding.spared), .lanes = finding.lanes};
+  Verdict verdict{
+      .id = randomNumber() | 1U,
+      .scope = RankSet(finding.scope),
+      .spared = RankSet(finding.spared),
+      .lanes = finding.lanes};
   verdict.departed = isDeparture(finding.cause) ? RankSet(finding.suspects) : RankSet();
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;
     verdict.speaker = kNoRank;
   } else {
-    const auto speaker = std::find_if(finding.scope.begin(), finding.scope.end(), [&](Rank rank) { return job[rank].isActive(); });
+    const auto speaker = std::find_if(finding.scope.begin(), finding.scope.end(), [&](Rank rank) {
+      return job[rank].isActive();
+    });
     verdict.speaker = speaker != finding.scope.end() ? *speaker : roster_.lowestActive();
     verdict.report = explain(job, finding);
     addPath(job[verdict.speaker], verdict.id, verdict.report);
@@ -97,7 +106,9 @@ void Verdicts::onReady(Rank rank, uint64_t verdict) {
 }
 
 void Verdicts::onCrashedWith(uint64_t verdict) {
-  const auto sparedSome = [&](const Past& each) { return each.verdict.id == verdict && !each.verdict.spared.empty(); };
+  const auto sparedSome = [&](const Past& each) {
+    return each.verdict.id == verdict && !each.verdict.spared.empty();
+  };
   if (std::any_of(past_.begin(), past_.end(), sparedSome) && enforced_.insert(verdict).second) {
     roster_.broadcast(Enforce{verdict});
   }

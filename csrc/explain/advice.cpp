@@ -37,7 +37,8 @@ constexpr auto kRemedies = std::to_array<Remedy>({
     {Cause::Stalled, Variant::Plain,
      "If this is only slow, wrap it in watchdog.section(name, timeout=...) to give it longer."},
     {Cause::Stalled, Variant::DeviceBusy,
-     "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for Xid "
+     "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for "
+     "Xid "
      "errors in dmesg."},
     {Cause::Transport, Variant::Plain,
      "The program is not at fault. Run `collective-watchdog doctor` under the same launcher, check "
@@ -65,13 +66,15 @@ void addLastAgreed(const Job& job, const Finding& finding, std::vector<std::stri
   if (lane == nullptr || !finding.focus() || !finding.divergences.empty()) {
     return;
   }
-  const auto before = std::find_if(lane->calls.rbegin(), lane->calls.rend(),
-      [&](const Call& each) { return each.seq < finding.stuck.call->seq; });
+  const auto before = std::find_if(lane->calls.rbegin(), lane->calls.rend(), [&](const Call& each) {
+    return each.seq < finding.stuck.call->seq;
+  });
   if (before != lane->calls.rend()) {
     const Stack& stack = job[finding.stuck.rank].snapshot.site(before->site);
     const std::string place = placeOf(stack);
-    lines.push_back(cat("The last call that all ranks agreed on was #", before->seq, ", ",
-        idiomOf(before->signature.op, stack).name, place.empty() ? "" : " at ", place, '.'));
+    lines.push_back(
+        cat("The last call that all ranks agreed on was #", before->seq, ", ",
+            idiomOf(before->signature.op, stack).name, place.empty() ? "" : " at ", place, '.'));
   }
 }
 
@@ -79,10 +82,12 @@ void addDivergences(const Finding& finding, std::vector<std::string>& lines) {
   for (size_t at = 0; at < std::min<size_t>(finding.divergences.size(), 2); ++at) {
     const Divergence& each = finding.divergences[at];
     const std::string place = placeOf(*each.stack);
-    const std::string own = each.count == 0 ? cat("never passed ", place) : cat("passed ", place, ' ', times(each.count));
-    lines.push_back(cat(at == 0 ? "First divergence: rank " : "Also, rank ", each.rank, ' ', own,
-        ", the others ", each.othersCount == 0 ? "never" : times(each.othersCount),
-        each.firstSeq != 0 ? cat(" (first at #", each.firstSeq, ')') : "", '.'));
+    const std::string own = each.count == 0 ? cat("never passed ", place)
+                                            : cat("passed ", place, ' ', times(each.count));
+    lines.push_back(
+        cat(at == 0 ? "First divergence: rank " : "Also, rank ", each.rank, ' ', own,
+            ", the others ", each.othersCount == 0 ? "never" : times(each.othersCount),
+            each.firstSeq != 0 ? cat(" (first at #", each.firstSeq, ')') : "", '.'));
   }
 }
 
@@ -97,7 +102,8 @@ void addHosts(const Job& job, const Finding& finding, std::vector<std::string>& 
   std::vector<std::string> shown(hosts.begin(), hosts.end());
   shown.resize(std::min(shown.size(), kMostHosts));
   if (!hosts.empty()) {
-    lines.push_back(cat("Hosts: ", join(shown, ", "),
+    lines.push_back(cat(
+        "Hosts: ", join(shown, ", "),
         hosts.size() > kMostHosts ? cat(" and ", hosts.size() - kMostHosts, " more") : "", '.'));
   }
 }
@@ -127,7 +133,7 @@ bool comesFromOneLine(const Job& job, const Finding& finding) {
   const std::string stuck = place(finding.stuck);
   return std::all_of(finding.involved.begin(), finding.involved.end(), [&](const Involved& each) {
     return each.role != Role::Caller ||
-        (each.call->signature.op == finding.stuck.call->signature.op && place(each) == stuck);
+           (each.call->signature.op == finding.stuck.call->signature.op && place(each) == stuck);
   });
 }
 
@@ -136,7 +142,7 @@ bool usesSeveralThreads(const Job& job, const Finding& finding) {
     const LaneState* lane = laneOf(job, each);
     const auto isOther = [&](const Call& call) { return call.thread != each.call->thread; };
     return each.role == Role::Caller && lane != nullptr &&
-        std::any_of(lane->calls.begin(), lane->calls.end(), isOther);
+           std::any_of(lane->calls.begin(), lane->calls.end(), isOther);
   });
 }
 
@@ -152,12 +158,17 @@ std::string generalRemedy(const Finding& finding) {
 void addMismatchRemedies(const Job& job, const Finding& finding, std::vector<std::string>& lines) {
   const RankSet suspects(finding.suspects);
   if (usesSeveralThreads(job, finding)) {
-    lines.emplace_back("Two threads use this group, so their calls race: give each thread its own group.");
+    lines.emplace_back(
+        "Two threads use this group, so their calls race: give each thread its own group.");
   } else if (comesFromOneLine(job, finding)) {
-    lines.emplace_back("Every rank must pass the same size, dtype, operator and root: pad or cast first.");
+    lines.emplace_back(
+        "Every rank must pass the same size, dtype, operator and root: pad or cast first.");
   } else {
-    lines.push_back(cat(generalRemedy(finding), " Look for a condition that ",
-        suspects.empty() ? "only some ranks meet." : cat("only ", suspects.describe(), agree(suspects, " meets.", " meet."))));
+    lines.push_back(
+        cat(generalRemedy(finding), " Look for a condition that ",
+            suspects.empty()
+                ? "only some ranks meet."
+                : cat("only ", suspects.describe(), agree(suspects, " meets.", " meet."))));
   }
   if (const std::string_view remedy = idiomRemedy(job, finding); !remedy.empty()) {
     lines.emplace_back(remedy);
@@ -184,7 +195,8 @@ std::string remedyFor(const Job& job, const Finding& finding) {
            "num_workers=0 shows whether forking is the cause.";
   }
   if (std::any_of(finding.cycle.begin(), finding.cycle.end(), makesGroup) ||
-      (finding.cause == Cause::Rendezvous && makesGroup(finding.stuck) && !finding.suspects.empty())) {
+      (finding.cause == Cause::Rendezvous && makesGroup(finding.stuck) &&
+       !finding.suspects.empty())) {
     return generalRemedy({.cause = Cause::Rendezvous, .variant = Variant::GroupMembers});
   }
   return generalRemedy(finding);
@@ -202,14 +214,17 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
   if (stuck != nullptr && !stuck->note.empty()) {
     lines.push_back(stuck->note);
   }
-  if (finding.cause == Cause::Transport || (finding.cause == Cause::Rendezvous && finding.suspects.empty())) {
+  if (finding.cause == Cause::Transport ||
+      (finding.cause == Cause::Rendezvous && finding.suspects.empty())) {
     addHosts(job, finding, lines);
   }
   const LaneState* lane = laneOf(job, finding.stuck);
   if (finding.tainted) {
-    lines.emplace_back("Calls have completed that did not belong together: tensors may hold wrong values.");
+    lines.emplace_back(
+        "Calls have completed that did not belong together: tensors may hold wrong values.");
   } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due) {
-    lines.emplace_back("Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
+    lines.emplace_back(
+        "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
   }
   if (finding.cause == Cause::Transport && finding.tainted) {
     lines.back() = "After an NCCL error, GPU tensors may hold wrong values.";

@@ -20,10 +20,13 @@ struct Scene {
   }
   // "ranks 0-1 wait in all_reduce (collective #4, default group)"
   std::string waiting() const {
-    return cat(waiters.describe(), agree(waiters, " waits in ", " wait in "), nameOf(job, finding.stuck), number());
+    return cat(
+        waiters.describe(), agree(waiters, " waits in ", " wait in "), nameOf(job, finding.stuck),
+        number());
   }
   std::string waited() const {
-    return cat(waiters.describe(), agree(waiters, " has", " have"), " waited ",
+    return cat(
+        waiters.describe(), agree(waiters, " has", " have"), " waited ",
         duration(finding.stuck.wait->age), " in ", nameOf(job, finding.stuck), number());
   }
   const Member& firstSuspect() const {
@@ -43,7 +46,8 @@ std::string mismatchOfSplits(const Scene& scene) {
       const auto& expected = callers[to]->call->recvBytes;
       const int64_t sent = callers[from]->call->sendBytes[to];
       if (from < expected.size() && expected[from] != sent) {
-        return cat("rank ", callers[from]->rank, " sends ", sent, " bytes to rank ", callers[to]->rank,
+        return cat(
+            "rank ", callers[from]->rank, " sends ", sent, " bytes to rank ", callers[to]->rank,
             ", which expects ", expected[from], ", in all_to_all", scene.number());
       }
     }
@@ -59,8 +63,10 @@ std::string mismatch(const Scene& scene) {
   if (finding.variant == Variant::ShortBuffer) {
     const Involved& sender = finding.involved[0];
     const Involved& receiver = finding.involved[1];
-    return cat("rank ", sender.rank, " sends ", sender.call->signature.bytes, " bytes to rank ",
-        receiver.rank, ", whose recv has room for ", receiver.call->signature.bytes, scene.number());
+    return cat(
+        "rank ", sender.rank, " sends ", sender.call->signature.bytes, " bytes to rank ",
+        receiver.rank, ", whose recv has room for ", receiver.call->signature.bytes,
+        scene.number());
   }
   struct Side {
     const Involved* first = nullptr;
@@ -70,7 +76,8 @@ std::string mismatch(const Scene& scene) {
   bool sameOp = true;
   for (const Involved& each : finding.involved) {
     if (each.role == Role::Caller) {
-      byKey.try_emplace(each.call->signature.matchKey(), Side{&each, {}}).first->second.ranks.push_back(each.rank);
+      byKey.try_emplace(each.call->signature.matchKey(), Side{&each, {}})
+          .first->second.ranks.push_back(each.rank);
       sameOp = sameOp && each.call->signature.op == finding.stuck.call->signature.op;
     }
   }
@@ -80,13 +87,16 @@ std::string mismatch(const Scene& scene) {
     sides.push_back(std::move(side));
   }
   std::sort(sides.begin(), sides.end(), [](const Side& one, const Side& other) {
-    return std::pair(one.ranks.size(), one.ranks[0]) < std::pair(other.ranks.size(), other.ranks[0]);
+    return std::pair(one.ranks.size(), one.ranks[0]) <
+           std::pair(other.ranks.size(), other.ranks[0]);
   });
   const auto called = [&](const Side& side) {
-    const std::string call = sameOp ? side.first->call->signature.describe() : nameOf(scene.job, *side.first);
+    const std::string call =
+        sameOp ? side.first->call->signature.describe() : nameOf(scene.job, *side.first);
     return cat(RankSet(side.ranks).describe(), " called ", call);
   };
-  const std::string more = sides.size() > 2 ? cat(", among ", sides.size(), " different calls") : "";
+  const std::string more =
+      sides.size() > 2 ? cat(", among ", sides.size(), " different calls") : "";
   return cat(called(sides.front()), " where ", called(sides.back()), more, scene.number());
 }
 
@@ -98,12 +108,15 @@ std::string deadlock(const Scene& scene) {
   for (const Involved& link : cycle) {
     ranks.push_back(link.rank);
     if (links.size() < kMostLinks) {
-      links.push_back(cat("rank ", link.rank, links.empty() ? " waits in " : " in ", opOf(link), " for ", link.waitsFor->describe()));
+      links.push_back(
+          cat("rank ", link.rank, links.empty() ? " waits in " : " in ", opOf(link), " for ",
+              link.waitsFor->describe()));
     }
   }
   const RankSet all(ranks);
-  return cat(all.describe(), agree(all, " waits for itself: ", " wait for each other: "), join(links, ", "),
-      cycle.size() > kMostLinks ? ", and so on" : "", scene.number());
+  return cat(
+      all.describe(), agree(all, " waits for itself: ", " wait for each other: "),
+      join(links, ", "), cycle.size() > kMostLinks ? ", and so on" : "", scene.number());
 }
 
 std::string departure(const Scene& scene) {
@@ -112,10 +125,12 @@ std::string departure(const Scene& scene) {
   if (scene.finding.cause == Cause::Crashed) {
     const Crash& crash = first.snapshot.crash;
     const std::string place = placeOf(crash.stack);
-    how = cat(" crashed with ", crash.type, crash.text.empty() ? "" : ": ", printable(crash.text, 120),
-        place.empty() ? "" : cat(" at ", place));
+    how =
+        cat(" crashed with ", crash.type, crash.text.empty() ? "" : ": ",
+            printable(crash.text, 120), place.empty() ? "" : cat(" at ", place));
   } else if (scene.finding.cause == Cause::Finished) {
-    const bool ended = first.snapshot.life == Life::Finished || first.snapshot.life == Life::Exiting;
+    const bool ended =
+        first.snapshot.life == Life::Finished || first.snapshot.life == Life::Exiting;
     how = ended ? " finished early" : " destroyed the group";
   } else {
     const bool dead = first.presence == Presence::Dead || scene.finding.urgency == Urgency::Proof;
@@ -148,13 +163,15 @@ std::string stall(const Scene& scene) {
   const Finding& finding = scene.finding;
   const RankSet& suspects = scene.suspects;
   if (finding.variant == Variant::DeviceBusy) {
-    return cat("the GPU of ", suspects.describe(), " is stuck in earlier work and never started ",
+    return cat(
+        "the GPU of ", suspects.describe(), " is stuck in earlier work and never started ",
         nameOf(scene.job, finding.stuck), scene.number());
   }
   if (suspects.empty()) {
     return cat(scene.waited(), ", and nothing is known of ", unheard(scene).describe());
   }
-  const std::string who = cat(suspects.describe(), agree(suspects, " is ", " are "), whereItIs(scene));
+  const std::string who =
+      cat(suspects.describe(), agree(suspects, " is ", " are "), whereItIs(scene));
   return finding.stuck.wait != nullptr ? cat(who, ", and ", scene.waited())
                                        : cat(who, " after ", duration(finding.trigger.wait->age));
 }
@@ -166,7 +183,8 @@ std::string transport(const Scene& scene) {
   }
   for (const Involved& each : scene.finding.involved) {
     if (each.wait != nullptr && !each.wait->error.empty() && scene.finding.tainted) {
-      return cat("NCCL failed on rank ", each.rank, " in ", nameOf(scene.job, each), scene.number(), ": ",
+      return cat(
+          "NCCL failed on rank ", each.rank, " in ", nameOf(scene.job, each), scene.number(), ": ",
           printable(each.wait->error, 160));
     }
   }
@@ -193,12 +211,15 @@ std::string groupMembers(const Scene& scene) {
   std::string theirs = "other members";
   for (const Involved& each : scene.finding.involved) {
     const Snapshot& own = scene.job[each.rank].snapshot;
-    const auto differs = [&](const auto& group) { return group.name == wait.name && !(group.members == wait.members); };
+    const auto differs = [&](const auto& group) {
+      return group.name == wait.name && !(group.members == wait.members);
+    };
     const auto made = std::find_if(own.formed.begin(), own.formed.end(), differs);
     if (made != own.formed.end() || (each.wait != nullptr && differs(*each.wait))) {
       theirs = (made != own.formed.end() ? made->members : each.wait->members).describe();
-      return cat(scene.waiters.describe(), " called new_group for ", wait.members.describe(), " where rank ",
-          each.rank, " called it for ", theirs);
+      return cat(
+          scene.waiters.describe(), " called new_group for ", wait.members.describe(),
+          " where rank ", each.rank, " called it for ", theirs);
     }
   }
   return cat("rank ", other.rank, " called new_group for ", theirs);
@@ -214,13 +235,16 @@ std::string rendezvous(const Scene& scene) {
       return groupMembers(scene);
     case Variant::TwinRanks: {
       const Identity twin = first.twin.value_or(Identity{});
-      return cat("two processes called init_process_group as rank ", first.identity.rank, ": pid ",
-          first.identity.pid, " on ", first.identity.host, " and pid ", twin.pid, " on ", twin.host);
+      return cat(
+          "two processes called init_process_group as rank ", first.identity.rank, ": pid ",
+          first.identity.pid, " on ", first.identity.host, " and pid ", twin.pid, " on ",
+          twin.host);
     }
     case Variant::SharedDevice:
-      return scene.suspects.empty() ? "two ranks use the same GPU, which NCCL refuses"
-          : cat(scene.suspects.describe(), " use the same GPU (", first.snapshot.gpu, " on ",
-              first.identity.host, "), which NCCL refuses");
+      return scene.suspects.empty()
+                 ? "two ranks use the same GPU, which NCCL refuses"
+                 : cat(scene.suspects.describe(), " use the same GPU (", first.snapshot.gpu, " on ",
+                       first.identity.host, "), which NCCL refuses");
     default:
       break;
   }

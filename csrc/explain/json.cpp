@@ -62,24 +62,37 @@ Json ranksJson(const RankSet& ranks) {
 
 Json stackJson(const Stack& stack) {
   return array(stack, [](const Frame& frame) {
-    return object({{"file", quoted(frame.file)}, {"line", cat(frame.line)},
-        {"function", quoted(frame.function)}, {"user", boolean(frame.user)}, {"text", textOrNull(frame.text)}});
+    return object(
+        {{"file", quoted(frame.file)},
+         {"line", cat(frame.line)},
+         {"function", quoted(frame.function)},
+         {"user", boolean(frame.user)},
+         {"text", textOrNull(frame.text)}});
   });
 }
 
 Json stepJson(const Step& step) {
-  return object({{"seq", cat(step.seq)}, {"op", quoted(step.op)}, {"call", quoted(step.call)},
-      {"site", textOrNull(step.site)}});
+  return object(
+      {{"seq", cat(step.seq)},
+       {"op", quoted(step.op)},
+       {"call", quoted(step.call)},
+       {"site", textOrNull(step.site)}});
 }
 
 Json threadJson(const ThreadState& thread) {
-  return object({{"name", textOrNull(thread.name)}, {"main", boolean(thread.main)},
-      {"activity", textOrNull(activityName(thread.activity))}, {"stack", stackJson(thread.stack)}});
+  return object(
+      {{"name", textOrNull(thread.name)},
+       {"main", boolean(thread.main)},
+       {"activity", textOrNull(activityName(thread.activity))},
+       {"stack", stackJson(thread.stack)}});
 }
 
 Json workerJson(const WorkerState& worker) {
-  return object({{"pid", cat(worker.pid)}, {"sample", worker.sample < 0 ? "null" : cat(worker.sample)},
-      {"activity", textOrNull(activityName(worker.activity))}, {"stack", stackJson(worker.stack)}});
+  return object(
+      {{"pid", cat(worker.pid)},
+       {"sample", worker.sample < 0 ? "null" : cat(worker.sample)},
+       {"activity", textOrNull(activityName(worker.activity))},
+       {"stack", stackJson(worker.stack)}});
 }
 
 Json partyJson(const Party& party) {
@@ -125,8 +138,12 @@ Json fraction(double share) {
 std::string toJson(const Report& report) {
   const auto rankJson = [&](Rank rank, size_t at) {
     const Party& party = report.parties[at];
-    return object({{"rank", cat(rank)}, {"state", quoted(party.state)}, {"seq", numberOrNull(party.seq)},
-        {"op", textOrNull(party.op)}, {"party", cat(at)}});
+    return object(
+        {{"rank", cat(rank)},
+         {"state", quoted(party.state)},
+         {"seq", numberOrNull(party.seq)},
+         {"op", textOrNull(party.op)},
+         {"party", cat(at)}});
   };
   return object({
       {"schema", cat(kSchema)},
@@ -161,15 +178,23 @@ std::string statusJson(const Job& job, const Finding* finding, const StragglerWa
     for (const LaneState& lane : member.snapshot.lanes) {
       collectives += lane.issued;
     }
-    return object({{"rank", cat(rank)}, {"state", quoted(parties[at].state)},
-        {"host", textOrNull(member.identity.host)}, {"pid", numberOrNull(member.identity.pid)},
-        {"collectives", cat(collectives)}, {"wait_share", share ? fraction(*share) : "null"}, {"party", cat(at)}});
+    return object(
+        {{"rank", cat(rank)},
+         {"state", quoted(parties[at].state)},
+         {"host", textOrNull(member.identity.host)},
+         {"pid", numberOrNull(member.identity.pid)},
+         {"collectives", cat(collectives)},
+         {"wait_share", share ? fraction(*share) : "null"},
+         {"party", cat(at)}});
   };
   const auto straggler = stragglers.straggler(job);
   return object({
       {"schema", cat(kSchema)},
       {"warning", finding != nullptr ? quoted(explain(job, *finding).message) : "null"},
-      {"straggler", straggler ? object({{"rank", cat(straggler->rank)}, {"share", fraction(straggler->percent / 100.0)}}) : "null"},
+      {"straggler", straggler ? object(
+                                    {{"rank", cat(straggler->rank)},
+                                     {"share", fraction(straggler->percent / 100.0)}})
+                              : "null"},
       {"ranks", byRank(parties, rankJson)},
       {"parties", array(parties, partyJson)},
   });

@@ -32,7 +32,9 @@ std::vector<const Frame*> framesToShow(const Stack& stack, size_t most) {
 }
 
 void addFrames(const std::vector<const Frame*>& frames, size_t indent, Lines& lines) {
-  const auto where = [](const Frame* frame) { return cat(placeOf(*frame), " in ", frame->function); };
+  const auto where = [](const Frame* frame) {
+    return cat(placeOf(*frame), " in ", frame->function);
+  };
   size_t width = 0;
   for (const Frame* frame : frames) {
     width = std::max(width, where(frame).size());
@@ -55,10 +57,11 @@ void addWorkers(const Party& party, size_t indent, size_t mostFrames, Lines& lin
     if (count == 0 || ++places > kMostPlaces) {
       continue;
     }
-    lines.push_back(cat(std::string(indent, ' '), "worker pid ", worker.pid,
-        count > 1 ? cat(" and ", count - 1, " more") : "",
-        worker.sample >= 0 ? cat(", loading sample ", worker.sample) : "",
-        worker.activity != Activity::Unknown ? cat(", ", activityName(worker.activity)) : ""));
+    lines.push_back(
+        cat(std::string(indent, ' '), "worker pid ", worker.pid,
+            count > 1 ? cat(" and ", count - 1, " more") : "",
+            worker.sample >= 0 ? cat(", loading sample ", worker.sample) : "",
+            worker.activity != Activity::Unknown ? cat(", ", activityName(worker.activity)) : ""));
     addFrames(framesToShow(worker.stack, std::min<size_t>(mostFrames, 3)), indent + 2, lines);
   }
 }
@@ -74,8 +77,9 @@ Lines layOut(const Parties& parties, size_t mostParties, size_t mostFrames) {
     const Party& party = parties.all[at];
     const bool leftQuietly = party.state == "finished" || party.state == "lost";
     const auto frames = framesToShow(party.stack, mostFrames);
-    lines.push_back(cat("  ", padded(party.ranks.describe(), width), "  ", party.detail,
-        leftQuietly && !frames.empty() ? "; last seen at" : ""));
+    lines.push_back(
+        cat("  ", padded(party.ranks.describe(), width), "  ", party.detail,
+            leftQuietly && !frames.empty() ? "; last seen at" : ""));
     addFrames(frames, width + 6, lines);
     addWorkers(party, width + 4, mostFrames, lines);
   }
@@ -114,7 +118,8 @@ Report explain(const Job& job, const Finding& finding) {
     line = printable(line, 600); // all of it has come from other processes
   }
 
-  Report report{.cause = finding.cause, .suspects = RankSet(finding.suspects), .tainted = finding.tainted};
+  Report report{
+      .cause = finding.cause, .suspects = RankSet(finding.suspects), .tainted = finding.tainted};
   const LaneState* lane = laneOf(job, finding.stuck);
   report.group = lane != nullptr ? lane->label : "";
   report.seq = finding.stuck.call != nullptr ? finding.stuck.call->seq : 0;
@@ -129,8 +134,10 @@ Report explain(const Job& job, const Finding& finding) {
 }
 
 std::string describeStraggler(const Job& job, const Straggler& straggler) {
-  return cat("rank ", straggler.rank, " on ", printable(job[straggler.rank].identity.host),
-      " is a straggler: the other ranks spend ", straggler.percent, "% of their time waiting for it");
+  return cat(
+      "rank ", straggler.rank, " on ", printable(job[straggler.rank].identity.host),
+      " is a straggler: the other ranks spend ", straggler.percent,
+      "% of their time waiting for it");
 }
 
 } // namespace watchdog

@@ -86,7 +86,8 @@ void describeElsewhere(const Snapshot& own, Party& party) {
   } else if (regionOf(own, WaitKind::Loader) != nullptr) {
     parts.emplace_back("in a DataLoader");
   }
-  if (!own.inDebugger && own.workers.empty() && thread != nullptr && thread->activity != Activity::Unknown) {
+  if (!own.inDebugger && own.workers.empty() && thread != nullptr &&
+      thread->activity != Activity::Unknown) {
     parts.emplace_back(activityName(thread->activity));
   }
   if (own.life == Life::Exiting) {
@@ -110,7 +111,8 @@ void describeRank(const Member& member, LaneId lane, Party& party) {
   if (member.presence == Presence::Unknown) {
     set("unknown", "not heard from: never started, or without the watchdog");
   } else if (own.life == Life::Crashed) {
-    set("crashed", cat("crashed: ", own.crash.type, own.crash.text.empty() ? "" : ": ", own.crash.text));
+    set("crashed",
+        cat("crashed: ", own.crash.type, own.crash.text.empty() ? "" : ": ", own.crash.text));
   } else if (own.life == Life::Destroyed || (left != nullptr && left->closed)) {
     set("finished", "destroyed the group");
   } else if (own.life == Life::Finished || (own.life == Life::Exiting && !member.isActive())) {
@@ -146,12 +148,15 @@ std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
   std::vector<Step> steps;
   const LaneState* lane = own.lane(stuck.lane);
   for (const Call& call : lane != nullptr ? lane->calls : std::vector<Call>{}) {
-    if (stuck.call == nullptr || isTransfer(stuck.call->signature.op) || call.slot <= stuck.call->slot) {
-      steps.push_back({call.seq, std::string(opName(call.signature.op)), call.signature.describe(),
-          placeOf(own.site(call.site))});
+    if (stuck.call == nullptr || isTransfer(stuck.call->signature.op) ||
+        call.slot <= stuck.call->slot) {
+      steps.push_back(
+          {call.seq, std::string(opName(call.signature.op)), call.signature.describe(),
+           placeOf(own.site(call.site))});
     }
   }
-  steps.erase(steps.begin(), steps.end() - static_cast<ptrdiff_t>(std::min(steps.size(), kMostSteps)));
+  steps.erase(
+      steps.begin(), steps.end() - static_cast<ptrdiff_t>(std::min(steps.size(), kMostSteps)));
   return steps;
 }
 
@@ -168,7 +173,8 @@ class Folder {
       describeRank(member, involved.lane != 0 ? involved.lane : stuck_.lane, party);
     }
     const Stack& stack = stackOf(member, involved, stuck_.lane);
-    uint64_t key = mix(mixText(static_cast<uint64_t>(involved.role), party.detail), stackKey(stack));
+    uint64_t key =
+        mix(mixText(static_cast<uint64_t>(involved.role), party.detail), stackKey(stack));
     const bool crowded = !byKey_.contains(key) && parties_.size() >= kMostParties;
     if (crowded) {
       key = mixText(0, party.state);
@@ -202,7 +208,8 @@ class Folder {
       Involved involved{.rank = rank, .role = Role::Bystander};
       for (const Wait& wait : job_[rank].snapshot.waits) {
         const bool region = wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section;
-        if (!region && job_[rank].isActive() && (involved.wait == nullptr || wait.age > involved.wait->age)) {
+        if (!region && job_[rank].isActive() &&
+            (involved.wait == nullptr || wait.age > involved.wait->age)) {
           involved = {rank, Role::Bystander, &wait, &wait.call, wait.lane, nullptr};
         }
       }
@@ -244,11 +251,15 @@ Parties foldRanks(const Job& job, const Finding& finding) {
   std::vector<Involved> ordered = finding.involved;
   const auto order = [&](const Involved& each) {
     const bool sameCall = each.lane == finding.stuck.lane && each.call != nullptr &&
-        finding.stuck.call != nullptr && each.call->signature.op == finding.stuck.call->signature.op;
-    return std::tuple(!suspects.contains(each.rank), each.role, !sameCall && each.role == Role::Waiter, each.rank);
+                          finding.stuck.call != nullptr &&
+                          each.call->signature.op == finding.stuck.call->signature.op;
+    return std::tuple(
+        !suspects.contains(each.rank), each.role, !sameCall && each.role == Role::Waiter,
+        each.rank);
   };
-  std::stable_sort(ordered.begin(), ordered.end(),
-      [&](const Involved& one, const Involved& other) { return order(one) < order(other); });
+  std::stable_sort(ordered.begin(), ordered.end(), [&](const Involved& one, const Involved& other) {
+    return order(one) < order(other);
+  });
   ordered.insert(ordered.begin(), finding.cycle.begin(), finding.cycle.end());
 
   Folder folder(job, finding.stuck);

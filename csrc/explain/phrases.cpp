@@ -60,8 +60,8 @@ bool comesFromBackward(const Stack& stack) {
     if (contains(frame.file, "/torch/autograd/")) {
       return frame.function != "apply";
     }
-    if (!contains(frame.file, "/ddp_comm_hooks/") && !contains(frame.file, "/distributed_c10d.py") &&
-        !contains(frame.file, "/c10d_logger.py")) {
+    if (!contains(frame.file, "/ddp_comm_hooks/") &&
+        !contains(frame.file, "/distributed_c10d.py") && !contains(frame.file, "/c10d_logger.py")) {
       return false;
     }
   }
@@ -70,7 +70,8 @@ bool comesFromBackward(const Stack& stack) {
 
 // The outermost function of a library other than torch that the user called.
 std::string libraryCall(const Stack& stack) {
-  const auto user = std::find_if(stack.begin(), stack.end(), [](const Frame& each) { return each.user; });
+  const auto user =
+      std::find_if(stack.begin(), stack.end(), [](const Frame& each) { return each.user; });
   if (user == stack.begin() || user == stack.end()) {
     return "";
   }
@@ -85,12 +86,13 @@ Idiom idiomOf(Op op, const Stack& stack) {
   if (op == Op::AllReduce && comesFromBackward(stack)) {
     return {"DDP gradient all_reduce in backward", kBackwardRemedy};
   }
-  const auto user = std::find_if(stack.begin(), stack.end(), [](const Frame& each) { return each.user; });
+  const auto user =
+      std::find_if(stack.begin(), stack.end(), [](const Frame& each) { return each.user; });
   for (const IdiomRule& rule : kIdioms) {
     const auto matches = [&](const Frame& each) {
       const bool whole = rule.function == "log"; // too short to be part of a name
       return contains(each.file, rule.file) &&
-          (whole ? each.function == rule.function : contains(each.function, rule.function));
+             (whole ? each.function == rule.function : contains(each.function, rule.function));
     };
     if (std::any_of(stack.begin(), user, matches)) {
       return {cat(rule.before, opName(op), rule.after), rule.remedy};
@@ -153,7 +155,8 @@ std::string numberOf(const Job& job, const Involved& involved) {
   }
   const Op op = involved.call->signature.op;
   const bool tagged = involved.wait != nullptr && involved.wait->tag != 0;
-  return cat(isTransfer(op) ? opName(op) : "collective", " #", involved.call->seq,
+  return cat(
+      isTransfer(op) ? opName(op) : "collective", " #", involved.call->seq,
       tagged ? cat(" with tag ", involved.wait->tag) : "", ", ", groupPhrase(*lane));
 }
 
@@ -166,7 +169,8 @@ std::string_view activityName(Activity activity) {
 
 std::string_view causeName(Cause cause) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"mismatch", "deadlock", "finished", "crashed", "lost", "stalled", "transport", "rendezvous"});
+      {"mismatch", "deadlock", "finished", "crashed", "lost", "stalled", "transport",
+       "rendezvous"});
   return kNames.at(static_cast<size_t>(cause));
 }
 
@@ -194,15 +198,17 @@ const ThreadState* busyThread(const Snapshot& snapshot) {
       return thread;
     }
   }
-  const auto main = std::find_if(snapshot.threads.begin(), snapshot.threads.end(),
+  const auto main = std::find_if(
+      snapshot.threads.begin(), snapshot.threads.end(),
       [](const ThreadState& each) { return each.main; });
   if (main == snapshot.threads.end()) {
     return nullptr;
   }
   // A main thread that only joins the one that trains is not the story.
   const bool joins = !main->stack.empty() && main->stack.front().file.ends_with("/threading.py") &&
-      main->stack.front().function != "wait";
-  const auto trains = std::find_if(snapshot.threads.begin(), snapshot.threads.end(),
+                     main->stack.front().function != "wait";
+  const auto trains = std::find_if(
+      snapshot.threads.begin(), snapshot.threads.end(),
       [](const ThreadState& each) { return !each.main && each.id != 0 && !each.stack.empty(); });
   return joins && trains != snapshot.threads.end() ? &*trains : &*main;
 }

@@ -50,7 +50,19 @@ struct Party {
   std::vector<ThreadState> threads;
   std::vector<WorkerState> workers;
   WATCHDOG_FIELDS(
-      ranks, state, detail, group, seq, op, thread, host, pid, waitsFor, stack, history, threads,
+      ranks,
+      state,
+      detail,
+      group,
+      seq,
+      op,
+      thread,
+      host,
+      pid,
+      waitsFor,
+      stack,
+      history,
+      threads,
       workers)
 };
 
@@ -68,7 +80,17 @@ struct Report {
   std::string path; // of the JSON file
   std::vector<Party> parties;
   WATCHDOG_FIELDS(
-      cause, suspects, group, seq, op, tainted, worldSize, unixTime, divergedAt, message, path,
+      cause,
+      suspects,
+      group,
+      seq,
+      op,
+      tainted,
+      worldSize,
+      unixTime,
+      divergedAt,
+      message,
+      path,
       parties)
 };
 

@@ -50,8 +50,21 @@ struct LaneState {
   const Call* callAt(uint64_t slot) const;
   const Stream* stream(Op op, Rank peer, int64_t tag) const;
   WATCHDOG_FIELDS(
-      id, group, label, members, device, closed, failed, met, drifted, streamsExact, base, issued,
-      calls, streams, siteCounts)
+      id,
+      group,
+      label,
+      members,
+      device,
+      closed,
+      failed,
+      met,
+      drifted,
+      streamsExact,
+      base,
+      issued,
+      calls,
+      streams,
+      siteCounts)
 };
 
 enum class WaitKind : uint8_t {
@@ -98,11 +111,28 @@ struct Wait {
   // Our own arithmetic on these must not overflow, whatever a peer sent.
   bool isValid() const {
     return age >= 0 && age <= kNever && counted >= 0 && counted <= kNever && limit >= 0 &&
-        limit <= kNever;
+           limit <= kNever;
   }
   WATCHDOG_FIELDS(
-      id, kind, lane, call, tag, hold, timed, started, replayed, connecting, torchLimit, behind,
-      age, counted, limit, error, name, note, members)
+      id,
+      kind,
+      lane,
+      call,
+      tag,
+      hold,
+      timed,
+      started,
+      replayed,
+      connecting,
+      torchLimit,
+      behind,
+      age,
+      counted,
+      limit,
+      error,
+      name,
+      note,
+      members)
 };
 
 enum class Activity : uint8_t {
@@ -198,8 +228,25 @@ struct Snapshot {
     return warnAfter >= 0 && warnAfter <= kNever && rescueTime >= 0 && rescueTime <= kNever;
   }
   WATCHDOG_FIELDS(
-      life, raises, late, inDebugger, othersMayCall, verdict, warnAfter, rescueTime, awakeMicros,
-      waitedMicros, reportDir, gpu, lanes, waits, formed, crash, sites, threads, workers)
+      life,
+      raises,
+      late,
+      inDebugger,
+      othersMayCall,
+      verdict,
+      warnAfter,
+      rescueTime,
+      awakeMicros,
+      waitedMicros,
+      reportDir,
+      gpu,
+      lanes,
+      waits,
+      formed,
+      crash,
+      sites,
+      threads,
+      workers)
 };
 
 // The fingerprint of the calls in slots first..last of a lane. Comparing these finds a mismatch

@@ -26,11 +26,12 @@ std::string taskFolder(int tid) {
 
 bool isIdlePoolWorker(const Stack& stack) {
   const auto isIdle = [](const Frame& frame) {
-    return contains(frame.file, "/concurrent/futures/") && frame.function == "wait_result_broken_or_wakeup";
+    return contains(frame.file, "/concurrent/futures/") &&
+           frame.function == "wait_result_broken_or_wakeup";
   };
-  return !stack.empty() &&
-      ((stack[0].function == "_worker" && stack[0].file.ends_with("/concurrent/futures/thread.py")) ||
-       std::any_of(stack.begin(), stack.end(), isIdle));
+  return !stack.empty() && ((stack[0].function == "_worker" &&
+                             stack[0].file.ends_with("/concurrent/futures/thread.py")) ||
+                            std::any_of(stack.begin(), stack.end(), isIdle));
 }
 
 bool isAnyThreadRunning() {
@@ -47,13 +48,15 @@ std::vector<WorkerState> findBusyWorkers(Host& host) {
   for (const int pid : listIds("/proc")) {
     const std::string folder = cat("/proc/", pid);
     const ProcessStat stat = readStat(folder);
-    const bool ours = stat.name == "pt_data_worker" &&
+    const bool ours =
+        stat.name == "pt_data_worker" &&
         (stat.parent == getpid() || readStat(cat("/proc/", stat.parent)).parent == getpid());
     auto worker = ours && workers.size() < kMostWorkers ? host.workerAt(pid) : std::nullopt;
     if (!worker) {
       continue;
     }
-    const auto loop = std::find_if(worker->stack.begin(), worker->stack.end(),
+    const auto loop = std::find_if(
+        worker->stack.begin(), worker->stack.end(),
         [](const Frame& each) { return each.function == "_worker_loop"; });
     const bool idle = loop != worker->stack.begin() && (loop - 1)->file.ends_with("/queues.py");
     if (!idle) {
@@ -142,8 +145,9 @@ Hold settleHold(const Wait& wait, bool onDevice, const ThreadState& thread, bool
     return old ? Hold::Certain : Hold::Likely;
   }
   if (onDevice) {
-    const bool native = thread.activity == Activity::Running || thread.activity == Activity::OnLock ||
-        thread.activity == Activity::KeepingGil;
+    const bool native = thread.activity == Activity::Running ||
+                        thread.activity == Activity::OnLock ||
+                        thread.activity == Activity::KeepingGil;
     return native ? Hold::Likely : Hold::None;
   }
   if (thread.activity != Activity::OnLock || thread.stack.empty()) {
@@ -153,7 +157,8 @@ Hold settleHold(const Wait& wait, bool onDevice, const ThreadState& thread, bool
   if (thread.stack[0].function == "_engine_run_backward") {
     return old && isQuiet ? Hold::Certain : Hold::Likely;
   }
-  const bool awaits = contains(thread.stack[0].text, ".wait(") || contains(thread.stack[0].file, "/torch/futures/");
+  const bool awaits =
+      contains(thread.stack[0].text, ".wait(") || contains(thread.stack[0].file, "/torch/futures/");
   return awaits && !thread.stack[0].file.ends_with("/threading.py") ? Hold::Likely : Hold::None;
 }
 
@@ -162,16 +167,20 @@ void settleHolds(const Inspection& inspection, Snapshot& snapshot) {
     if (wait.hold != Hold::Likely) {
       continue;
     }
-    const auto isIt = [&](const Inspection::Thread& each) { return each.state.id == wait.call.thread; };
+    const auto isIt = [&](const Inspection::Thread& each) {
+      return each.state.id == wait.call.thread;
+    };
     const auto seen = std::find_if(inspection.threads.begin(), inspection.threads.end(), isIt);
     const auto isBlockedElsewhere = [&](const Wait& other) {
       return other.call.thread == wait.call.thread && other.kind == WaitKind::Loader;
     };
     const ThreadState* thread = snapshot.thread(wait.call.thread);
     const LaneState* lane = snapshot.lane(wait.lane);
-    const bool free = seen == inspection.threads.end() || !seen->still || thread == nullptr || lane == nullptr ||
-        std::any_of(snapshot.waits.begin(), snapshot.waits.end(), isBlockedElsewhere);
-    const Hold hold = free ? Hold::None : settleHold(wait, lane->device, *thread, inspection.isQuiet);
+    const bool free = seen == inspection.threads.end() || !seen->still || thread == nullptr ||
+                      lane == nullptr ||
+                      std::any_of(snapshot.waits.begin(), snapshot.waits.end(), isBlockedElsewhere);
+    const Hold hold =
+        free ? Hold::None : settleHold(wait, lane->device, *thread, inspection.isQuiet);
     // A transfer that a stream waits for must not pass for one that nobody does.
     wait.hold = hold == Hold::None && wait.kind == WaitKind::Transfer ? Hold::Likely : hold;
   }
@@ -199,15 +208,18 @@ void addSourceLines(Stack& stack, std::map<std::string, std::string>& files) {
 
 bool isInDebugger(const Stack& stack) {
   return std::any_of(stack.begin(), stack.end(), [](const Frame& frame) {
-    const bool isPdb = frame.function == "interaction" && (contains(frame.file, "pdb") || contains(frame.file, "pudb"));
+    const bool isPdb = frame.function == "interaction" &&
+                       (contains(frame.file, "pdb") || contains(frame.file, "pudb"));
     return isPdb || frame.function.ends_with("do_wait_suspend"); // PyCharm and VS Code
   });
 }
 
 bool waitsForDevice(const Stack& stack) {
-  constexpr auto kCalls = std::to_array<std::string_view>({".item()", ".cpu()", ".tolist()", "ynchronize("});
+  constexpr auto kCalls =
+      std::to_array<std::string_view>({".item()", ".cpu()", ".tolist()", "ynchronize("});
   const auto isThere = [&](std::string_view call) { return contains(stack[0].text, call); };
-  return !stack.empty() && (stack[0].function == "synchronize" || std::any_of(kCalls.begin(), kCalls.end(), isThere));
+  return !stack.empty() &&
+         (stack[0].function == "synchronize" || std::any_of(kCalls.begin(), kCalls.end(), isThere));
 }
 
 Inspection inspect(Host& host, const ThreadRecords& records, bool withActivity, bool withWorkers) {
@@ -254,7 +266,9 @@ void addInspection(const Inspection& inspection, bool withActivity, Snapshot& sn
   }
   snapshot.othersMayCall = !inspection.knowsAllThreads;
   for (const Inspection::Thread& thread : inspection.threads) {
-    const auto holdsIt = [&](const Wait& wait) { return wait.hold != Hold::None && wait.call.thread == thread.state.id; };
+    const auto holdsIt = [&](const Wait& wait) {
+      return wait.hold != Hold::None && wait.call.thread == thread.state.id;
+    };
     if (thread.mayCall && std::none_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt)) {
       snapshot.othersMayCall = true;
     }

@@ -22,7 +22,8 @@ void LaneScanner::digest(const Record& record) {
   current_.balance += record.balance;
 
   if (counts_.size() < kMostSites || counts_.contains(record.site)) {
-    SiteCount& count = counts_.try_emplace(record.site, SiteCount{record.site, 0, record.seq}).first->second;
+    SiteCount& count =
+        counts_.try_emplace(record.site, SiteCount{record.site, 0, record.seq}).first->second;
     ++count.count;
     count.lastSeq = record.seq;
   } else {
@@ -83,8 +84,10 @@ LaneState LaneScanner::state() const {
       .issued = lane->issued()};
 }
 
-void LaneScanner::addCalls(uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const {
-  for (uint64_t index = std::max(first, lane->ring.oldest()); index <= std::min(last, lane->ring.newest()); ++index) {
+void LaneScanner::addCalls(
+    uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const {
+  for (uint64_t index = std::max(first, lane->ring.oldest());
+       index <= std::min(last, lane->ring.newest()); ++index) {
     const auto record = lane->ring.read(index);
     if (record && !record->has(kVoid) && (record->has(kEntered | kDone) || index == entering)) {
       bySlot[record->slot] = record->call();
@@ -92,8 +95,10 @@ void LaneScanner::addCalls(uint64_t first, uint64_t last, uint64_t entering, std
   }
 }
 
-void LaneScanner::addCalls(const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot) {
-  std::map<uint64_t, Call> found(pinned_.lower_bound(focus.first), pinned_.upper_bound(std::max(focus.first, focus.last)));
+void LaneScanner::addCalls(
+    const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot) {
+  std::map<uint64_t, Call> found(
+      pinned_.lower_bound(focus.first), pinned_.upper_bound(std::max(focus.first, focus.last)));
   for (uint64_t index = lane->ring.newest(); index >= lane->ring.oldest(); --index) {
     const auto record = lane->ring.read(index);
     if (!record || (record->slot < focus.first && !record->has(kVoid))) {
@@ -123,7 +128,8 @@ std::vector<SiteCount> LaneScanner::siteCountsBefore(uint64_t slot) const {
     }
     if (record->slot < slot && !record->has(kVoid)) {
       // The calls left out may have been some sites' last, so find those again.
-      for (uint64_t earlier = index; earlier >= lane->ring.oldest() && index < scanned_; --earlier) {
+      for (uint64_t earlier = index; earlier >= lane->ring.oldest() && index < scanned_;
+           --earlier) {
         const auto before = lane->ring.read(earlier);
         if (before && counts[before->site].lastSeq == 0) {
           counts[before->site].lastSeq = before->seq;

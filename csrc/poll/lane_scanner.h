@@ -27,7 +27,8 @@ class LaneScanner {
   LaneState state() const;
   // Adds the calls with indexes first..last. One that the backend has not accepted yet may still
   // be refused, so it is left out unless its index is `entering`.
-  void addCalls(uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const;
+  void addCalls(
+      uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const;
   void addCalls(const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot);
   std::vector<SiteCount> siteCountsBefore(uint64_t slot) const;
 

@@ -49,7 +49,8 @@ void Monitor::openChannel(Identity self) {
   self.pidSpace = pidSpace();
   self.host = hostName();
   channel_.reset();
-  channel_ = std::make_unique<Channel>(loop_, self, [this](Message message) { onMessage(std::move(message)); });
+  channel_ = std::make_unique<Channel>(
+      loop_, self, [this](Message message) { onMessage(std::move(message)); });
   reporter_ = std::make_unique<Reporter>(sampler_, host_, self);
   sampler_.setWorldSize(self.worldSize);
   wantsReceipt_ = false;
@@ -135,7 +136,9 @@ void Monitor::turn() {
   }
   const Life life = sampler_.standing().life;
   if ((life == Life::Running || life == Life::Exiting) && host_.isFinalizing()) {
-    recorder_->update([](auto& standing) { standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Finished; });
+    recorder_->update([](auto& standing) {
+      standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Finished;
+    });
   }
   // A little early rather than waking again in a moment.
   if (woken || now_ - sampledAt_ >= kTick - (kTick / 4)) {
@@ -214,7 +217,9 @@ void Monitor::flush() {
 }
 
 void Monitor::stop(Life life) {
-  recorder_->update([&](auto& standing) { standing.life = standing.life == Life::Crashed ? Life::Crashed : life; });
+  recorder_->update([&](auto& standing) {
+    standing.life = standing.life == Life::Crashed ? Life::Crashed : life;
+  });
   flush();
   runOnMonitor(kTaskTime, [this] {
     stopping_ = true;
@@ -245,7 +250,9 @@ bool Monitor::follow(const Invitation& invitation) {
 }
 
 void Monitor::closeWorld() {
-  recorder_->update([](auto& standing) { standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Destroyed; });
+  recorder_->update([](auto& standing) {
+    standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Destroyed;
+  });
   flush();
   runOnMonitor(kTaskTime, [this] {
     const Rank rank = channel_->self().rank;

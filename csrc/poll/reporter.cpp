@@ -24,9 +24,11 @@ std::optional<Status> Reporter::due(Millis now) {
   const Millis heartbeat = heartbeatOf(worldSize_);
   const bool progressed = sampler_.progress() != sentProgress_;
   // A job that has just gone quiet may be about to end, with a mismatch in its last calls.
-  const bool paused = std::exchange(lastProgress_, sampler_.progress()) == sampler_.progress() && progressed;
+  const bool paused =
+      std::exchange(lastProgress_, sampler_.progress()) == sampler_.progress() && progressed;
   const bool small = worldSize_ <= 256;
-  const bool isDue = now - sentAt_ >= (progressed || sampler_.isWaiting() ? heartbeat : 3 * heartbeat) ||
+  const bool isDue =
+      now - sentAt_ >= (progressed || sampler_.isWaiting() ? heartbeat : 3 * heartbeat) ||
       (sampler_.news() != sentNews_ && forNews_.take(now, small ? heartbeat / 4 : 2 * heartbeat)) ||
       (small && sampler_.digestsReady() >= kDigestsAtOnce) ||
       (small && paused && forPauses_.take(now, 4 * heartbeat));
@@ -36,7 +38,8 @@ std::optional<Status> Reporter::due(Millis now) {
 void Reporter::recheckDebugger() {
   const auto look = [&host = host_] {
     const auto stacks = host.stacks();
-    return std::any_of(stacks.begin(), stacks.end(), [](const auto& each) { return isInDebugger(each.stack); });
+    return std::any_of(
+        stacks.begin(), stacks.end(), [](const auto& each) { return isInDebugger(each.stack); });
   };
   inDebugger_ = askErrand("watchdog-look", 200, look).value_or(true);
 }
@@ -80,7 +83,8 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   std::optional<Inspection> inspection;
   if (inquiry.depth >= Depth::Stacks) {
     const auto& waits = sampler_.waits();
-    const bool fetches = std::any_of(waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
+    const bool fetches = std::any_of(
+        waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
     inspection = inspect(host_, sampler_.threads(), withActivity, withActivity && fetches);
   }
   const Millis now = readClock();
@@ -90,7 +94,8 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
     addInspection(*inspection, withActivity, snapshot);
     inDebugger_ = snapshot.inDebugger;
     if (!isWitness) {
-      std::erase_if(snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
+      std::erase_if(
+          snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
     }
   }
   Status status = wrap(std::move(snapshot), now);

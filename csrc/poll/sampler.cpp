@@ -20,10 +20,12 @@ void Sampler::refresh() {
   threads_ = recorder_.threads();
   std::vector<std::unique_ptr<LaneScanner>> scanners;
   for (auto& lane : recorder_.lanes()) {
-    const auto known = std::find_if(scanners_.begin(), scanners_.end(),
-        [&](const auto& each) { return each && each->lane == lane; });
-    scanners.push_back(known != scanners_.end() ? std::move(*known)
-                                                : std::make_unique<LaneScanner>(lane, digestSpan(worldSize_)));
+    const auto known = std::find_if(scanners_.begin(), scanners_.end(), [&](const auto& each) {
+      return each && each->lane == lane;
+    });
+    scanners.push_back(
+        known != scanners_.end() ? std::move(*known)
+                                 : std::make_unique<LaneScanner>(lane, digestSpan(worldSize_)));
   }
   scanners_ = std::move(scanners);
 }
@@ -43,11 +45,13 @@ WaitId Sampler::waitBehind(Ticket ticket) const {
   if (scanner == nullptr || !scanner->lane->isPending(ticket)) {
     return 0;
   }
-  return ticket.isTransfer() ? ticket.bits : Ticket::of(ticket.lane(), false, scanner->oldestPending()).bits;
+  return ticket.isTransfer() ? ticket.bits
+                             : Ticket::of(ticket.lane(), false, scanner->oldestPending()).bits;
 }
 
 Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket) {
-  const auto known = std::find_if(waits_.begin(), waits_.end(), [&](const Wait& each) { return each.id == ticket.bits; });
+  const auto known = std::find_if(
+      waits_.begin(), waits_.end(), [&](const Wait& each) { return each.id == ticket.bits; });
   if (known != waits_.end()) {
     return &*known;
   }
@@ -70,7 +74,8 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket) {
   wait.connecting = record->has(kConnecting) && !record->has(kEntered);
   wait.behind = wait.started ? 0 : waitBehind(record->behind);
   // A receive that nobody waits for is not late, though NCCL's own deadline still holds for it.
-  const bool unawaited = ticket.isTransfer() && !record->has(kAwaited) && lane.info.device && record->has(kEntered);
+  const bool unawaited =
+      ticket.isTransfer() && !record->has(kAwaited) && lane.info.device && record->has(kEntered);
   wait.torchLimit = standing_.settings.timeout == kNever || unawaited;
   // Torch has no deadline for a replay or for set-up, and keeps that of a timed call itself.
   const bool torchIsOurs = !wait.replayed && !wait.connecting && !record->signature.timed;
@@ -147,9 +152,11 @@ void Sampler::applySections(Millis now) {
 
 bool Sampler::isWorthReporting(const Wait& wait) const {
   constexpr Millis kYoungestFetch = 1000;
-  const Millis youngest = wait.kind == WaitKind::Loader ? std::min(kYoungestFetch, standing_.settings.warnAfter) : kYoungestReported;
+  const Millis youngest = wait.kind == WaitKind::Loader
+                              ? std::min(kYoungestFetch, standing_.settings.warnAfter)
+                              : kYoungestReported;
   return wait.age >= youngest || wait.isOverdue() || !wait.error.empty() ||
-      wait.kind == WaitKind::Fence || wait.kind == WaitKind::Section;
+         wait.kind == WaitKind::Fence || wait.kind == WaitKind::Section;
 }
 
 void Sampler::runClocks(Millis now) {
@@ -173,7 +180,8 @@ void Sampler::runClocks(Millis now) {
       waiting_ = true;
       // The ages at which a rule may begin to apply.
       const int stage = int{wait.age >= 100} + int{wait.age >= 500} + int{wait.age >= 1000} +
-          int{wait.counted >= standing_.settings.warnAfter} + (8 * int{wait.isOverdue()});
+                        int{wait.counted >= standing_.settings.warnAfter} +
+                        (8 * int{wait.isOverdue()});
       news_ = mix(mix(mix(news_, wait.id), stage), wait.error.size() + (wait.started ? 1 : 0));
     }
   }

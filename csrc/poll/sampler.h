@@ -76,7 +76,8 @@ class Sampler {
   void applySections(Millis now);
   void runClocks(Millis now);
   bool isWorthReporting(const Wait& wait) const;
-  LaneState describeLane(LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
+  LaneState describeLane(
+      LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
   void addSites(Snapshot& snapshot, bool isWitness) const;
 
   Recorder& recorder_;

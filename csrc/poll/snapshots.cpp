@@ -28,7 +28,8 @@ Stack shortened(const Stack& stack) {
 
 } // namespace
 
-LaneState Sampler::describeLane(LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness) {
+LaneState Sampler::describeLane(
+    LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness) {
   const Lane& lane = *scanner.lane;
   LaneState state = scanner.state();
   uint64_t entering = 0;
@@ -49,7 +50,8 @@ LaneState Sampler::describeLane(LaneScanner& scanner, const Snapshot& snapshot, 
       if (focus.lane == state.id) {
         scanner.addCalls(focus, entering, calls);
       }
-      if (focus.lane == state.id && isWitness && inquiry->depth >= Depth::Stacks && state.siteCounts.empty()) {
+      if (focus.lane == state.id && isWitness && inquiry->depth >= Depth::Stacks &&
+          state.siteCounts.empty()) {
         state.siteCounts = scanner.siteCountsBefore(focus.last);
       }
     }
@@ -97,9 +99,11 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
       .rescueTime = settings.rescueTime,
       .formed = standing_.formed,
       .crash = standing_.crash};
-  std::copy_if(waits_.begin(), waits_.end(), std::back_inserter(snapshot.waits),
+  std::copy_if(
+      waits_.begin(), waits_.end(), std::back_inserter(snapshot.waits),
       [&](const Wait& wait) { return inquiry != nullptr || isWorthReporting(wait); });
-  // The counts are read after the waits. So a rank shown as blocked has made no call that they lack.
+  // The counts are read after the waits. So a rank shown as blocked has made no call that they
+  // lack.
   int64_t waited = 0;
   for (const auto& scanner : scanners_) {
     snapshot.lanes.push_back(describeLane(*scanner, snapshot, inquiry, isWitness));
@@ -125,7 +129,8 @@ Snapshot Sampler::lastWords() {
   for (const auto& scanner : scanners_) {
     const uint64_t issued = scanner->lane->issued();
     if (isWitness) {
-      inquiry.focus.push_back({scanner->lane->info.id, issued - std::min(issued, digestSpan(worldSize_)), issued + 1});
+      inquiry.focus.push_back(
+          {scanner->lane->info.id, issued - std::min(issued, digestSpan(worldSize_)), issued + 1});
     }
   }
   return snapshot(&inquiry, isWitness);

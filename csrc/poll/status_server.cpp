@@ -19,16 +19,19 @@ StatusServer::StatusServer()
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   std::copy(name.begin(), name.end(), &address.sun_path[1]);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
-  if (bind(listener_.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 || listen(listener_.get(), 4) != 0) {
+  if (bind(listener_.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
+      listen(listener_.get(), 4) != 0) {
     listener_ = {}; // a convenience that is not worth a word
   }
 }
 
 StatusServer::Reply StatusServer::accept() const {
-  auto client = std::make_shared<Descriptor>([&] { return accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC); });
+  auto client = std::make_shared<Descriptor>(
+      [&] { return accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC); });
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (!*client || getsockopt(client->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.uid != geteuid()) {
+  if (!*client || getsockopt(client->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+      peer.uid != geteuid()) {
     return {};
   }
   return [client](std::string json) {

@@ -96,8 +96,8 @@ void Recorder::identify(LaneInfo& info) {
 
 void Recorder::add(std::shared_ptr<Lane> lane) {
   const std::lock_guard lock(mutex_);
-  auto closed = static_cast<size_t>(
-      std::count_if(lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
+  auto closed = static_cast<size_t>(std::count_if(
+      lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
   std::erase_if(lanes_, [&](const auto& each) {
     const bool surplus = each->closed && closed > kMostClosedLanes;
     closed -= surplus ? 1 : 0;

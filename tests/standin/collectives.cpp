@@ -37,7 +37,7 @@ void concatenate(std::span<char> output, const Inputs& inputs, size_t offset) {
 Poll startCollective(Communicator& comm, const Collective& call) {
   const std::string topic = "collective-" + std::to_string(comm.collectives++);
   const std::string signature = std::string(call.name) + " of " + std::to_string(call.bytes) +
-      " bytes, root " + std::to_string(call.root) + "\n";
+                                " bytes, root " + std::to_string(call.root) + "\n";
   comm.exchange.sendToAll(topic, std::string(signature).append(call.input));
 
   return [&call, signature, gathering = Gathering(comm.exchange, topic, comm.size)]() mutable {

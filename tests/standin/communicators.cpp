@@ -27,8 +27,8 @@ ncclComm_t publish(const std::shared_ptr<Communicator>& comm) {
 }
 
 // Blocks the host until every member has given its two numbers.
-std::vector<NumberPair>
-meet(const Communicator& comm, const std::string& topic, NumberPair own, bool abortable) {
+std::vector<NumberPair> meet(
+    const Communicator& comm, const std::string& topic, NumberPair own, bool abortable) {
   comm.exchange.sendToAll(topic, std::to_string(own.first) + " " + std::to_string(own.second));
   Gathering gathering(comm.exchange, topic, comm.size);
   pollUntil([&] {
@@ -50,9 +50,9 @@ void rejectSharedDevice(const std::vector<NumberPair>& pidsAndDevices) {
     const int device = pidsAndDevices[rank].second;
     if (auto [first, alone] = rankOnDevice.emplace(device, rank); !alone) {
       throw NcclError{
-          ncclInvalidUsage,
-          "Duplicate GPU detected : rank " + std::to_string(first->second) + " and rank " +
-              std::to_string(rank) + " both on CUDA device " + std::to_string(device)};
+          ncclInvalidUsage, "Duplicate GPU detected : rank " + std::to_string(first->second) +
+                                " and rank " + std::to_string(rank) + " both on CUDA device " +
+                                std::to_string(device)};
     }
   }
 }
@@ -152,11 +152,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRankConfig(
-    ncclComm_t* handle,
-    int size,
-    ncclUniqueId id,
-    int rank,
-    ncclConfig_t* config) {
+    ncclComm_t* handle, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
   std::shared_ptr<Communicator> comm;
   const ncclResult_t result = ncclCall([&] {
     if (rank < 0 || rank >= size) {
@@ -190,8 +186,8 @@ ncclResult_t ncclCommInitRankScalable(
   return ncclCommInitRankConfig(handle, size, ids[0], rank, config);
 }
 
-ncclResult_t
-ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* handle, ncclConfig_t* /*config*/) {
+ncclResult_t ncclCommSplit(
+    ncclComm_t parent, int color, int key, ncclComm_t* handle, ncclConfig_t* /*config*/) {
   std::shared_ptr<Communicator> child;
   const ncclResult_t result =
       ncclCall([&] { child = splitOff(*findCommunicator(parent), color, key); });

@@ -8,11 +8,7 @@
 using namespace standin;
 
 cudaError_t cudaMemcpyAsync(
-    void* target,
-    const void* source,
-    size_t size,
-    cudaMemcpyKind /*kind*/,
-    cudaStream_t handle) {
+    void* target, const void* source, size_t size, cudaMemcpyKind /*kind*/, cudaStream_t handle) {
   return runtimeCall([&](Lock& lock) {
     if (size == 0) {
       return;

@@ -106,8 +106,8 @@ std::string Exchange::messagePath(const std::string& topic, int from, int to) co
 }
 
 // The content is written once. A hard link shows it to each reader whole, or not at all.
-void Exchange::deliver(const std::string& topic, int first, int last, std::string_view message)
-    const {
+void Exchange::deliver(
+    const std::string& topic, int first, int last, std::string_view message) const {
   const std::string draft = messagePath(topic, rank_, first) + ".draft";
   writeFile(draft, message);
   for (int to = first; to <= last; ++to) {

@@ -49,9 +49,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(
-    cudaGraphExec_t* instance,
-    cudaGraph_t graph,
-    unsigned long long /*flags*/) {
+    cudaGraphExec_t* instance, cudaGraph_t graph, unsigned long long /*flags*/) {
   return runtimeCall([&](Lock&) { *instance = instanceHandles().add(graphHandles().at(graph)); });
 }
 
@@ -88,10 +86,7 @@ cudaError_t cudaUserObjectRelease(cudaUserObject_t handle, unsigned /*references
 }
 
 cudaError_t cudaGraphRetainUserObject(
-    cudaGraph_t graph,
-    cudaUserObject_t handle,
-    unsigned /*references*/,
-    unsigned flags) {
+    cudaGraph_t graph, cudaUserObject_t handle, unsigned /*references*/, unsigned flags) {
   return runtimeCall([&](Lock&) {
     graphHandles().at(graph)->retain(userObjectHandles().at(handle));
     if ((flags & cudaGraphUserObjectMove) != 0) {

@@ -25,9 +25,8 @@ std::atomic<const void*> sleepKernel{nullptr};
 
 cudaError_t stall(cudaStream_t stream, double seconds) {
   return runtimeCall([&](Lock& lock) {
-    launch(lock, stream, [=] {
-      std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
-    });
+    launch(
+        lock, stream, [=] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
   });
 }
 
@@ -108,8 +107,8 @@ unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaS
   return 0;
 }
 
-cudaError_t
-__cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, cudaStream_t* stream) {
+cudaError_t __cudaPopCallConfiguration(
+    dim3* grid, dim3* block, size_t* shared, cudaStream_t* stream) {
   const CallConfiguration& top = callConfigurations.back();
   *grid = top.grid;
   *block = top.block;
@@ -119,8 +118,8 @@ __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, cudaStream_t
   return cudaSuccess;
 }
 
-cudaError_t
-__cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(
+    const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
   return launchKernel(kernel, arguments, stream);
 }
 

@@ -28,7 +28,7 @@ StreamTable& streamTable() {
 
 bool mayStart(const Operation& operation) {
   return std::ranges::all_of(operation.after, &Marker::reached) &&
-      (!operation.order || operation.order->finished == operation.turn);
+         (!operation.order || operation.order->finished == operation.turn);
 }
 
 void workThrough(const std::shared_ptr<Stream>& stream) {
