@@ -1,0 +1,236 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+#include "base/errand.h"
+#include "base/text.h"
+#include "poll/monitor.h"
+
+// Real monitors in one process, which talk over loopback. The test's thread plays every rank.
+namespace watchdog::monitor_rig {
+
+// Only a failing test waits this long.
+constexpr Millis kPatience = 20'000;
+
+inline bool eventually(const std::function<bool()>& done) {
+  return pollUntil(kPatience, done);
+}
+
+inline Stack stackIn(const std::string& function) {
+  return {{.file = "train.py", .function = function, .line = 7, .user = true}};
+}
+
+class FakeHost : public Host {
+ public:
+  // Never freed: errands may outlive their monitor.
+  static FakeHost& make() {
+    static auto* const all = new std::deque<FakeHost>;
+    return all->emplace_back();
+  }
+
+  std::vector<ThreadStack> stacks() override {
+    return {{main_, stackIn("prepare_data")}};
+  }
+  std::optional<WorkerState> workerAt(int /*pid*/) override {
+    return std::nullopt;
+  }
+  uint64_t mainThread() override {
+    return main_;
+  }
+  bool isFinalizing() override {
+    return false;
+  }
+  // Raises as Python would. Otherwise the last resort would end the test program.
+  void signalMainThread() override {
+    interrupts += delivery->takeInterrupt(0) ? 1 : 0;
+  }
+  std::optional<std::vector<NamedThread>> threads() override {
+    return std::vector<NamedThread>{{.ident = main_, .name = "MainThread"}};
+  }
+  void log(const std::string& text, std::atomic<bool>& taken) override {
+    taken = true;
+    const std::lock_guard lock(mutex_);
+    logged_ += text + '\n';
+  }
+  void rescue(const std::string& /*reportJson*/) override {
+    rescuing = true;
+    eventually([&] { return mayEndRescue.load(); });
+  }
+  void raiseIn(uint64_t /*ident*/, std::string_view /*errorClass*/) override {}
+
+  std::string logged() {
+    const std::lock_guard lock(mutex_);
+    return logged_;
+  }
+
+  Delivery* delivery = nullptr;
+  std::atomic<int> interrupts{0};
+  std::atomic<bool> rescuing{false};
+  std::atomic<bool> mayEndRescue{true};
+
+ private:
+  const uint64_t main_ = pthread_self();
+  std::mutex mutex_;
+  std::string logged_;
+};
+
+class FakeLane : public Lane {
+ public:
+  using Lane::Lane;
+  void release() override {
+    released = true;
+  }
+  void retire() override {}
+  void standDown() override {
+    stoodDown = true;
+  }
+
+  std::atomic<bool> released{false};
+  std::atomic<bool> stoodDown{false};
+};
+
+struct FakeRank {
+  FakeRank(Rank number, const Settings& settings)
+      : rank(number),
+        recorder(std::make_shared<Recorder>(settings)),
+        thread(recorder->thread()),
+        monitor(std::make_shared<Monitor>(recorder, host, number)) {
+    host.delivery = &monitor->delivery();
+    monitor->start();
+  }
+  ~FakeRank() {
+    monitor->stop(Life::Disabled);
+  }
+  FakeRank(const FakeRank&) = delete;
+  FakeRank& operator=(const FakeRank&) = delete;
+
+  void makeDefaultGroup(Rank worldSize) {
+    LaneInfo info{
+        .group = "0",
+        .label = "default_pg",
+        .self = rank,
+        .seq = std::make_shared<std::atomic<uint64_t>>(0)};
+    info.globalRanks.resize(worldSize);
+    std::iota(info.globalRanks.begin(), info.globalRanks.end(), 0);
+    recorder->identify(info);
+    lane = std::make_shared<FakeLane>(info);
+    recorder->add(lane);
+    thread.blockedOn = 0;
+  }
+
+  Batch call(Op op, uint16_t marks) {
+    const SiteId site = recorder->sites.intern(
+        (static_cast<uint64_t>(op) + 1) << 32U, [&] { return stackIn(cat("do_", opName(op))); });
+    thread.hasCalled = true;
+    return lane->beginCollective(0, 1, [&](uint32_t) {
+      return Record{
+          .signature = {.op = op, .count = 4, .bytes = 16},
+          .site = site,
+          .thread = thread.id,
+          .marks = marks};
+    });
+  }
+  void complete(Op op) {
+    call(op, kEntered | kDone);
+  }
+  void blockIn(Op op) {
+    thread.blockedOn = call(op, kEntered).first.bits;
+  }
+  void unblock() {
+    lane->mark({Ticket{thread.blockedOn.exchange(0)}, 1}, kDone);
+  }
+  WaitId enterFence() {
+    const WaitId fence =
+        recorder->enter({.kind = WaitKind::Fence, .lane = lane->info.id, .slot = lane->issued()});
+    recorder->wakeMonitor();
+    return fence;
+  }
+  std::shared_ptr<Incident> incident() const {
+    return lane->failureOf({});
+  }
+
+  const Rank rank;
+  FakeHost& host = FakeHost::make();
+  const std::shared_ptr<Recorder> recorder;
+  ThreadRecord& thread;
+  const std::shared_ptr<Monitor> monitor;
+  std::shared_ptr<FakeLane> lane;
+};
+
+class FakeJob {
+ public:
+  explicit FakeJob(Rank size, const Settings& settings = {}) {
+    for (Rank rank = 0; rank < size; ++rank) {
+      ranks.emplace_back(rank, settings);
+    }
+    openWorld();
+  }
+
+  void openWorld() {
+    const auto size = static_cast<Rank>(ranks.size());
+    std::optional<Monitor::Invitation> first;
+    for (FakeRank& each : ranks) {
+      const auto own = each.monitor->openWorld(
+          {.rank = each.rank, .worldSize = size, .address = {.host = "127.0.0.1"}});
+      if (!own || (first && !each.monitor->follow(*first))) {
+        throw std::runtime_error(cat("rank ", each.rank, " could not join"));
+      }
+      first = first ? first : own;
+    }
+    for (FakeRank& each : ranks) {
+      each.makeDefaultGroup(size);
+      each.monitor->flush();
+    }
+  }
+
+  void complete(Op op, int times) {
+    for (int time = 0; time < times; ++time) {
+      for (FakeRank& each : ranks) {
+        each.complete(op);
+      }
+    }
+  }
+
+  // The verdict, once every rank from `first` on holds it and has been let go.
+  Verdict awaitVerdict(Rank first = 0) {
+    const auto isReleased = [](FakeRank& each) { return each.lane->released.load(); };
+    if (!eventually([&] { return std::all_of(ranks.begin() + first, ranks.end(), isReleased); })) {
+      throw std::runtime_error(
+          cat("no verdict: ", ranks.back().monitor->status(true).value_or("")));
+    }
+    const Verdict& verdict = ranks.back().incident()->verdict;
+    for (auto each = ranks.begin() + first; each != ranks.end(); ++each) {
+      if (each->incident()->verdict.id != verdict.id || !each->incident()->released) {
+        throw std::runtime_error(cat("rank ", each->rank, " holds another verdict"));
+      }
+    }
+    return verdict;
+  }
+
+  // A status makes the coordinator ask every rank, and diagnose their answers.
+  bool isUnharmed() {
+    const auto hasFailed = [](FakeRank& each) { return each.lane->hasFailed(); };
+    return ranks.back().monitor->status(false) && ranks.back().monitor->status(false) &&
+           std::none_of(ranks.begin(), ranks.end(), hasFailed);
+  }
+
+  std::string logged() {
+    std::string all;
+    for (FakeRank& each : ranks) {
+      all += each.host.logged();
+    }
+    return all;
+  }
+
+  FakeRank& operator[](Rank rank) {
+    return ranks[rank];
+  }
+
+  std::deque<FakeRank> ranks;
+};
+
+} // namespace watchdog::monitor_rig

@@ -1,0 +1,216 @@
+#include <catch2/catch.hpp>
+
+#include "base/fault.h"
+#include "monitor_rig.h"
+
+using namespace watchdog;
+using namespace watchdog::monitor_rig;
+using Catch::Contains;
+
+TEST_CASE("A mismatch reaches every rank as the same verdict", "[monitor]") {
+  FakeJob job(3);
+  job.complete(Op::AllReduce, 5);
+  job[0].blockIn(Op::Barrier);
+  job[1].blockIn(Op::AllReduce);
+  job[2].blockIn(Op::Barrier);
+
+  const Report report = job.awaitVerdict().report;
+  CHECK(report.cause == Cause::Mismatch);
+  CHECK(report.suspects == RankSet({1}));
+  CHECK(report.seq == 6);
+  CHECK(report.op == "barrier");
+  CHECK_FALSE(report.tainted);
+  CHECK_THAT(report.message, Contains("do_all_reduce") && Contains("do_barrier"));
+}
+
+TEST_CASE("A stall names the rank that is elsewhere, and interrupts it", "[monitor]") {
+  FakeJob job(3, {.timeout = 200});
+  job.complete(Op::AllReduce, 2);
+  job[0].blockIn(Op::AllReduce);
+  job[1].blockIn(Op::AllReduce);
+
+  const Report report = job.awaitVerdict().report;
+  CHECK(report.cause == Cause::Stalled);
+  CHECK(report.suspects == RankSet({2}));
+  CHECK_THAT(report.message, Contains("prepare_data"));
+  CHECK(eventually([&] { return job[2].host.interrupts == 1; }));
+}
+
+TEST_CASE("Digests find a mismatch that the backend completed", "[monitor]") {
+  FakeJob job(3);
+  job.complete(Op::AllReduce, 20);
+  job[0].complete(Op::AllReduce);
+  job[1].complete(Op::AllReduce);
+  job[2].complete(Op::Broadcast);
+  job.complete(Op::AllReduce, GENERATE(0, 100));
+
+  const Report report = job.awaitVerdict().report;
+  CHECK(report.cause == Cause::Mismatch);
+  CHECK(report.suspects == RankSet({2}));
+  CHECK(report.seq == 21);
+  CHECK(report.tainted);
+}
+
+TEST_CASE("Healthy traffic gives no verdict and no warning", "[monitor]") {
+  FakeJob job(3);
+  for (int step = 0; step < 6; ++step) {
+    job.complete(Op::AllGather, 37);
+    job[step % 3].blockIn(Op::AllReduce);
+    job[(step + 1) % 3].complete(Op::AllReduce);
+    sleepFor(50);
+    REQUIRE(job.isUnharmed());
+    job[(step + 2) % 3].complete(Op::AllReduce);
+    job[step % 3].unblock();
+  }
+  CHECK(job.isUnharmed());
+  CHECK(job.logged().empty());
+}
+
+TEST_CASE("A long wait is logged, and so is its end", "[monitor]") {
+  FakeJob job(2, {.warnAfter = 100});
+  job[1].blockIn(Op::AllReduce);
+  REQUIRE(eventually([&] { return contains(job.logged(), "prepare_data"); }));
+  job[0].complete(Op::AllReduce);
+  job[1].unblock();
+
+  CHECK(eventually([&] { return contains(job.logged(), "the wait ended"); }));
+  CHECK(job[1].host.logged().empty());
+  CHECK(job.isUnharmed());
+}
+
+TEST_CASE("With action=warn a mismatch is only logged", "[monitor]") {
+  FakeJob job(2, {.raises = false});
+  job[0].blockIn(Op::Barrier);
+  job[1].blockIn(Op::AllReduce);
+
+  CHECK(eventually([&] { return contains(job.logged(), "do_barrier"); }));
+  CHECK(job.isUnharmed());
+}
+
+TEST_CASE("No rank is released while another runs its rescue", "[monitor]") {
+  FakeJob job(2, {.rescueTime = kPatience});
+  job[1].host.mayEndRescue = false;
+  job[0].blockIn(Op::Barrier);
+  job[1].blockIn(Op::AllReduce);
+  REQUIRE(eventually([&] { return job[0].host.rescuing && job[1].host.rescuing; }));
+  sleepFor(100);
+  CHECK_FALSE(job[0].incident()->released);
+
+  job[1].host.mayEndRescue = true;
+  CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
+}
+
+TEST_CASE("Any rank can ask where all ranks are", "[monitor]") {
+  FakeJob job(3);
+  job.complete(Op::AllReduce, 4);
+  job[1].blockIn(Op::Barrier);
+  for (FakeRank& each : job.ranks) {
+    CHECK_THAT(
+        each.monitor->status(true).value_or(""),
+        Contains("barrier") && Contains("prepare_data") && Contains("\"ranks\""));
+  }
+}
+
+TEST_CASE("A rank with no world has a status too", "[monitor]") {
+  const FakeRank alone(5, {});
+  CHECK_THAT(alone.monitor->status(true).value_or(""), Contains("prepare_data"));
+}
+
+TEST_CASE("A fence holds until every member has made its calls", "[monitor]") {
+  FakeJob job(2);
+  job.complete(Op::AllReduce, 3);
+  job[1].complete(Op::AllReduce);
+  const WaitId fence = job[1].enterFence();
+  REQUIRE(job.isUnharmed());
+  REQUIRE_FALSE(job[1].monitor->takeClearedFence(fence));
+
+  SECTION("and then clears") {
+    job[0].complete(Op::AllReduce);
+    CHECK(eventually([&] { return job[1].monitor->takeClearedFence(fence); }));
+    CHECK(job.isUnharmed());
+  }
+  SECTION("and never clears if they differ") {
+    job[0].complete(Op::Broadcast);
+    CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
+    CHECK_FALSE(job[1].monitor->takeClearedFence(fence));
+  }
+}
+
+TEST_CASE("A second world starts afresh after a verdict in the first", "[monitor]") {
+  FakeJob job(3);
+  uint64_t previous = 0;
+  for (const Rank odd : {2, 0}) {
+    job.complete(Op::AllReduce, 3);
+    REQUIRE(job.isUnharmed());
+    for (FakeRank& each : job.ranks) {
+      each.blockIn(each.rank == odd ? Op::Barrier : Op::AllReduce);
+    }
+    const Verdict verdict = job.awaitVerdict();
+    CHECK(verdict.report.suspects == RankSet({odd}));
+    CHECK(verdict.report.seq == 4);
+    CHECK(std::exchange(previous, verdict.id) != verdict.id);
+    for (FakeRank& each : job.ranks) {
+      each.monitor->closeWorld();
+    }
+    job.openWorld();
+  }
+  CHECK(job.isUnharmed());
+}
+
+TEST_CASE("An heir blames a coordinator that left while it was needed", "[monitor]") {
+  FakeJob job(3);
+  job.complete(Op::AllReduce, 3);
+  Cause expected = Cause::Finished;
+  SECTION("by ending") {
+    job[0].monitor->stop(Life::Finished);
+  }
+  SECTION("by destroying the group") {
+    job[0].monitor->closeWorld();
+  }
+  SECTION("by crashing") {
+    job[0].recorder->update([](auto& standing) { standing.crash.type = "KeyError"; });
+    job[0].monitor->stop(Life::Crashed);
+    expected = Cause::Crashed;
+  }
+  job[1].blockIn(Op::AllReduce);
+  job[2].blockIn(Op::AllReduce);
+
+  const Report report = job.awaitVerdict(1).report;
+  CHECK(report.cause == expected);
+  CHECK(report.suspects == RankSet({0}));
+}
+
+TEST_CASE("A rank that turns the watchdog off is not blamed", "[monitor]") {
+  FakeJob job(3);
+  job.complete(Op::AllReduce, 3);
+  const Rank off = GENERATE(0, 1);
+  job[off].monitor->stop(Life::Disabled);
+  CHECK(eventually([&] { return job[off].lane->stoodDown.load(); }));
+  CHECK_FALSE(job[off].recorder->active);
+  CHECK_FALSE(job[off].monitor->status(false));
+
+  job[1 - off].blockIn(Op::AllReduce);
+  job[2].blockIn(Op::AllReduce);
+  sleepFor(150);
+  CHECK(job.isUnharmed());
+}
+
+TEST_CASE("A world that cannot be reached is given up", "[monitor]") {
+  const FakeRank first(0, {});
+  const FakeRank second(1, {});
+  CHECK_FALSE(second.monitor->openWorld({.rank = 1, .worldSize = 2, .address = {"no address"}}));
+  auto invitation = first.monitor->openWorld({.worldSize = 2, .address = {"127.0.0.1"}});
+  REQUIRE(invitation);
+  ++invitation->token.low;
+  CHECK_FALSE(second.monitor->follow(*invitation));
+  CHECK(second.monitor->status(false));
+}
+
+TEST_CASE("A fault on the monitor's thread hands the job back to torch", "[monitor]") {
+  FakeJob job(1);
+  injectFault("watchdog");
+  CHECK(eventually([&] { return job[0].lane->stoodDown.load(); }));
+  CHECK_FALSE(job[0].monitor->status(false));
+  CHECK(hasFaulted());
+  clearFault();
+}
