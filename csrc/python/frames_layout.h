@@ -1,0 +1,109 @@
+#pragma once
+
+// Where each version of CPython keeps its frames. These functions work on a copy of an object as
+// well as on the original, because they follow no pointer.
+
+#include <Python.h>
+
+#if PY_VERSION_HEX < 0x030a0000 || PY_VERSION_HEX >= 0x030e0000 || defined(Py_GIL_DISABLED)
+#error "collective-watchdog needs CPython 3.10 to 3.13, built with the GIL"
+#endif
+
+#if PY_MINOR_VERSION == 10
+#include <frameobject.h>
+#else
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#endif
+
+#include <cstddef>
+#include <cstdint>
+
+namespace watchdog::cpython {
+
+constexpr int64_t kInstructionBytes = 2;
+
+#if PY_MINOR_VERSION == 10
+
+using RawFrame = PyFrameObject;
+constexpr size_t kLocalsOffset = offsetof(RawFrame, f_localsplus);
+
+inline const RawFrame* callerOf(const RawFrame& frame) {
+  return frame.f_back;
+}
+inline const PyCodeObject* codeOf(const RawFrame& frame) {
+  return frame.f_code;
+}
+// In bytes; negative before the first instruction.
+inline int64_t offsetInCode(const RawFrame& frame) {
+  return frame.f_lasti * kInstructionBytes;
+}
+inline bool hasStarted(const RawFrame& /*frame*/, const PyCodeObject& /*code*/) {
+  return true;
+}
+
+#else
+
+using RawFrame = _PyInterpreterFrame;
+constexpr size_t kLocalsOffset = offsetof(RawFrame, localsplus);
+
+inline const RawFrame* callerOf(const RawFrame& frame) {
+  return frame.previous;
+}
+
+// Null for the shim that marks a call from C.
+inline const PyCodeObject* codeOf(const RawFrame& frame) {
+#if PY_MINOR_VERSION == 11
+  return frame.f_code;
+#elif PY_MINOR_VERSION == 12
+  return frame.owner == FRAME_OWNED_BY_CSTACK ? nullptr : frame.f_code;
+#else
+  return frame.owner == FRAME_OWNED_BY_CSTACK
+             ? nullptr
+             : reinterpret_cast<const PyCodeObject*>(frame.f_executable);
+#endif
+}
+
+// In bytes; negative before the first instruction.
+inline int64_t offsetInCode(const RawFrame& frame) {
+#if PY_MINOR_VERSION < 13
+  const auto instruction = reinterpret_cast<uintptr_t>(frame.prev_instr);
+#else
+  const auto instruction = reinterpret_cast<uintptr_t>(frame.instr_ptr);
+#endif
+  return static_cast<int64_t>(
+      instruction - reinterpret_cast<uintptr_t>(codeOf(frame)) -
+      offsetof(PyCodeObject, co_code_adaptive));
+}
+
+// Python hides a frame that is still being set up.
+inline bool hasStarted(const RawFrame& frame, const PyCodeObject& code) {
+  return frame.owner == FRAME_OWNED_BY_GENERATOR ||
+         offsetInCode(frame) >= code._co_firsttraceable * kInstructionBytes;
+}
+
+#endif
+
+// The address of the pointer to the innermost frame. `state` is the object at `address`, or a copy.
+inline const RawFrame* const* innermostSlot(
+    [[maybe_unused]] const PyThreadState* address, [[maybe_unused]] const PyThreadState& state) {
+#if PY_MINOR_VERSION == 10
+  const auto slot = reinterpret_cast<uintptr_t>(address) + offsetof(PyThreadState, frame);
+#elif PY_MINOR_VERSION < 13
+  const auto slot = reinterpret_cast<uintptr_t>(state.cframe) + offsetof(_PyCFrame, current_frame);
+#else
+  const auto slot = reinterpret_cast<uintptr_t>(address) + offsetof(PyThreadState, current_frame);
+#endif
+  return reinterpret_cast<const RawFrame* const*>(slot);
+}
+
+inline bool isFinalizing() {
+#if PY_MINOR_VERSION < 13
+  return _Py_IsFinalizing() != 0;
+#else
+  return Py_IsFinalizing() != 0;
+#endif
+}
+
+} // namespace watchdog::cpython

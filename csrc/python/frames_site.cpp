@@ -1,0 +1,156 @@
+// A thread's own stack. Its frames keep their code alive and stand still while it is in here, so it
+// reads them directly.
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstring>
+
+#include "base/hash.h"
+#include "python/frames.h"
+#include "python/frames_decoder.h"
+#include "python/frames_setup.h"
+
+namespace watchdog {
+namespace {
+
+constexpr size_t kMostOwnLinks = 2 * FrameDecoder::kMostFrames; // each frame may have a shim
+
+// After its exit hooks, Python frees the frames of daemon threads, even of those that run without
+// the GIL. So a hook of ours waits for the threads that are reading theirs, and lets no more begin.
+class OwnFramesGuard {
+ public:
+  OwnFramesGuard() {
+    ++readers_;
+  }
+  OwnFramesGuard(const OwnFramesGuard&) = delete;
+  OwnFramesGuard& operator=(const OwnFramesGuard&) = delete;
+  ~OwnFramesGuard() {
+    --readers_;
+  }
+
+  bool mayRead() const {
+    const pthread_t exiting = exiting_;
+    return (exiting == pthread_t{} || exiting == pthread_self()) && !cpython::isFinalizing();
+  }
+
+  static PyObject* onExit(PyObject* /*self*/, PyObject* /*unused*/) {
+    exiting_ = pthread_self();
+    for (int millis = 0; millis < 1000 && readers_ > 0; ++millis) {
+      usleep(1000);
+    }
+    Py_RETURN_NONE;
+  }
+
+  static void inForkedChild() {
+    readers_ = 0;
+  }
+
+ private:
+  static inline std::atomic<int> readers_{0};
+  static inline std::atomic<pthread_t> exiting_{};
+};
+
+uint64_t bitsOf(const void* address) {
+  return reinterpret_cast<uintptr_t>(address);
+}
+
+uint64_t foldedProduct(uint64_t left, uint64_t right) {
+  const auto product =
+      static_cast<__uint128_t>(left ^ 0x9e3779b97f4a7c15ULL) * (right ^ 0xbf58476d1ce4e5b9ULL);
+  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64U);
+}
+
+#if PY_MINOR_VERSION >= 12
+
+// Tells a code object from an earlier one at the same address.
+uint64_t identityOf(const PyCodeObject& code) {
+  return code.co_version;
+}
+
+#else
+
+// Covers the size, and the first and last words.
+uint64_t glanceAt(const void* data, size_t size) {
+  uint64_t first = 0;
+  uint64_t last = 0;
+  if (size < sizeof first) {
+    std::memcpy(&first, data, size);
+  } else {
+    std::memcpy(&first, data, sizeof first);
+    std::memcpy(&last, past(data, size - sizeof last), sizeof last);
+  }
+  return foldedProduct(first, last) + size;
+}
+
+// Tells a code object from an earlier one at the same address. What exec() runs dies at once with
+// its file name and line table, whose addresses come back too, so there the contents count.
+uint64_t identityOf(const PyCodeObject& code) {
+  uint64_t file = bitsOf(code.co_filename);
+  uint64_t table = bitsOf(code.co_linetable);
+  if ((code.co_flags & CO_OPTIMIZED) == 0) [[unlikely]] {
+    PyObject* name = code.co_filename;
+    file += glanceAt(PyUnicode_DATA(name), PyUnicode_GET_LENGTH(name) * PyUnicode_KIND(name));
+    table += glanceAt(PyBytes_AS_STRING(code.co_linetable), PyBytes_GET_SIZE(code.co_linetable));
+  }
+  return bitsOf(code.co_name) + std::rotl(file, 16) + std::rotl(table, 32) +
+         std::rotl(static_cast<uint64_t>(code.co_firstlineno), 48);
+}
+
+#endif
+
+// No product waits for another, so the walk is as fast as its chain of pointers.
+uint64_t fingerprintOf(const cpython::RawFrame* frame) {
+  uint64_t sum = 0;
+  for (size_t left = kMostOwnLinks; frame != nullptr && left > 0; --left) {
+    if (const PyCodeObject* code = cpython::codeOf(*frame)) {
+      const auto offset = static_cast<uint64_t>(cpython::offsetInCode(*frame));
+      sum = 5 * sum + foldedProduct(bitsOf(code) + std::rotl(offset, 47), identityOf(*code));
+    }
+    frame = cpython::callerOf(*frame);
+  }
+  return mix(0, sum);
+}
+
+[[gnu::noinline]] Stack readOwnStack(const cpython::RawFrame* innermost) {
+  const Memory memory;
+  FrameDecoder decoder(memory);
+  FrameDecoder::Chain chain;
+  decoder.follow(innermost, kMostOwnLinks, chain);
+  Stack stack;
+  decoder.decode(chain, stack);
+  return stack;
+}
+
+} // namespace
+
+void guardSitesAtExit() {
+  pthread_atfork(nullptr, nullptr, OwnFramesGuard::inForkedChild);
+  static PyMethodDef method{"stop_reading_frames", OwnFramesGuard::onExit, METH_NOARGS, nullptr};
+  PyObject* hook = PyCFunction_New(&method, nullptr);
+  PyObject* atexit = hook != nullptr ? PyImport_ImportModule("atexit") : nullptr;
+  PyObject* result =
+      atexit != nullptr ? PyObject_CallMethod(atexit, "register", "O", hook) : nullptr;
+  if (result == nullptr) {
+    PyErr_Clear(); // the check for finalization still covers all but an instant
+  }
+  Py_XDECREF(result);
+  Py_XDECREF(atexit);
+  Py_XDECREF(hook);
+}
+
+SiteId currentSite(Sites& sites) {
+  const OwnFramesGuard guard;
+  const PyThreadState* state = guard.mayRead() ? PyGILState_GetThisThreadState() : nullptr;
+  const cpython::RawFrame* innermost =
+      state != nullptr ? *cpython::innermostSlot(state, *state) : nullptr;
+  if (innermost == nullptr) {
+    return 0;
+  }
+  return sites.intern(fingerprintOf(innermost), [innermost] { return readOwnStack(innermost); });
+}
+
+} // namespace watchdog

@@ -1,0 +1,178 @@
+// The stacks of other threads and processes. They change as we read, so we read only copies, and
+// start again when a walk goes astray.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "python/frames.h"
+#include "python/frames_decoder.h"
+#include "python/frames_setup.h"
+
+// Its header does not compile as C++ before 3.13, and its layout changes between patch releases.
+extern "C" {
+PyAPI_DATA(struct pyruntimestate) _PyRuntime; // NOLINT(bugprone-reserved-identifier)
+}
+
+namespace watchdog {
+namespace {
+
+constexpr size_t kNotFound = SIZE_MAX;
+constexpr size_t kMostThreadStates = 4096;
+constexpr size_t kMostForeignLinks = 2048;
+constexpr int kListAttempts = 16;
+constexpr int kStackAttempts = 4;
+
+std::atomic<size_t> interpreterOffset{kNotFound}; // in _PyRuntime
+std::atomic<size_t> threadListOffset{kNotFound}; // in the interpreter
+
+size_t findPointer(const void* object, size_t from, size_t limit, const void* wanted) {
+  for (size_t offset = from; offset < limit; offset += sizeof(void*)) {
+    if (*static_cast<const void* const*>(past(object, offset)) == wanted) {
+      return offset;
+    }
+  }
+  return kNotFound;
+}
+
+struct ListedThread {
+  const PyThreadState* address = nullptr;
+  uint64_t ident = 0;
+};
+
+// False if a thread that ended meanwhile broke the walk.
+bool walkThreads(
+    const Memory& memory, const void* interpreter, std::vector<ListedThread>& threads) {
+  const PyThreadState* address = nullptr;
+  if (!memory.read(past(interpreter, threadListOffset), address)) {
+    return false;
+  }
+  while (address != nullptr && threads.size() < kMostThreadStates) {
+    PyThreadState state;
+    if (!memory.read(address, state) || state.interp != interpreter ||
+        (!threads.empty() && state.prev != threads.back().address)) {
+      return false;
+    }
+    threads.push_back({.address = address, .ident = state.thread_id});
+    address = state.next;
+  }
+  return true;
+}
+
+// Newest first, so the main thread is last.
+std::vector<ListedThread> listThreads(const Memory& memory) {
+  const void* interpreter = nullptr;
+  if (interpreterOffset == kNotFound || threadListOffset == kNotFound ||
+      !memory.read(past(memory.global(&_PyRuntime), interpreterOffset), interpreter) ||
+      interpreter == nullptr) {
+    return {};
+  }
+  // A freed state can pass for the end of the list, so two walks must end alike.
+  std::vector<ListedThread> best;
+  for (int attempt = 0; attempt < kListAttempts; ++attempt) {
+    std::vector<ListedThread> threads;
+    if (walkThreads(memory, interpreter, threads) && !threads.empty()) {
+      if (!best.empty() && best.back().address == threads.back().address) {
+        return threads;
+      }
+      best = std::move(threads);
+    }
+  }
+  return best;
+}
+
+struct ForeignStack {
+  FrameDecoder::Chain chain;
+  Stack stack;
+};
+
+ForeignStack readStack(const Memory& memory, FrameDecoder& decoder, const ListedThread& thread) {
+  ForeignStack best;
+  for (int attempt = 0; attempt < kStackAttempts; ++attempt) {
+    PyThreadState state;
+    const cpython::RawFrame* innermost = nullptr;
+    if (!memory.read(thread.address, state) || state.thread_id != thread.ident ||
+        !memory.read(cpython::innermostSlot(thread.address, state), innermost)) {
+      break;
+    }
+    ForeignStack seen;
+    const bool whole = decoder.follow(innermost, kMostForeignLinks, seen.chain);
+    if (decoder.decode(seen.chain, seen.stack) && whole) {
+      return seen;
+    }
+    if (seen.stack.size() > best.stack.size()) {
+      best = std::move(seen);
+    }
+  }
+  return best;
+}
+
+// Datasets wrap datasets; the outermost one was given the loader's index.
+int64_t findSample(FrameDecoder& decoder, const FrameDecoder::Chain& chain) {
+  const FrameDecoder::Link* outermost = nullptr;
+  for (const FrameDecoder::Link& link : chain) {
+    if (decoder.runs(link, "_worker_loop")) {
+      break; // beyond it lies the stack that forked the worker
+    }
+    outermost = decoder.runs(link, "__getitem__") ? &link : outermost;
+  }
+  return outermost != nullptr ? decoder.indexArgument(*outermost) : -1;
+}
+
+} // namespace
+
+// Looks for the pointers that the public API returns.
+void findThreadList() {
+  constexpr size_t kRuntimeReach = 2048;
+  constexpr size_t kInterpreterReach = 16384; // every version's interpreter is larger
+  PyInterpreterState* interpreter = PyInterpreterState_Main();
+  // The pointer to the main interpreter follows that to the newest one.
+  const size_t newest = findPointer(&_PyRuntime, 0, kRuntimeReach, PyInterpreterState_Head());
+  if (newest != kNotFound) {
+    interpreterOffset =
+        findPointer(&_PyRuntime, newest + sizeof(void*), kRuntimeReach, interpreter);
+  }
+  // A native thread joins the list without the GIL.
+  for (int attempt = 0; attempt < kListAttempts && threadListOffset == kNotFound; ++attempt) {
+    const PyThreadState* head = PyInterpreterState_ThreadHead(interpreter);
+    const size_t offset = findPointer(interpreter, 0, kInterpreterReach, head);
+    threadListOffset = head == PyInterpreterState_ThreadHead(interpreter) ? offset : kNotFound;
+  }
+}
+
+std::vector<Host::ThreadStack> readThreadStacks() {
+  const Memory memory(getpid());
+  FrameDecoder decoder(memory);
+  const std::vector<ListedThread> threads = listThreads(memory);
+  std::vector<Host::ThreadStack> stacks;
+  // Oldest first: until a thread starts, its state has no ident, or that of its creator.
+  for (auto thread = threads.rbegin(); thread != threads.rend(); ++thread) {
+    const auto isIt = [&](const Host::ThreadStack& each) { return each.ident == thread->ident; };
+    Stack stack = readStack(memory, decoder, *thread).stack;
+    const auto known = std::find_if(stacks.begin(), stacks.end(), isIt);
+    if (known == stacks.end() && thread->ident != 0) {
+      stacks.push_back({.ident = thread->ident, .stack = std::move(stack)});
+    } else if (known != stacks.end() && known->stack.empty()) {
+      known->stack = std::move(stack);
+    }
+  }
+  return stacks;
+}
+
+std::optional<WorkerState> readWorker(int pid) {
+  if (pid <= 0) {
+    return std::nullopt;
+  }
+  const Memory memory(pid);
+  const std::vector<ListedThread> threads = listThreads(memory);
+  if (threads.empty()) {
+    return std::nullopt;
+  }
+  FrameDecoder decoder(memory);
+  ForeignStack main = readStack(memory, decoder, threads.back());
+  return WorkerState{
+      .pid = pid, .sample = findSample(decoder, main.chain), .stack = std::move(main.stack)};
+}
+
+} // namespace watchdog
