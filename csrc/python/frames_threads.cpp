@@ -93,7 +93,8 @@ ForeignStack readStack(const Memory& memory, FrameDecoder& decoder, const Listed
     PyThreadState state;
     const cpython::RawFrame* innermost = nullptr;
     if (!memory.read(thread.address, state) || state.thread_id != thread.ident ||
-        !memory.read(cpython::innermostSlot(thread.address, state), innermost)) {
+        !memory.read(
+            static_cast<const void*>(cpython::innermostSlot(thread.address, state)), innermost)) {
       break;
     }
     ForeignStack seen;
