@@ -69,6 +69,7 @@ std::vector<Stream> Transfers::streams(size_t most) const {
   for (const auto& [key, stream] : streams_) {
     if (streams_.size() <= most || stream.index + most > begun_) {
       recent.push_back({std::get<2>(key), stream.last.call()});
+      recent.back().last.done = !open_.contains(stream.index);
     }
   }
   return recent;
