@@ -32,7 +32,7 @@ std::optional<Finding> atInit(const WaitGraph& graph, size_t meeting) {
   }
   if (!twins.empty()) {
     Finding finding = contradiction(graph, meeting, Variant::TwinRanks);
-    finding.suspects = twins;
+    finding.suspects = std::move(twins);
     return finding;
   }
   if (byWorldSize.size() < 2) {

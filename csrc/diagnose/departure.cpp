@@ -23,9 +23,11 @@ bool leftInOrder(const Member& member, const Meeting& meeting) {
          (member.snapshot.life == Life::Exiting && gone);
 }
 
-bool finishedItsPart(const Member& member, const Wait& wait) {
+bool finishedItsPart(const Member& member, const Waiter& waiter) {
+  const Wait& wait = *waiter.wait;
   if (wait.kind == WaitKind::Transfer) {
-    return member.snapshot.hasLeft();
+    const Stream* stream = counterpartOf(member, waiter.rank, wait);
+    return stream != nullptr && stream->last.done && stream->last.slot >= wait.call.slot;
   }
   const LaneState* own = member.snapshot.lane(wait.lane);
   const Call* call = own != nullptr ? own->callAt(wait.call.slot) : nullptr;
@@ -35,15 +37,16 @@ bool finishedItsPart(const Member& member, const Wait& wait) {
 bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool missing) {
   const Member& member = job[rank];
   const Wait& wait = meeting.wait();
+  const bool didItsPart = !missing && finishedItsPart(member, meeting.waiters.front());
   if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {
     return true;
   }
   const bool closed = member.presence == Presence::Dead || member.presence == Presence::Closed;
   if (closed && meeting.hasError()) {
     // Some other rank's departure may have caused the error, and this one's part is done.
-    return missing || !member.snapshot.hasLeft() || !finishedItsPart(member, wait);
+    return !didItsPart || !member.snapshot.hasLeft();
   }
-  if (member.presence != Presence::Dead || (!missing && finishedItsPart(member, wait)) ||
+  if (member.presence != Presence::Dead || didItsPart ||
       (member.snapshot.hasLeft() && !meeting.exact)) {
     return false;
   }

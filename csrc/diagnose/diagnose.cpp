@@ -35,12 +35,16 @@ Diagnosis diagnose(const Job& job) {
   std::optional<Finding>& finding = diagnosis.finding;
   for (const auto rule :
        {findMismatch, findShortBuffer, findContradiction, findDeparture, findDeadlock}) {
-    if ((finding = rule(graph))) {
+    finding = rule(graph);
+    if (finding) {
       break;
     }
   }
   // Always run: it also finds the waits that are excused.
   std::optional<Finding> overdue = findOverdue(graph, diagnosis);
+  if (!finding && (!overdue || overdue->urgency < Urgency::Due)) {
+    finding = findUncheckedCall(graph);
+  }
   if (!finding) {
     finding = overdue ? std::move(overdue) : findUnprovenCycle(graph);
   }

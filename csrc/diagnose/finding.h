@@ -89,6 +89,9 @@ struct Diagnosis {
 // it from the same point.
 std::unordered_set<LaneId> comparableLanes(const Job& job);
 
+// The peer's side of the stream on which `rank` waits for a transfer; null if it has not used it.
+const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer);
+
 // Pure: warnings, verdicts, the status and the simulation all come from here.
 Diagnosis diagnose(const Job& job);
 

@@ -149,6 +149,39 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
   return std::nullopt;
 }
 
+// A member that has gone past a call no longer shows it. If the others are still in that call, it
+// may have been a different one, which only a closer look can tell.
+std::optional<Finding> findUncheckedCall(const WaitGraph& graph) {
+  constexpr Millis kOldestUnchecked = 5 * kSettleTime; // it has had its look by then
+  for (size_t at = 0; at < graph.meetings.size(); ++at) {
+    const Meeting& meeting = graph.meetings[at];
+    if (meeting.wait().kind != WaitKind::Collective || meeting.lane == nullptr || !meeting.exact ||
+        !meeting.isUnderWay()) {
+      continue;
+    }
+    const auto isYounger = [](const Waiter& one, const Waiter& other) {
+      return one.wait->age < other.wait->age;
+    };
+    const Millis age =
+        std::min_element(meeting.waiters.begin(), meeting.waiters.end(), isYounger)->wait->age;
+    if (age < kSettleTime || age >= kOldestUnchecked) {
+      continue;
+    }
+    const uint64_t slot = meeting.wait().call.slot;
+    const size_t inView = callersOf(graph.job, *meeting.lane, slot).size();
+    if (inView + meeting.absent.size() < meeting.lane->members.size()) {
+      Finding finding{
+          .cause = Cause::Transport,
+          .urgency = Urgency::Suspicion,
+          .key = mix(meeting.lane->id, slot)};
+      graph.involve(at, finding);
+      chooseStuckCall(finding);
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
   for (const Meeting& meeting : graph.meetings) {
     if (meeting.wait().kind != WaitKind::Transfer || !meeting.exact) {
@@ -157,9 +190,7 @@ std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
     const auto& [rank, wait, _] = meeting.waiters.front();
     const bool sends = wait->call.signature.op == Op::Send;
     const Rank peer = wait->call.signature.peer;
-    const LaneState* theirs = graph.job[peer].snapshot.lane(wait->lane);
-    const Stream* stream =
-        theirs != nullptr ? theirs->stream(sends ? Op::Recv : Op::Send, rank, wait->tag) : nullptr;
+    const Stream* stream = counterpartOf(graph.job[peer], rank, *wait);
     const Call* other = stream != nullptr ? &stream->last : nullptr;
     if (meeting.waiters.size() > 1) {
       other = &meeting.waiters.back().wait->call;

@@ -131,6 +131,18 @@ void blame(const WaitGraph& graph, const Trail& trail, Finding& finding) {
   }
 }
 
+// The longest wait on the trail that nobody is missing from: the others may only be behind it.
+std::optional<size_t> endOf(const WaitGraph& graph, const Trail& trail) {
+  std::optional<size_t> end;
+  for (const size_t at : trail.meetings) {
+    const Meeting& meeting = graph.meetings[at];
+    if (meeting.isUnderWay() && (!end || meeting.age() > graph.meetings[*end].age())) {
+      end = at;
+    }
+  }
+  return end;
+}
+
 Finding describeTrail(const WaitGraph& graph, const Trail& trail) {
   Finding finding;
   blame(graph, trail, finding);
@@ -144,7 +156,9 @@ Finding describeTrail(const WaitGraph& graph, const Trail& trail) {
     for (const Rank rank : RankSet(trail.unknown).list()) {
       finding.involved.push_back({.rank = rank, .role = Role::Bystander});
     }
-    const Waiter& lowest = graph.meetings[trail.meetings.back()].waiters.front();
+    const bool blamesTransport = finding.cause == Cause::Transport;
+    const auto end = blamesTransport ? endOf(graph, trail) : std::nullopt;
+    const Waiter& lowest = graph.meetings[end.value_or(trail.meetings.back())].waiters.front();
     finding.stuck = *std::find_if(
         finding.involved.begin(), finding.involved.end(),
         [&](const Involved& each) { return each.wait == lowest.wait; });
@@ -209,8 +223,7 @@ std::vector<Shelter> findShelters(const WaitGraph& graph) {
 
 // When all have arrived, the clock that counts is that of the last to do so.
 bool hasJustFilled(const Meeting& meeting, const Wait& wait) {
-  const bool full = meeting.missing.empty() && meeting.unknown.empty() && meeting.absent.empty() &&
-                    meeting.behind.empty() && !meeting.previous;
+  const bool full = meeting.isUnderWay() && meeting.absent.empty();
   const Millis grace =
       std::min(wait.limit, wait.torchLimit && !meeting.onDevice() ? kNever : kSettleTime);
   if (!full || meeting.hasError() || meeting.lane == nullptr || meeting.lane->members.empty()) {
@@ -319,9 +332,7 @@ std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<A
   if (cycle) {
     return cycle;
   }
-  const auto isShort = [&](size_t at) { return !graph.meetings[at].missing.empty(); };
-  if (!endless->deviceError &&
-      std::any_of(endless->meetings.begin(), endless->meetings.end(), isShort)) {
+  if (!endless->deviceError && !endOf(graph, *endless)) {
     return std::nullopt; // a cycle that has yet to settle
   }
   return describeTrail(graph, *endless);

@@ -11,6 +11,7 @@ std::optional<Finding> findContradiction(const WaitGraph& graph);
 std::optional<Finding> findDeparture(const WaitGraph& graph);
 std::optional<Finding> findDeadlock(const WaitGraph& graph);
 std::optional<Finding> findUnprovenCycle(const WaitGraph& graph);
+std::optional<Finding> findUncheckedCall(const WaitGraph& graph);
 std::optional<Finding> findOverdue(const WaitGraph& graph, Diagnosis& diagnosis);
 
 // Shared by the rules.

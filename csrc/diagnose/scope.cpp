@@ -100,6 +100,14 @@ void setScope(const WaitGraph& graph, Finding& finding) {
     return graph.job[rank].hasDeparted() || (suspect && finding.cause == Cause::Finished);
   };
   std::erase_if(scope, hasLeft);
+  // With every caller gone, the members that have yet to arrive are all who can be told.
+  if (finding.cause == Cause::Mismatch && scope.empty()) {
+    for (const Involved& each : finding.involved) {
+      if (graph.job[each.rank].isActive()) {
+        scope.insert(each.rank);
+      }
+    }
+  }
   std::erase_if(spared, [&](Rank rank) { return hasLeft(rank) || scope.contains(rank); });
   finding.scope.assign(scope.begin(), scope.end());
   finding.spared.assign(spared.begin(), spared.end());

@@ -1,6 +1,7 @@
 #include "diagnose/stragglers.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace watchdog {
 namespace {
@@ -49,7 +50,7 @@ std::optional<Straggler> StragglerWatch::straggler(const Job& job) const {
   if (cost < kLeastCost || shares[1].first - shares[0].first < cost / 2) {
     return std::nullopt;
   }
-  return Straggler{shares[0].second, static_cast<int32_t>((cost * 100) + 0.5)};
+  return Straggler{shares[0].second, static_cast<int32_t>(std::lround(cost * 100))};
 }
 
 } // namespace watchdog

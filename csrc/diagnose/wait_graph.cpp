@@ -32,15 +32,8 @@ Arrival arrivalAtGroup(const Snapshot& snapshot, const Wait& wait) {
       std::any_of(snapshot.formed.begin(), snapshot.formed.end(), same));
 }
 
-Arrival arrivalAtTransfer(const LaneState& lane, const Waiter& waiter, Meeting& meeting) {
-  const Call& call = waiter.wait->call;
-  const Op counterpart = call.signature.op == Op::Send ? Op::Recv : Op::Send;
-  meeting.exact = meeting.exact && lane.streamsExact;
-  const Stream* stream = lane.stream(counterpart, waiter.rank, waiter.wait->tag);
-  return arrivalIf(meeting.exact && stream != nullptr && stream->last.slot >= call.slot);
-}
-
-Arrival arrivalOf(const Snapshot& snapshot, Meeting& meeting) {
+Arrival arrivalOf(const Member& member, Meeting& meeting) {
+  const Snapshot& snapshot = member.snapshot;
   const Wait& wait = meeting.wait();
   if (wait.kind == WaitKind::Init) {
     return Arrival::Arrived; // it could not have joined the channel otherwise
@@ -54,7 +47,9 @@ Arrival arrivalOf(const Snapshot& snapshot, Meeting& meeting) {
     return snapshot.late || wait.kind == WaitKind::Destroy ? Arrival::Unknown : Arrival::Missing;
   }
   if (wait.kind == WaitKind::Transfer) {
-    return arrivalAtTransfer(*lane, meeting.waiters.front(), meeting);
+    meeting.exact = meeting.exact && lane->streamsExact;
+    const Stream* stream = counterpartOf(member, meeting.waiters.front().rank, wait);
+    return arrivalIf(meeting.exact && stream != nullptr && stream->last.slot >= wait.call.slot);
   }
   if (wait.kind == WaitKind::Destroy) {
     return arrivalIf(lane->closed || snapshot.hasLeft());
@@ -155,6 +150,12 @@ std::unordered_set<LaneId> comparableLanes(const Job& job) {
   return comparable;
 }
 
+const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer) {
+  const LaneState* lane = peer.snapshot.lane(transfer.lane);
+  const Op op = transfer.call.signature.op == Op::Send ? Op::Recv : Op::Send;
+  return lane != nullptr ? lane->stream(op, rank, transfer.tag) : nullptr;
+}
+
 void WaitGraph::gather(Rank rank, const Wait& wait) {
   if (wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section) {
     return;
@@ -200,9 +201,8 @@ void WaitGraph::findMissing(Meeting& meeting) const {
       continue;
     }
     const Member& member = job[rank];
-    const Arrival arrival = member.presence == Presence::Unknown
-                                ? Arrival::Unknown
-                                : arrivalOf(member.snapshot, meeting);
+    const Arrival arrival =
+        member.presence == Presence::Unknown ? Arrival::Unknown : arrivalOf(member, meeting);
     if (arrival == Arrival::Unknown) {
       meeting.unknown.push_back(rank);
     } else if (arrival == Arrival::Missing) {

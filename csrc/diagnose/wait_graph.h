@@ -39,6 +39,10 @@ struct Meeting {
   bool isFromAnyRank() const {
     return wait().kind == WaitKind::Transfer && wait().call.signature.peer == kNoRank;
   }
+  // Nothing that the ranks could still do would help it along.
+  bool isUnderWay() const {
+    return missing.empty() && unknown.empty() && behind.empty() && !previous;
+  }
   bool hasError() const;
   Millis age() const; // of its oldest wait
 };

@@ -175,6 +175,15 @@ void addMismatchRemedies(const Job& job, const Finding& finding, std::vector<std
   }
 }
 
+// Whether the other end of a stuck transfer has made later ones, which hide this one's size.
+bool isSizeUnchecked(const Job& job, const Involved& stuck) {
+  if (stuck.wait == nullptr || stuck.wait->kind != WaitKind::Transfer) {
+    return false;
+  }
+  const Stream* theirs = counterpartOf(job[stuck.call->signature.peer], stuck.rank, *stuck.wait);
+  return theirs != nullptr && theirs->last.slot > stuck.call->slot;
+}
+
 std::string remedyFor(const Job& job, const Finding& finding) {
   const Snapshot& suspect = job[finding.suspects.empty() ? kNoRank : finding.suspects[0]].snapshot;
   const LaneState* lane = laneOf(job, finding.stuck);
@@ -186,6 +195,10 @@ std::string remedyFor(const Job& job, const Finding& finding) {
   }
   if (lane != nullptr && lane->members.empty()) {
     return "The members of this group are unknown, so the watchdog can only warn.";
+  }
+  if (finding.cause == Cause::Transport && isSizeUnchecked(job, finding.stuck)) {
+    return "Check that the sizes of this send and recv agree. If they do, the network is at fault: "
+           "run `collective-watchdog doctor` under the same launcher.";
   }
   if (finding.cause == Cause::Stalled && finding.suspects.empty()) {
     return "Call watchdog.enable() on every rank to see where the others are.";

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <array>
+#include <cmath>
 
 #include "base/text.h"
 #include "explain/explain.h"
@@ -129,7 +129,7 @@ Json byRank(const std::vector<Party>& parties, const Encode& encode) {
 
 // Not printf, whose decimal point follows the job's locale.
 Json fraction(double share) {
-  const auto thousandths = static_cast<int>((share * 1000) + 0.5);
+  const auto thousandths = std::lround(share * 1000);
   return cat(thousandths / 1000, '.', cat(1000 + (thousandths % 1000)).substr(1));
 }
 
@@ -187,10 +187,11 @@ std::string statusJson(const Job& job, const Finding* finding, const StragglerWa
          {"wait_share", share ? fraction(*share) : "null"},
          {"party", cat(at)}});
   };
+  const bool warns = finding != nullptr && finding->urgency != Urgency::Suspicion;
   const auto straggler = stragglers.straggler(job);
   return object({
       {"schema", cat(kSchema)},
-      {"warning", finding != nullptr ? quoted(explain(job, *finding).message) : "null"},
+      {"warning", warns ? quoted(explain(job, *finding).message) : "null"},
       {"straggler", straggler ? object(
                                     {{"rank", cat(straggler->rank)},
                                      {"share", fraction(straggler->percent / 100.0)}})

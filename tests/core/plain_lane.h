@@ -1,0 +1,20 @@
+#pragma once
+
+#include "record/lane.h"
+
+namespace watchdog {
+
+// A lane with no backend behind it.
+class PlainLane : public Lane {
+ public:
+  using Lane::Lane;
+  void release() override {}
+  void retire() override {}
+  void standDown() override {}
+
+  Batch call(const Record& record) {
+    return beginCollective(issued(), 1, [&](uint32_t) { return record; });
+  }
+};
+
+} // namespace watchdog
