@@ -120,7 +120,7 @@ bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis n
   }
   Welcome welcome{.outcome = Welcome::Outcome::Standby};
   if (leads_) {
-    welcome.outcome = coordinator_->admit(tag, hello->identity, now);
+    welcome.outcome = coordinator_->roster.admit(tag, hello->identity, now);
   } else if (isFollowing()) {
     welcome.coordinator = uplink_.coordinator();
   }
@@ -157,7 +157,7 @@ void Channel::dropGuest(uint64_t tag, Millis now) {
 
 void Channel::lead(Millis now) {
   leads_ = true;
-  coordinator_->admit(kSelf, self_, now);
+  coordinator_->roster.admit(kSelf, self_, now);
   coordinator_->roster.takeOver(now);
   handle_(Welcome{});
 }

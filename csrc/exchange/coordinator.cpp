@@ -45,12 +45,10 @@ bool mayShowSomething(const Snapshot& snapshot) {
 
 Coordinator::Coordinator(Transport& transport, const Identity& self) : roster(transport, self) {}
 
-Welcome::Outcome Coordinator::admit(PeerId peer, const Identity& identity, Millis now) {
-  return roster.admit(peer, identity, now);
-}
-
 void Coordinator::onJoined(PeerId peer, Millis now) {
-  verdicts.onJoined(roster.onHeard(peer, now));
+  const Rank rank = roster.onHeard(peer, now);
+  roster.send(rank, roster.pulse()); // it must know the heirs, should we die before the next one
+  verdicts.onJoined(rank);
 }
 
 void Coordinator::onMessage(PeerId peer, Message message, Millis now) {

@@ -19,8 +19,7 @@ class Coordinator {
  public:
   Coordinator(Transport& transport, const Identity& self);
 
-  Welcome::Outcome admit(PeerId peer, const Identity& identity, Millis now);
-  // Call once the peer has been welcomed.
+  // Call once the roster has admitted the peer, and it has been welcomed.
   void onJoined(PeerId peer, Millis now);
   void onMessage(PeerId peer, Message message, Millis now);
   void tick(Millis now);

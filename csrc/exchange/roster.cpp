@@ -214,10 +214,20 @@ void Roster::chooseHeirs() {
       heirs.push_back(rank);
     }
   }
-  if (heirs != heirs_) {
-    heirs_ = std::move(heirs);
-    nextPulse_ = self_.worldSize <= 256 ? 0 : nextPulse_; // a large job hears at the next pulse
+  // In a large job, only a new first heir is worth a pulse ahead of its time.
+  const bool sameFirst = !heirs.empty() && !heirs_.empty() && heirs.front() == heirs_.front();
+  if (heirs != heirs_ && (self_.worldSize <= 256 || !sameFirst)) {
+    nextPulse_ = 0;
   }
+  heirs_ = std::move(heirs);
+}
+
+Pulse Roster::pulse() const {
+  Pulse pulse;
+  for (const Rank heir : heirs_) {
+    pulse.heirs.push_back(job_[heir].identity.address);
+  }
+  return pulse;
 }
 
 Handover Roster::handoverOf(const std::vector<Rank>& ranks) const {
@@ -283,11 +293,7 @@ bool Roster::tick(Millis now) {
   if (now >= nextPulse_) {
     nextPulse_ = now + (2 * heartbeatOf(self_.worldSize));
     checkSilence(now);
-    Pulse pulse;
-    for (const Rank heir : heirs_) {
-      pulse.heirs.push_back(job_[heir].identity.address);
-    }
-    broadcast(pulse);
+    broadcast(pulse());
   }
   for (const Rank rank : absent_) {
     job_.members[rank].absentFor = now - seats_[rank].heardAt;

@@ -39,6 +39,7 @@ class Roster {
   void inherit(Handover handover);
   // This rank has just become the coordinator: find out who is still there.
   void takeOver(Millis now);
+  Pulse pulse() const;
   // Whether the heirs know all that they must.
   bool isHandedOver() const;
   // Whether ranks may still be on their way from the last coordinator.

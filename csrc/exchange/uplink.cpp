@@ -9,12 +9,9 @@ Uplink::Uplink(const EventLoop& loop, uint64_t tag, Identity self)
 
 void Uplink::dial(const Address& coordinator, const Token& token, Millis now) {
   token_ = token;
-  link_.reset();
-  state_ = State::Searching;
-  candidates_ = {coordinator};
-  candidate_ = 0;
-  nextDial_ = now;
-  patience_ = now + silenceLimitOf(self_.worldSize);
+  coordinator_ = coordinator;
+  heirs_.clear();
+  search(false, now);
 }
 
 void Uplink::search(bool wasSilent, Millis now) {
@@ -23,6 +20,7 @@ void Uplink::search(bool wasSilent, Millis now) {
   candidates_ = {coordinator_};
   candidates_.insert(
       candidates_.end(), heirs_.begin(), std::find(heirs_.begin(), heirs_.end(), self_.address));
+  givenUp_.clear();
   candidate_ = 0;
   nextDial_ = now;
   patience_ = now + silenceLimitOf(self_.worldSize);
@@ -35,6 +33,7 @@ void Uplink::tryNext(bool giveUpOnThis, Millis now) {
   link_.reset();
   nextDial_ = now;
   if (giveUpOnThis || !everAttached_) {
+    givenUp_.push_back(candidates_[candidate_]);
     candidates_.erase(candidates_.begin() + static_cast<ptrdiff_t>(candidate_));
   } else {
     ++candidate_;
@@ -43,15 +42,18 @@ void Uplink::tryNext(bool giveUpOnThis, Millis now) {
     // Those that did not refuse may only be frozen or cut off. If one comes back, rejoin it.
     state_ = State::Alone;
     candidate_ = 0;
+    givenUp_.clear();
     nextDial_ = now + silenceLimitOf(self_.worldSize);
   }
 }
 
 void Uplink::onWelcome(const Welcome& welcome, Millis now) {
   const Address& theirs = welcome.coordinator;
+  const auto isIn = [&](const std::vector<Address>& addresses) {
+    return std::find(addresses.begin(), addresses.end(), theirs) != addresses.end();
+  };
   const bool isNews =
-      theirs.port != 0 && theirs != self_.address &&
-      std::find(candidates_.begin(), candidates_.end(), theirs) == candidates_.end();
+      theirs.port != 0 && theirs != self_.address && !isIn(candidates_) && !isIn(givenUp_);
   if (welcome.outcome == Welcome::Outcome::Stale) {
     tryNext(true, now);
   } else if (isNews) {

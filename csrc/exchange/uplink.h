@@ -52,6 +52,7 @@ class Uplink {
   Address coordinator_;
   std::vector<Address> heirs_;
   std::vector<Address> candidates_;
+  std::vector<Address> givenUp_; // in this search, so that no redirection leads back to them
   size_t candidate_ = 0;
   Millis nextDial_ = 0;
   Millis deadline_ = 0; // for the next message on the link

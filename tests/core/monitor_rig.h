@@ -111,7 +111,7 @@ struct FakeRank {
   void makeDefaultGroup(Rank worldSize) {
     LaneInfo info{
         .group = "0",
-        .label = "default_pg",
+        .label = "default",
         .self = rank,
         .seq = std::make_shared<std::atomic<uint64_t>>(0)};
     info.globalRanks.resize(worldSize);

@@ -1,0 +1,221 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+
+#include "base/errand.h"
+#include "base/process.h"
+#include "exchange/channel.h"
+
+// Real channels over loopback, on one thread and on a clock that only the test moves.
+namespace watchdog::channel_rig {
+
+constexpr LaneId kLane = 7;
+constexpr Millis kStep = 50;
+
+// Each rank seems to be on a host of its own, so that only the network can tell whether it lives.
+inline Identity identityOf(Rank rank, Rank worldSize) {
+  return {
+      .rank = rank,
+      .worldSize = worldSize,
+      .nonce = randomNumber(),
+      .pidSpace = randomNumber(),
+      .address = {.host = "127.0.0.1"}};
+}
+
+// A rank that reports whatever the test puts in its snapshot.
+class Node {
+ public:
+  Node(Rank rank, Rank worldSize) {
+    snapshot.lanes = {{.id = kLane, .label = "default", .members = RankSet::upTo(worldSize)}};
+    channel.emplace(loop_, identityOf(rank, worldSize), [this](Message message) {
+      onMessage(std::move(message));
+    });
+  }
+
+  // Returns whether anything arrived.
+  bool turn(Millis now) {
+    if (frozen || !channel) {
+      return false;
+    }
+    now_ = now;
+    const auto tags = loop_.wait(0);
+    for (const uint64_t tag : tags) {
+      channel->serve(tag, now);
+    }
+    if (now - reportedAt_ >= heartbeatOf(channel->self().worldSize)) {
+      report();
+    }
+    channel->tick(now);
+    return !tags.empty();
+  }
+
+  void report(uint64_t inquiry = 0) {
+    reportedAt_ = now_;
+    for (Wait& wait : snapshot.waits) {
+      wait.age = wait.counted = now_ - blockedAt_;
+    }
+    channel->report(Status{.inquiry = inquiry, .snapshot = snapshot});
+  }
+
+  void complete(Op op) {
+    LaneState& lane = snapshot.lanes[0];
+    ++lane.issued;
+    lane.calls = {{.slot = lane.issued, .seq = lane.issued, .signature = {.op = op}, .done = true}};
+    snapshot.waits.clear();
+  }
+  void blockIn(Op op, Millis limit = kNever) {
+    complete(op);
+    Call& call = snapshot.lanes[0].calls[0];
+    call.done = false;
+    snapshot.waits = {
+        {.id = call.slot, .lane = kLane, .call = call, .hold = Hold::Certain, .limit = limit}};
+    blockedAt_ = now_;
+  }
+
+  std::optional<Channel>& operator->() {
+    return channel;
+  }
+
+ private:
+  void onMessage(Message message) {
+    if (std::holds_alternative<Welcome>(message)) {
+      ++welcomes;
+      report();
+    } else if (const auto* inquiry = std::get_if<Inquiry>(&message)) {
+      report(inquiry->id);
+    } else if (const auto* given = std::get_if<Verdict>(&message)) {
+      verdict = *given;
+      snapshot.waits.clear();
+      snapshot.lanes[0].failed = true;
+      channel->report(Ready{given->id});
+      report();
+    } else if (const auto* release = std::get_if<Release>(&message)) {
+      released = verdict && verdict->id == release->verdict;
+    }
+  }
+
+  EventLoop loop_;
+  Millis now_ = 0;
+  Millis reportedAt_ = 0;
+  Millis blockedAt_ = 0;
+
+ public:
+  std::optional<Channel> channel; // resetting it is a sudden death
+  Snapshot snapshot;
+  bool frozen = false;
+  int welcomes = 0;
+  std::optional<Verdict> verdict;
+  bool released = false;
+};
+
+// A connection that says only what the test tells it to.
+class Client {
+ public:
+  explicit Client(const Address& address) : link(loop_, 0, address) {}
+
+  void sendBytes(std::string bytes) {
+    link.send(std::make_shared<const std::string>(std::move(bytes)));
+  }
+  bool turn() {
+    const bool ready = !link.isDown() && !loop_.wait(0).empty();
+    if (ready) {
+      link.serve([&](Message message) { heard.push_back(std::move(message)); });
+    }
+    return ready;
+  }
+  std::optional<Welcome> welcome() const {
+    return heard.empty() ? std::nullopt : std::optional(std::get<Welcome>(heard.front()));
+  }
+
+ private:
+  EventLoop loop_;
+
+ public:
+  Link link;
+  std::vector<Message> heard;
+};
+
+class Network {
+ public:
+  // Returns the index of its rank 0, which coordinates.
+  size_t addJob(Rank size) {
+    const size_t first = nodes.size();
+    for (Rank rank = 0; rank < size; ++rank) {
+      Node& node = nodes.emplace_back(rank, size);
+      if (rank > 0) {
+        node->follow(nodes[first]->self().address, nodes[first]->token(), now);
+      }
+      settleUntil([&] { return node.welcomes > 0; });
+    }
+    runFor(2 * kStep);
+    return first;
+  }
+  Client& connect(const Address& address) {
+    return clients.emplace_back(address);
+  }
+
+  // Delivers all that is on its way. The clock stands still.
+  void settle() {
+    for (int quiet = 0; quiet < 3;) {
+      bool busy = false;
+      for (Node& node : nodes) {
+        busy = node.turn(now) || busy;
+      }
+      for (Client& client : clients) {
+        busy = client.turn() || busy;
+      }
+      quiet = busy ? 0 : quiet + 1;
+    }
+  }
+  bool settleUntil(const std::function<bool()>& done) {
+    return pollUntil(10'000, [&] {
+      settle();
+      return done();
+    });
+  }
+  bool runUntil(Millis limit, const std::function<bool()>& done) {
+    const Millis end = now + limit;
+    for (settle(); !done() && now < end; settle()) {
+      now += kStep;
+      sleepFor(1); // a busy kernel may put off its work on loopback
+    }
+    return done();
+  }
+  void runFor(Millis time) {
+    runUntil(time, [] { return false; });
+  }
+
+  bool hasVerdict() const {
+    return std::any_of(nodes.begin(), nodes.end(), [](const Node& each) { return each.verdict; });
+  }
+  // The report, if all of these ranks are released from one verdict in time.
+  std::optional<Report> awaitVerdict(const std::vector<size_t>& among, Millis limit) {
+    const auto agrees = [&](size_t at) {
+      return nodes[at].released && nodes[at].verdict->id == nodes[among[0]].verdict->id;
+    };
+    return runUntil(limit, [&] { return std::all_of(among.begin(), among.end(), agrees); })
+               ? std::optional(nodes[among[0]].verdict->report)
+               : std::nullopt;
+  }
+  // Those that run and follow nobody.
+  std::vector<size_t> coordinators() {
+    std::vector<size_t> found;
+    for (size_t at = 0; at < nodes.size(); ++at) {
+      if (nodes[at].channel && !nodes[at].frozen && !nodes[at]->isFollowing()) {
+        found.push_back(at);
+      }
+    }
+    return found;
+  }
+
+  Node& operator[](size_t at) {
+    return nodes[at];
+  }
+
+  Millis now = 0;
+  std::deque<Node> nodes;
+  std::deque<Client> clients;
+};
+
+} // namespace watchdog::channel_rig

@@ -1,0 +1,298 @@
+#include <catch2/catch.hpp>
+
+#include "channel_rig.h"
+
+using namespace watchdog;
+using namespace watchdog::channel_rig;
+
+namespace {
+
+using Indexes = std::vector<size_t>;
+
+std::string headerFor(size_t size) {
+  std::string header;
+  for (size_t at = 0; at < kPacketHeader; ++at) {
+    header += static_cast<char>(size >> (8 * at));
+  }
+  return header;
+}
+
+// Rank 0 of a job of two, which waits for rank 1.
+struct Doorway {
+  Doorway() : door(net.nodes.emplace_back(0, 2)) {
+    net.settle();
+    hello.token = door->token();
+  }
+  Client& knock(const std::string& bytes) {
+    Client& client = net.connect(door->self().address);
+    client.sendBytes(bytes);
+    return client;
+  }
+  bool isDropped(const Client& client) {
+    return net.settleUntil([&] { return client.link.isDown(); });
+  }
+  bool admits(Client& client) {
+    return net.settleUntil([&] { return client.link.isDown() || client.welcome(); }) &&
+           client.welcome() && client.welcome()->outcome == Welcome::Outcome::Accepted;
+  }
+
+  Network net;
+  Node& door;
+  Hello hello{.identity = identityOf(1, 2)};
+};
+
+} // namespace
+
+TEST_CASE_METHOD(Doorway, "A client without the token is dropped and told nothing", "[channel]") {
+  Hello wrongLow = hello;
+  Hello wrongHigh = hello;
+  Hello otherVersion = hello;
+  Hello padded = hello;
+  wrongLow.token.low ^= 1U;
+  wrongHigh.token.high ^= 1U;
+  ++otherVersion.version;
+  padded.identity.host.assign(Link::kGreetingBytes, 'h');
+  const std::map<std::string, std::string> greetings = {
+      {"half of the token", *encode(wrongLow)},
+      {"the other half", *encode(wrongHigh)},
+      {"a second guess", *encode(wrongLow) + *encode(hello)},
+      {"another version", *encode(otherVersion)},
+      {"too long a greeting", *encode(padded)},
+      {"only the promise of one", headerFor(Link::kGreetingBytes + 1)},
+      {"no greeting", *encode(Query{})},
+      {"an empty message", headerFor(0)},
+      {"a port scan", "GET / HTTP/1.1\r\n\r\n"}};
+  for (const auto& [name, bytes] : greetings) {
+    INFO(name);
+    const Client& client = knock(bytes);
+    CHECK(isDropped(client));
+    CHECK(client.heard.empty());
+  }
+  CHECK(admits(knock(*encode(hello))));
+}
+
+TEST_CASE_METHOD(Doorway, "A slow client has until the greeting time is up", "[channel]") {
+  const std::string greeting = *encode(hello);
+  Client& punctual = knock(greeting.substr(0, 2));
+  Client& late = knock(greeting.substr(0, 9));
+  net.runFor(kStep);
+  net.now = Channel::kGreetingTime;
+  late.sendBytes(greeting.substr(9, 1));
+  punctual.sendBytes(greeting.substr(2));
+  CHECK(admits(punctual));
+  CHECK_FALSE(late.link.isDown());
+
+  net.now += kStep + 1;
+  CHECK(isDropped(late));
+  CHECK_FALSE(punctual.link.isDown());
+}
+
+TEST_CASE_METHOD(Doorway, "A crowd of silent clients cannot keep a rank out", "[channel]") {
+  for (size_t count = 0; count <= Channel::kMostStrangers; ++count) {
+    knock("");
+  }
+  CHECK(isDropped(net.clients.front()));
+  CHECK(admits(knock(*encode(hello))));
+  const auto isDown = [](const Client& each) { return each.link.isDown(); };
+  CHECK(std::count_if(net.clients.begin(), net.clients.end(), isDown) <= 2);
+}
+
+TEST_CASE_METHOD(Doorway, "A rank may send much, but not without limit", "[channel]") {
+  Client& client = knock(*encode(hello));
+  REQUIRE(admits(client));
+  client.link.send(encode(
+      Status{.wantsReceipt = true, .snapshot = {.gpu = std::string(size_t{4} << 20U, 'g')}}));
+  const auto isReceipt = [](const Message& each) { return std::holds_alternative<Receipt>(each); };
+  CHECK(net.settleUntil(
+      [&] { return std::any_of(client.heard.begin(), client.heard.end(), isReceipt); }));
+
+  client.sendBytes(GENERATE(headerFor(Link::kMostBytes + 1), headerFor(1) + '\x7f'));
+  CHECK(isDropped(client));
+}
+
+TEST_CASE_METHOD(Doorway, "A rank of a later life of the job is turned away", "[channel]") {
+  REQUIRE(admits(knock(*encode(hello))));
+  ++hello.identity.nonce;
+  Client& later = knock(*encode(hello));
+  REQUIRE(isDropped(later));
+  CHECK(later.welcome().value().outcome == Welcome::Outcome::Stale);
+}
+
+TEST_CASE("A peer that stops reading is given up", "[channel]") {
+  Address address{.host = "127.0.0.1"};
+  const Descriptor listener = listenAt(address);
+  Client client(address);
+  const auto packet = std::make_shared<const std::string>(Link::kMostBytes / 16, 'x');
+  for (size_t queued = 0; queued < 2 * Link::kMostBytes; queued += packet->size()) {
+    client.link.send(packet);
+  }
+  CHECK_FALSE(client.link.isDown());
+  client.link.send(packet);
+  CHECK(client.link.isDown());
+}
+
+TEST_CASE("Two jobs on one host do not mix", "[channel]") {
+  Network net;
+  net.addJob(2);
+  net.addJob(2);
+  Node& stray = net.nodes.emplace_back(1, 2);
+  stray->follow(net[0]->self().address, net[2]->token(), net.now);
+  REQUIRE(net.settleUntil([&] { return !stray->isSearching(); }));
+  CHECK_FALSE(stray->isFollowing());
+
+  stray.blockIn(Op::Broadcast);
+  net[0].blockIn(Op::AllReduce);
+  net[2].blockIn(Op::AllReduce);
+  net[3].blockIn(Op::Barrier);
+  CHECK(net.awaitVerdict({2, 3}, 2000).value().cause == Cause::Mismatch);
+  net.runFor(2000);
+  CHECK_FALSE((net[0].verdict || net[1].verdict || stray.verdict));
+}
+
+TEST_CASE("A rank that dials a follower is sent on to the coordinator", "[channel]") {
+  Network net;
+  Node& first = net.nodes.emplace_back(0, 3);
+  Node& second = net.nodes.emplace_back(1, 3);
+  second->follow(first->self().address, first->token(), net.now);
+  REQUIRE(net.settleUntil([&] { return second->isFollowing(); }));
+  Node& third = net.nodes.emplace_back(2, 3);
+  third->follow(second->self().address, first->token(), net.now);
+  CHECK(net.runUntil(500, [&] { return third->isFollowing(); }));
+  CHECK(net.coordinators() == Indexes{0});
+}
+
+TEST_CASE("An heir takes over from a dead coordinator and names it", "[channel]") {
+  Network net;
+  net.addJob(4);
+  net[0].channel.reset();
+  REQUIRE(net.runUntil(500, [&] { return net.coordinators().size() == 1; }));
+  net.runFor(3000);
+  CHECK_FALSE(net.hasVerdict()); // nobody needs it yet
+
+  for (const size_t at : {1, 2, 3}) {
+    net[at].blockIn(Op::AllReduce);
+  }
+  const Report report = net.awaitVerdict({1, 2, 3}, 4000).value();
+  CHECK(report.cause == Cause::Lost);
+  CHECK(report.suspects == RankSet({0}));
+}
+
+TEST_CASE("The channel outlives one coordinator after another", "[channel]") {
+  Network net;
+  net.addJob(12); // more ranks than heirs
+  for (int death = 0; death < 10; ++death) {
+    net[net.coordinators().front()].channel.reset();
+    net.runFor(4 * kStep);
+    REQUIRE(net.runUntil(1000, [&] { return net.coordinators().size() == 1; }));
+  }
+  Indexes left;
+  for (size_t at = 0; at < net.nodes.size(); ++at) {
+    if (net[at].channel) {
+      net[at].blockIn(Op::AllReduce);
+      left.push_back(at);
+    }
+  }
+  CHECK(net.awaitVerdict(left, 4000).value().suspects.size() == 10);
+}
+
+TEST_CASE("An heir takes over from a frozen coordinator", "[channel]") {
+  Network net;
+  net.addJob(4);
+  net[0].frozen = true;
+  net.runFor(silenceLimitOf(4) + 500);
+  REQUIRE(net.coordinators().size() == 1);
+
+  SECTION("and names it only at the timeout") {
+    for (const size_t at : {1, 2, 3}) {
+      net[at].blockIn(Op::AllReduce, 6000);
+    }
+    net.runFor(5900);
+    CHECK_FALSE(net.hasVerdict());
+    const Report report = net.awaitVerdict({1, 2, 3}, 2000).value();
+    CHECK(report.cause == Cause::Lost);
+    CHECK(report.suspects == RankSet({0}));
+  }
+  SECTION("and gives way when it wakes") {
+    net.runFor(5000);
+    net[0].frozen = false;
+    REQUIRE(net.runUntil(5000, [&] { return net.coordinators() == Indexes{0}; }));
+    CHECK_FALSE(net.hasVerdict());
+    for (const size_t at : {0, 1, 2, 3}) {
+      net[at].blockIn(at == 2 ? Op::Barrier : Op::AllReduce);
+    }
+    CHECK(net.awaitVerdict({0, 1, 2, 3}, 2000).value().suspects == RankSet({2}));
+  }
+}
+
+TEST_CASE("A coordinator that leaves in order hands over its last words", "[channel]") {
+  Network net;
+  net.addJob(4);
+  net[0].snapshot.life = Life::Finished;
+  net[0].report();
+  CHECK_FALSE(net[0]->canLeave(net.now));
+  REQUIRE(net.runUntil(500, [&] { return net[0]->canLeave(net.now); }));
+  net[0].channel.reset();
+
+  for (const size_t at : {1, 2, 3}) {
+    net[at].blockIn(Op::AllReduce);
+  }
+  const Report report = net.awaitVerdict({1, 2, 3}, 1000).value();
+  CHECK(report.cause == Cause::Finished);
+  CHECK(report.suspects == RankSet({0}));
+}
+
+TEST_CASE("A rank that was frozen during a verdict gets it when it wakes", "[channel]") {
+  Network net;
+  net.addJob(3);
+  net[2].frozen = true;
+  net[0].blockIn(Op::AllReduce, 1000);
+  net[1].blockIn(Op::AllReduce, 1000);
+  CHECK(net.awaitVerdict({0, 1}, 6000).value().cause == Cause::Lost);
+  net[2].frozen = false;
+  CHECK(net.awaitVerdict({0, 1, 2}, 1000));
+}
+
+TEST_CASE("A lost channel alone never gives a verdict", "[channel]") {
+  Network net;
+  net.addJob(3);
+  const size_t cut = GENERATE(0, 2);
+  SECTION("when it goes silent") {
+    net[cut].frozen = true;
+  }
+  SECTION("when it closes, and the rank still listens") {
+    net[cut]->leakListener();
+    net[cut].channel.reset();
+  }
+  // The job goes on: every collective takes longer than a dead rank is waited for, and completes.
+  for (int step = 0; step < 3; ++step) {
+    net[1].blockIn(Op::AllReduce, 5000);
+    net[2 - cut].blockIn(Op::AllReduce, 5000);
+    net.runFor(4000);
+  }
+  CHECK_FALSE(net.hasVerdict());
+  CHECK(net.coordinators().size() == 1);
+}
+
+TEST_CASE("A rank does not race between a refusal and a redirection", "[channel]") {
+  Address closed{.host = "127.0.0.1"};
+  listenAt(closed);
+  Address standby{.host = "127.0.0.1"};
+  const Descriptor listener = listenAt(standby);
+  const EventLoop loop;
+  Network net;
+  Node& node = net.nodes.emplace_back(1, 3);
+  node->follow(standby, {}, net.now);
+
+  int dials = 0;
+  std::deque<Link> links;
+  const auto redirectAll = [&] {
+    for (Descriptor socket; dials < 200 && (socket = acceptFrom(listener)); net.settle()) {
+      ++dials;
+      links.emplace_back(loop, 0, std::move(socket))
+          .send(encode(Welcome{Welcome::Outcome::Standby, closed}));
+    }
+    return !node->isSearching();
+  };
+  CHECK(net.runUntil(2 * silenceLimitOf(3), redirectAll));
+  CHECK(dials < 100);
+}
