@@ -11,6 +11,7 @@ constexpr uint64_t kListenerTag = Channel::kFirstTag;
 constexpr uint64_t kUplinkTag = Channel::kFirstTag + 1;
 constexpr PeerId kSelf = 0;
 constexpr Millis kProbeTime = 1000;
+constexpr size_t kAcceptsAtOnce = 32;
 constexpr size_t kMostProbes = 64;
 
 } // namespace
@@ -93,7 +94,7 @@ void Channel::checkProbes(Millis now) {
 }
 
 void Channel::accept(Millis now) {
-  for (size_t turn = 0; turn < kMostStrangers / 4; ++turn) {
+  for (size_t turn = 0; turn < kAcceptsAtOnce; ++turn) {
     Descriptor socket = acceptFrom(listener_);
     if (!socket) {
       if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) {
@@ -106,7 +107,7 @@ void Channel::accept(Millis now) {
     guests_[tag].link = std::make_unique<Link>(loop_, tag, std::move(socket));
     strangers_[tag] = now + kGreetingTime;
     serveGuest(tag, now);
-    if (strangers_.size() > kMostStrangers) {
+    if (strangers_.size() > kSpareStrangers + self_.worldSize) {
       dropGuest(strangers_.begin()->first, now);
     }
   }

@@ -88,7 +88,7 @@ TEST_CASE_METHOD(Doorway, "A slow client has until the greeting time is up", "[c
 }
 
 TEST_CASE_METHOD(Doorway, "A crowd of silent clients cannot keep a rank out", "[channel]") {
-  for (size_t count = 0; count <= Channel::kMostStrangers; ++count) {
+  for (size_t count = 0; count <= Channel::kSpareStrangers + 2; ++count) {
     knock("");
   }
   CHECK(isDropped(net.clients.front()));
@@ -116,6 +116,22 @@ TEST_CASE_METHOD(Doorway, "A rank of a later life of the job is turned away", "[
   Client& later = knock(*encode(hello));
   REQUIRE(isDropped(later));
   CHECK(later.welcome().value().outcome == Welcome::Outcome::Stale);
+}
+
+TEST_CASE("All ranks may connect before the first of them speaks", "[channel]") {
+  constexpr Rank kRanks = Channel::kSpareStrangers + 8;
+  Network net;
+  Node& door = net.nodes.emplace_back(0, kRanks);
+  for (Rank rank = 1; rank < kRanks; ++rank) {
+    net.connect(door->self().address);
+  }
+  net.runFor(kStep);
+  Rank rank = 0;
+  for (Client& client : net.clients) {
+    client.link.send(encode(Hello{.token = door->token(), .identity = identityOf(++rank, kRanks)}));
+  }
+  const auto isWelcome = [](const Client& each) { return each.welcome().has_value(); };
+  CHECK(net.settleUntil([&] { return std::all_of(net.clients.begin(), net.clients.end(), isWelcome); }));
 }
 
 TEST_CASE("A peer that stops reading is given up", "[channel]") {
