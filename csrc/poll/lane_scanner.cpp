@@ -17,6 +17,7 @@ void LaneScanner::digest(const Record& record) {
     }
     current_ = {.lane = lane->info.id, .first = record.slot};
   }
+  shorter_ = current_;
   current_.last = record.slot;
   current_.hash += mix(record.slot, record.signature.matchKey());
   current_.balance += record.balance;
@@ -38,7 +39,7 @@ void LaneScanner::scan() {
     if (!record) {
       // The job has lapped us. The next digest starts afresh, and so meets no other rank's.
       scanned_ = std::max(scanned_ + 1, ring.oldest() - 1) - 1;
-      current_ = {};
+      shorter_ = current_ = {};
       countsExact_ = false;
     } else if (!record->has(kEntered | kDone | kVoid)) {
       break;
@@ -62,6 +63,10 @@ uint64_t LaneScanner::oldestPending() const {
 void LaneScanner::takeDigests(std::vector<Digest>& digests) {
   digests.insert(digests.end(), ready_.begin(), ready_.end());
   ready_.clear();
+  // A rank that skipped a call may never get further than this, and only equal spans are compared.
+  if (shorter_.last > reportedUpTo_) {
+    digests.push_back(shorter_);
+  }
   if (current_.last > reportedUpTo_) {
     digests.push_back(current_);
     reportedUpTo_ = current_.last;

@@ -45,6 +45,7 @@ class LaneScanner {
   uint64_t pending_ = 1;
   bool met_ = false;
   Digest current_;
+  Digest shorter_; // the current one without its last call
   uint64_t reportedUpTo_ = 0;
   std::vector<Digest> ready_;
   bool countsExact_ = true;

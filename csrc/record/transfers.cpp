@@ -20,7 +20,7 @@ uint64_t Transfers::begin(Record record, int64_t tag) {
   const uint64_t index = ++begun_;
   count(record, tag, index);
   fromAnyRank_ += record.signature.peer == kNoRank ? 1 : 0;
-  open_.emplace_hint(open_.end(), index, Open{index, tag, record});
+  open_.emplace_hint(open_.end(), index, recent_[index % kMostRecent] = {index, tag, record});
   return index;
 }
 
@@ -44,6 +44,9 @@ void Transfers::countReceive(uint64_t index, Rank sender) {
   if (const auto found = open_.find(index); found != open_.end()) {
     Record record = found->second.record;
     record.signature.peer = sender;
+    // A later receive from that sender has taken this one's number.
+    const auto stream = streams_.find({Op::Recv, sender, found->second.tag});
+    lostCount_ |= stream != streams_.end() && stream->second.index > index;
     count(record, found->second.tag, index);
   }
 }
@@ -67,9 +70,16 @@ std::vector<Stream> Transfers::streams(size_t most) const {
   std::vector<Stream> recent;
   const std::lock_guard lock(mutex_);
   for (const auto& [key, stream] : streams_) {
-    if (streams_.size() <= most || stream.index + most > begun_) {
+    if (streams_.size() <= most || begun_ - stream.index < most) {
       recent.push_back({std::get<2>(key), stream.last.call()});
       recent.back().last.done = !open_.contains(stream.index);
+    }
+  }
+  for (const auto& [index, tag, record] : recent_) {
+    const auto stream = streams_.find({record.signature.op, record.signature.peer, tag});
+    if (index != 0 && begun_ - index < most && stream != streams_.end() &&
+        stream->second.index > index) {
+      recent.push_back({tag, record.call()});
     }
   }
   return recent;

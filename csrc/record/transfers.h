@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -29,7 +30,8 @@ class Transfers {
 
   std::optional<Open> find(uint64_t index) const;
   std::vector<Open> open(size_t most) const;
-  // The most recently used ones.
+  // The most recently used ones. After them come the last few transfers that are no longer the last
+  // of their stream, so that a peer that is still in one of those can compare sizes.
   std::vector<Stream> streams(size_t most) const;
 
   bool isUsed() const {
@@ -44,6 +46,7 @@ class Transfers {
 
  private:
   static constexpr size_t kMostStreams = 2048; // a job may use a new tag for every message
+  static constexpr size_t kMostRecent = 8;
   using Key = std::tuple<Op, Rank, int64_t>;
   struct Counted {
     uint64_t index = 0;
@@ -55,6 +58,7 @@ class Transfers {
   mutable std::mutex mutex_;
   std::map<uint64_t, Open> open_;
   std::map<Key, Counted> streams_;
+  std::array<Open, kMostRecent> recent_{}; // by index, in a circle
   std::atomic<uint64_t> begun_{0};
   size_t fromAnyRank_ = 0;
   bool lostCount_ = false;
