@@ -89,8 +89,8 @@ struct Diagnosis {
 // it from the same point.
 std::unordered_set<LaneId> comparableLanes(const Job& job);
 
-// The peer's side of the stream on which `rank` waits for a transfer; null if it has not used it.
-const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer);
+// The peer's call that meets this transfer; null if it is not made yet, or no longer shown.
+const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer);
 
 // Pure: warnings, verdicts, the status and the simulation all come from here.
 Diagnosis diagnose(const Job& job);

@@ -190,12 +190,8 @@ std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
     const auto& [rank, wait, _] = meeting.waiters.front();
     const bool sends = wait->call.signature.op == Op::Send;
     const Rank peer = wait->call.signature.peer;
-    const Stream* stream = counterpartOf(graph.job[peer], rank, *wait);
-    const Call* other = stream != nullptr ? &stream->last : nullptr;
-    if (meeting.waiters.size() > 1) {
-      other = &meeting.waiters.back().wait->call;
-    }
-    if (other == nullptr || other->slot != wait->call.slot || meeting.lane->members.empty()) {
+    const Call* other = otherEndOf(graph.job[peer], rank, *wait);
+    if (other == nullptr || meeting.lane->members.empty()) {
       continue;
     }
     Involved sender{.rank = rank, .role = Role::Caller, .call = &wait->call, .lane = wait->lane};

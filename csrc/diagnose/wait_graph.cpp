@@ -156,6 +156,27 @@ const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer)
   return lane != nullptr ? lane->stream(op, rank, transfer.tag) : nullptr;
 }
 
+const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer) {
+  const auto meets = [&](int64_t tag, const Call& call) {
+    return tag == transfer.tag && call.slot == transfer.call.slot && call.signature.peer == rank &&
+           call.signature.op != transfer.call.signature.op;
+  };
+  for (const Wait& wait : peer.snapshot.waits) {
+    if (wait.kind == WaitKind::Transfer && wait.lane == transfer.lane &&
+        meets(wait.tag, wait.call)) {
+      return &wait.call;
+    }
+  }
+  if (const LaneState* lane = peer.snapshot.lane(transfer.lane)) {
+    for (const Stream& stream : lane->streams) {
+      if (meets(stream.tag, stream.last)) {
+        return &stream.last;
+      }
+    }
+  }
+  return nullptr;
+}
+
 void WaitGraph::gather(Rank rank, const Wait& wait) {
   if (wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section) {
     return;

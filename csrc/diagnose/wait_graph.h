@@ -47,6 +47,9 @@ struct Meeting {
   Millis age() const; // of its oldest wait
 };
 
+// The peer's side of the stream on which `rank` waits for a transfer; null if it has not used it.
+const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer);
+
 // Who waits for whom.
 class WaitGraph {
  public:

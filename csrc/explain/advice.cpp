@@ -21,12 +21,7 @@ constexpr auto kRemedies = std::to_array<Remedy>({
      "What rank i sends to rank j must be what j expects from i: exchange the split sizes first."},
     {Cause::Mismatch, Variant::ShortBuffer,
      "The buffer of a recv must be as large as what is sent: send the shape first."},
-    {Cause::Deadlock, Variant::Plain,
-     "Use groups in the same order on every rank, and pair sends with receives through "
-     "batch_isend_irecv or by letting even ranks send first."},
-    {Cause::Deadlock, Variant::Unproven,
-     "Another thread or a timeout could still have broken this cycle. If none is meant to, use "
-     "groups in the same order on every rank."},
+    {Cause::Deadlock, Variant::Plain, "Every rank must use its groups in the same order."},
     {Cause::Finished, Variant::Plain,
      "Give every rank the same number of batches (DistributedSampler, drop_last) or use DDP's "
      "join(), and look for a return or break that only some ranks take."},
@@ -38,8 +33,7 @@ constexpr auto kRemedies = std::to_array<Remedy>({
      "If this is only slow, wrap it in watchdog.section(name, timeout=...) to give it longer."},
     {Cause::Stalled, Variant::DeviceBusy,
      "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for "
-     "Xid "
-     "errors in dmesg."},
+     "Xid errors in dmesg."},
     {Cause::Transport, Variant::Plain,
      "The program is not at fault. Run `collective-watchdog doctor` under the same launcher, check "
      "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME and the firewall, and rerun with NCCL_DEBUG=INFO."},
@@ -175,13 +169,35 @@ void addMismatchRemedies(const Job& job, const Finding& finding, std::vector<std
   }
 }
 
-// Whether the other end of a stuck transfer has made later ones, which hide this one's size.
+// Whether the other end of a stuck transfer is so far ahead that it no longer shows its size.
 bool isSizeUnchecked(const Job& job, const Involved& stuck) {
-  if (stuck.wait == nullptr || stuck.wait->kind != WaitKind::Transfer) {
-    return false;
+  return stuck.wait->kind == WaitKind::Transfer &&
+         otherEndOf(job[stuck.call->signature.peer], stuck.rank, *stuck.wait) == nullptr;
+}
+
+std::string remedyForCycle(const Finding& finding) {
+  const auto transfers = std::count_if(
+      finding.cycle.begin(), finding.cycle.end(),
+      [](const Involved& each) { return each.wait->kind == WaitKind::Transfer; });
+  if (transfers == 0) {
+    return generalRemedy({.cause = Cause::Deadlock});
   }
-  const Stream* theirs = counterpartOf(job[stuck.call->signature.peer], stuck.rank, *stuck.wait);
-  return theirs != nullptr && theirs->last.slot > stuck.call->slot;
+  return transfers == std::ssize(finding.cycle)
+             ? "One rank must send while the other receives: let even ranks send first, or use "
+               "batch_isend_irecv. Also check that peers and tags agree."
+             : "Every send needs its recv, and both ranks must make it before the same collective.";
+}
+
+std::string remedyForStall(const Snapshot& suspect, const Finding& finding) {
+  const Wait* section = regionOf(suspect, WaitKind::Section);
+  if (section != nullptr) {
+    return cat("If this is only slow, give section \"", section->name, "\" a longer timeout.");
+  }
+  if (finding.stuck.wait != nullptr && finding.stuck.wait->kind == WaitKind::Destroy) {
+    return "Every rank must call destroy_process_group(): put a barrier() before it if some have "
+           "more to do.";
+  }
+  return generalRemedy(finding);
 }
 
 std::string remedyFor(const Job& job, const Finding& finding) {
@@ -212,6 +228,18 @@ std::string remedyFor(const Job& job, const Finding& finding) {
        !finding.suspects.empty())) {
     return generalRemedy({.cause = Cause::Rendezvous, .variant = Variant::GroupMembers});
   }
+  if (finding.cause == Cause::Deadlock) {
+    return remedyForCycle(finding);
+  }
+  if (finding.cause == Cause::Stalled && finding.variant == Variant::Plain) {
+    return remedyForStall(suspect, finding);
+  }
+  if (finding.cause == Cause::Rendezvous && finding.variant == Variant::Plain &&
+      finding.stuck.wait->kind == WaitKind::Init && !finding.stuck.wait->name.empty()) {
+    return "Check that rank 0 has started, that MASTER_ADDR and MASTER_PORT name its host, and "
+           "that "
+           "no firewall blocks that port.";
+  }
   return generalRemedy(finding);
 }
 
@@ -228,19 +256,22 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
     lines.push_back(stuck->note);
   }
   if (finding.cause == Cause::Transport ||
-      (finding.cause == Cause::Rendezvous && finding.suspects.empty())) {
+      (finding.cause == Cause::Rendezvous && finding.variant == Variant::Plain &&
+       finding.suspects.empty())) {
     addHosts(job, finding, lines);
   }
+  if (finding.variant == Variant::Unproven && finding.urgency < Urgency::Due) {
+    lines.emplace_back("Another thread or a timeout may still break this cycle.");
+  }
   const LaneState* lane = laneOf(job, finding.stuck);
-  if (finding.tainted) {
+  if (finding.tainted && finding.cause == Cause::Transport) {
+    lines.emplace_back("After an NCCL error, GPU tensors may hold wrong values.");
+  } else if (finding.tainted) {
     lines.emplace_back(
-        "Calls have completed that did not belong together: tensors may hold wrong values.");
+        "Calls that did not belong together have completed, so tensors may hold wrong values.");
   } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
-  }
-  if (finding.cause == Cause::Transport && finding.tainted) {
-    lines.back() = "After an NCCL error, GPU tensors may hold wrong values.";
   }
   if (finding.cause == Cause::Mismatch && finding.variant == Variant::Plain) {
     addMismatchRemedies(job, finding, lines);

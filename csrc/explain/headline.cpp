@@ -90,14 +90,21 @@ std::string mismatch(const Scene& scene) {
     return std::pair(one.ranks.size(), one.ranks[0]) <
            std::pair(other.ranks.size(), other.ranks[0]);
   });
+  const bool readAlike = sides.front().first->call->signature.describe() ==
+                         sides.back().first->call->signature.describe();
   const auto called = [&](const Side& side) {
-    const std::string call =
-        sameOp ? side.first->call->signature.describe() : nameOf(scene.job, *side.first);
-    return cat(RankSet(side.ranks).describe(), " called ", call);
+    const Signature& call = side.first->call->signature;
+    return cat(
+        RankSet(side.ranks).describe(), " called ",
+        sameOp ? call.describe() : nameOf(scene.job, *side.first),
+        readAlike ? cat(" on ", call.bytes, " bytes") : "");
   };
+  const std::string odd = called(sides.front());
   const std::string more =
       sides.size() > 2 ? cat(", among ", sides.size(), " different calls") : "";
-  return cat(called(sides.front()), " where ", called(sides.back()), more, scene.number());
+  return cat(
+      odd, contains(odd, ", in ") ? ", where " : " where ", called(sides.back()), more,
+      scene.number());
 }
 
 std::string deadlock(const Scene& scene) {
@@ -105,18 +112,26 @@ std::string deadlock(const Scene& scene) {
   const auto& cycle = scene.finding.cycle;
   std::vector<Rank> ranks;
   std::vector<std::string> links;
+  const bool crossesGroups = std::any_of(cycle.begin(), cycle.end(), [&](const Involved& each) {
+    return each.lane != 0 && cycle[0].lane != 0 && each.lane != cycle[0].lane;
+  });
   for (const Involved& link : cycle) {
     ranks.push_back(link.rank);
     if (links.size() < kMostLinks) {
+      const LaneState* lane = crossesGroups ? laneOf(scene.job, link) : nullptr;
       links.push_back(
-          cat("rank ", link.rank, links.empty() ? " waits in " : " in ", opOf(link), " for ",
+          cat("rank ", link.rank, links.empty() ? " waits in " : " in ", opOf(link),
+              lane != nullptr ? cat(" (", groupName(*lane), ')') : "", " for ",
               link.waitsFor->describe()));
     }
   }
   const RankSet all(ranks);
+  const std::string_view what =
+      scene.finding.urgency >= Urgency::Due
+          ? agree(all, " waits for itself: ", " wait for each other: ")
+          : agree(all, " seems to wait for itself: ", " seem to wait for each other: ");
   return cat(
-      all.describe(), agree(all, " waits for itself: ", " wait for each other: "),
-      join(links, ", "), cycle.size() > kMostLinks ? ", and so on" : "", scene.number());
+      all.describe(), what, join(links, ", "), cycle.size() > kMostLinks ? ", and so on" : "");
 }
 
 std::string departure(const Scene& scene) {
@@ -148,10 +163,12 @@ std::string whereItIs(const Scene& scene) {
   const ThreadState* thread = busyThread(own);
   const Wait* section = regionOf(own, WaitKind::Section);
   const std::string place = thread != nullptr ? placeOf(thread->stack) : "";
-  std::string text = scene.finding.urgency == Urgency::Due ? "stuck" : "still";
-  text += regionOf(own, WaitKind::Loader) != nullptr ? " in a DataLoader" : "";
+  std::string text = regionOf(own, WaitKind::Loader) != nullptr ? " in a DataLoader" : "";
   text += section != nullptr ? cat(" in section \"", section->name, '"') : "";
-  return text + (place.empty() ? " elsewhere" : cat(" at ", place));
+  text += place.empty() ? "" : cat(" at ", place);
+  return cat(
+      scene.finding.urgency == Urgency::Due ? "stuck" : "still",
+      text.empty() ? " elsewhere" : text);
 }
 
 RankSet unheard(const Scene& scene) {
@@ -188,7 +205,16 @@ std::string transport(const Scene& scene) {
           printable(each.wait->error, 160));
     }
   }
-  return cat("every rank made the same call and it does not complete: ", scene.waited());
+  const Involved& stuck = scene.finding.stuck;
+  if (stuck.wait->kind == WaitKind::Transfer && stuck.call->signature.peer != kNoRank) {
+    const Rank peer = stuck.call->signature.peer;
+    const bool sends = stuck.call->signature.op == Op::Send;
+    return cat(
+        "the message from rank ", sends ? stuck.rank : peer, " to rank ", sends ? peer : stuck.rank,
+        " has not arrived in ", duration(stuck.wait->age), ", though both made their calls",
+        scene.number());
+  }
+  return cat("every member made the same call and it does not complete: ", scene.waited());
 }
 
 std::string worldSizes(const Scene& scene) {

@@ -79,7 +79,7 @@ Lines layOut(const Parties& parties, size_t mostParties, size_t mostFrames) {
     const auto frames = framesToShow(party.stack, mostFrames);
     lines.push_back(
         cat("  ", padded(party.ranks.describe(), width), "  ", party.detail,
-            leftQuietly && !frames.empty() ? "; last seen at" : ""));
+            leftQuietly && !frames.empty() ? "; its last known call was at" : ""));
     addFrames(frames, width + 6, lines);
     addWorkers(party, width + 4, mostFrames, lines);
   }
@@ -88,7 +88,8 @@ Lines layOut(const Parties& parties, size_t mostParties, size_t mostFrames) {
     hidden += parties.all[at].ranks.size();
   }
   if (hidden > 0) {
-    lines.push_back(cat("  ... and ", hidden, " more, in the report"));
+    lines.push_back(
+        cat("  ... and ", hidden, hidden == 1 ? " more rank" : " more ranks", ", in the report"));
   }
   return lines;
 }

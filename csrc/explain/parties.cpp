@@ -47,6 +47,7 @@ std::string callPhrase(const Job& job, const Involved& involved) {
   return name.starts_with(op) ? call + name.substr(op.size()) : cat(call, ", ", name);
 }
 
+// `stuck` is the call whose number the first line gives.
 void describeCall(const Job& job, const Involved& involved, const Involved& stuck, Party& party) {
   const Snapshot& own = job[involved.rank].snapshot;
   const Wait* wait = involved.wait;
@@ -56,13 +57,20 @@ void describeCall(const Job& job, const Involved& involved, const Involved& stuc
   party.group = lane != nullptr ? lane->label : "";
   party.seq = involved.call->seq;
   party.op = opOf(involved);
-  if (lane != nullptr &&
-      (stuck.call == nullptr || involved.lane != stuck.lane || party.seq != stuck.call->seq)) {
+  const bool isStuckCall =
+      stuck.call != nullptr && involved.lane == stuck.lane && party.seq == stuck.call->seq;
+  if (involved.role == Role::Caller && isStuckCall &&
+      involved.call->signature.bytes != stuck.call->signature.bytes &&
+      involved.call->signature.describe() == stuck.call->signature.describe()) {
+    party.detail += cat(" on ", involved.call->signature.bytes, " bytes");
+  }
+  if (lane != nullptr && !isStuckCall) {
     party.detail += cat(" (", numberOf(job, involved), ')');
   }
   if (involved.waitsFor && !involved.waitsFor->empty()) {
     party.waitsFor = *involved.waitsFor;
-    party.detail += cat(" for ", party.waitsFor.describe());
+    party.detail +=
+        cat(party.detail.ends_with(')') ? " for " : ", for ", party.waitsFor.describe());
   }
   if (wait != nullptr && wait->connecting) {
     party.detail += ", setting up the NCCL communicator";
@@ -116,7 +124,7 @@ void describeRank(const Member& member, LaneId lane, Party& party) {
   } else if (own.life == Life::Destroyed || (left != nullptr && left->closed)) {
     set("finished", "destroyed the group");
   } else if (own.life == Life::Finished || (own.life == Life::Exiting && !member.isActive())) {
-    set("finished", "reached the end of its program");
+    set("finished", "reached the end of the program");
   } else if (member.presence == Presence::Dead) {
     set("lost", "gone without a word");
   } else if (member.presence != Presence::Live && !own.inDebugger) {
@@ -162,13 +170,14 @@ std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
 
 class Folder {
  public:
-  Folder(const Job& job, const Involved& stuck) : job_(job), stuck_(stuck) {}
+  Folder(const Job& job, const Involved& stuck, bool numbersAll)
+      : job_(job), stuck_(stuck), numbersAll_(numbersAll) {}
 
   void add(const Involved& involved) {
     const Member& member = job_[involved.rank];
     Party party;
     if (involved.call != nullptr) {
-      describeCall(job_, involved, stuck_, party);
+      describeCall(job_, involved, numbersAll_ ? Involved{} : stuck_, party);
     } else {
       describeRank(member, involved.lane != 0 ? involved.lane : stuck_.lane, party);
     }
@@ -238,6 +247,7 @@ class Folder {
  private:
   const Job& job_;
   const Involved& stuck_;
+  bool numbersAll_;
   std::vector<Party> parties_;
   std::vector<std::vector<Rank>> ranks_;
   std::map<uint64_t, size_t> byKey_;
@@ -262,7 +272,7 @@ Parties foldRanks(const Job& job, const Finding& finding) {
   });
   ordered.insert(ordered.begin(), finding.cycle.begin(), finding.cycle.end());
 
-  Folder folder(job, finding.stuck);
+  Folder folder(job, finding.stuck, !finding.cycle.empty());
   for (const Involved& each : ordered) {
     if (!folder.isListed(each.rank)) {
       folder.add(each);
@@ -275,7 +285,7 @@ Parties foldRanks(const Job& job, const Finding& finding) {
 
 std::vector<Party> foldJob(const Job& job) {
   const Involved nothing;
-  Folder folder(job, nothing);
+  Folder folder(job, nothing, true);
   folder.addTheRest();
   return folder.finish();
 }

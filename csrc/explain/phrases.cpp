@@ -76,8 +76,13 @@ std::string libraryCall(const Stack& stack) {
     return "";
   }
   const Frame& entry = *(user - 1);
-  const bool foreign = contains(entry.file, "-packages/") && !contains(entry.file, "/torch/");
-  return foreign ? cat(", in ", entry.function) : "";
+  constexpr std::string_view kInstalled = "-packages/";
+  const size_t at = entry.file.rfind(kInstalled);
+  if (at == std::string::npos || contains(entry.file, "/torch/")) {
+    return "";
+  }
+  const std::string path = entry.file.substr(at + kInstalled.size());
+  return cat(", in ", path.substr(0, path.find_first_of("/.")), "'s ", entry.function, "()");
 }
 
 } // namespace
@@ -110,12 +115,15 @@ std::string placeOf(const Stack& stack) {
   return frame != nullptr ? placeOf(*frame) : "";
 }
 
+std::string groupName(const LaneState& lane) {
+  return lane.label == "default" ? "default group" : cat("group ", lane.label);
+}
+
 std::string groupPhrase(const LaneState& lane) {
   if (lane.members.empty()) {
     return "a group made outside torch.distributed";
   }
-  return lane.label == "default" ? "default group"
-                                 : cat("group ", lane.label, " of ", lane.members.describe());
+  return cat(groupName(lane), lane.label == "default" ? "" : " of " + lane.members.describe());
 }
 
 const LaneState* laneOf(const Job& job, const Involved& involved) {

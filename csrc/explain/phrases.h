@@ -17,7 +17,9 @@ Idiom idiomOf(Op op, const Stack& stack);
 std::string placeOf(const Stack& stack);
 std::string placeOf(const Frame& frame);
 
-// "default group", or "group 2 (ranks 0-3)".
+// "default group", or "group 2".
+std::string groupName(const LaneState& lane);
+// "default group", or "group 2 of ranks 0-3".
 std::string groupPhrase(const LaneState& lane);
 const LaneState* laneOf(const Job& job, const Involved& involved);
 

@@ -25,7 +25,7 @@ class Judge {
     }
     const Report& report = outcome_.verdict->report;
     if (program_.fault == Fault::ShortBuffer && report.cause == Cause::Transport &&
-        isShortSendForgotten()) {
+        isShortBufferForgotten()) {
       return contains(report.message, "sizes") ? "" : "it does not point to the sizes";
     }
     if (!mayCause(report.cause)) {
@@ -82,17 +82,16 @@ class Judge {
     }
   }
 
-  // Only the last send to each peer is kept, and a buffered send can end before its receive.
-  bool isShortSendForgotten() const {
-    return std::any_of(model_.parts.begin(), model_.parts.end(), [&](const Part& send) {
+  // Only a rank's last few transfers are kept, and it may have gone on after this one.
+  bool isShortBufferForgotten() const {
+    constexpr int kKept = 8;
+    return std::any_of(model_.parts.begin(), model_.parts.end(), [&](const Part& part) {
       const auto isLater = [&](const Part& each) {
-        return &each > &send && each.rank == send.rank && each.call.group == send.call.group &&
-               each.call.signature.op == Op::Send &&
-               each.call.signature.peer == send.call.signature.peer;
+        return &each > &part && each.rank == part.rank && each.call.group == part.call.group &&
+               isTransfer(each.call.signature.op);
       };
-      return send.call.signature.op == Op::Send && send.done &&
-             model_.isConflict(model_.gatherings[send.gathering]) &&
-             std::any_of(model_.parts.begin(), model_.parts.end(), isLater);
+      return model_.isConflict(model_.gatherings[part.gathering]) &&
+             std::count_if(model_.parts.begin(), model_.parts.end(), isLater) >= kKept;
     });
   }
 

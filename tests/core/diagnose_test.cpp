@@ -1,0 +1,446 @@
+#include <catch2/catch.hpp>
+
+#include "explain/explain.h"
+#include "staged_job.h"
+
+namespace watchdog::staged {
+namespace {
+
+// The urgency, the cause and the suspects.
+std::string outcome(const Job& job) {
+  constexpr std::array kUrgencies{"suspected ", "warned ", "due ", "proven "};
+  const auto finding = diagnose(job).finding;
+  return finding ? cat(kUrgencies.at(static_cast<size_t>(finding->urgency)),
+                       causeName(finding->cause), ": ", RankSet(finding->suspects).describe())
+                 : "nothing";
+}
+
+Finding findingOf(const Job& job) {
+  return diagnose(job).finding.value();
+}
+
+std::string scopeOf(const Job& job) {
+  return RankSet(findingOf(job).scope).describe();
+}
+
+} // namespace
+
+TEST_CASE("A mismatch blames the minority", "[diagnose]") {
+  StagedJob job(4);
+  job.block(0, kBarrier, 20);
+  job.block(1, kAllReduce, 20);
+  CHECK(outcome(job) == "proven mismatch: no rank");
+  CHECK(findingOf(job).stuck.rank == 0);
+  CHECK(findingOf(job).awaitsMembers);
+
+  job.block(2, kAllReduce, 20);
+  job.block(3, kAllReduce, 20);
+  CHECK(outcome(job) == "proven mismatch: rank 0");
+  CHECK(findingOf(job).stuck.rank == 1);
+  CHECK_FALSE(findingOf(job).awaitsMembers);
+  CHECK_FALSE(findingOf(job).tainted);
+}
+
+TEST_CASE("A mismatch that completed is found, and taints the job", "[diagnose]") {
+  StagedJob job(3);
+  job.complete(0, kAllReduce);
+  job.complete(1, kAllReduce).signature.dtype = 3;
+  SECTION("on the ranks that made it") {
+    job.complete(2, kAllReduce);
+    CHECK(outcome(job) == "proven mismatch: rank 1");
+    CHECK(findingOf(job).tainted);
+  }
+  SECTION("on the member that is left when they are gone") {
+    job.leave(0, Life::Finished);
+    job.leave(1, Life::Finished);
+    CHECK(scopeOf(job) == "rank 2");
+  }
+}
+
+TEST_CASE("Different calls are no mismatch", "[diagnose]") {
+  StagedJob job(2);
+  job.block(0, kBarrier);
+  job.block(1, kAllReduce);
+  SECTION("when the counts began apart and have drifted") {
+    job.laneOf(0).base = 5;
+    job.laneOf(0).drifted = true;
+  }
+  SECTION("when a verdict has dealt with them") {
+    job.laneOf(1).failed = true;
+  }
+  SECTION("when one is a monitored barrier with its own timeout") {
+    job.laneOf(0).calls[0].signature = {.op = Op::MonitoredBarrier, .timed = true};
+  }
+  CHECK(outcome(job) == "nothing");
+}
+
+TEST_CASE("A call that one member has gone past gets a closer look", "[diagnose]") {
+  StagedJob job(2, true);
+  job.block(0, kAllReduce);
+  job.complete(1, floats(Op::Broadcast, 4, 1));
+  CHECK(outcome(job) == "proven mismatch: no rank");
+
+  job.laneOf(1).calls.clear();
+  CHECK(outcome(job) == "suspected transport: no rank");
+  CHECK(findingOf(job).focus() == Focus{kWorld, 0, 1});
+}
+
+TEST_CASE("Splits that are no transposes blame the rank in every dispute", "[diagnose]") {
+  StagedJob job(3);
+  for (const Rank rank : {0, 1, 2}) {
+    Call& call = job.complete(rank, {.op = Op::AllToAll, .bytes = Signature::kAnySize});
+    call.sendBytes = call.recvBytes = {4, 4, 4};
+  }
+  CHECK(outcome(job) == "nothing");
+  job.laneOf(2).calls[0].sendBytes = {8, 8, 4};
+  job.laneOf(2).calls[0].balance = 1;
+  CHECK(outcome(job) == "proven mismatch: rank 2");
+  CHECK(findingOf(job).variant == Variant::Splits);
+}
+
+TEST_CASE("A receive may be larger than its send, but not smaller", "[diagnose]") {
+  const int64_t room = GENERATE(3, 4, 5);
+  StagedJob job(2);
+  job.block(0, floats(Op::Send, 4, 1));
+  job.block(1, floats(Op::Recv, room, 0));
+  if (GENERATE(false, true)) { // the sender has gone on to its next message
+    job.of(0).waits.clear();
+    auto& streams = job.laneOf(0).streams;
+    streams.insert(streams.begin(), {0, {2, 2, floats(Op::Send, 100, 1)}});
+  }
+  CHECK(outcome(job) == (room < 4 ? "proven mismatch: no rank" : "nothing"));
+}
+
+TEST_CASE("A cycle takes in those who wait for it, and nobody else", "[diagnose]") {
+  StagedJob job(5);
+  job.block(0, kAllReduce, kSettled, job.addGroup("a", {0, 1}));
+  job.block(1, kAllReduce, kSettled, job.addGroup("b", {1, 2}));
+  CHECK(outcome(job) == "nothing");
+  job.block(2, floats(Op::Recv, 4, 0));
+  job.block(3, kBarrier, kSettled, job.addGroup("c", {2, 3}));
+  CHECK(outcome(job) == "proven deadlock: no rank");
+  CHECK(findingOf(job).cycle.size() == 3);
+  CHECK(findingOf(job).stuck.rank == 0);
+  CHECK(scopeOf(job) == "ranks 0-3");
+}
+
+TEST_CASE("A cycle that may yet break warns, and is due at the timeout", "[diagnose]") {
+  const Millis age = GENERATE(kSettled, kTimeout);
+  StagedJob job(2);
+  job.receiveFromEachOther(age);
+  SECTION("another thread may call") {
+    job.of(1).othersMayCall = true;
+  }
+  SECTION("a wait has its own timeout") {
+    job.of(1).waits[0].timed = true;
+  }
+  SECTION("a thread is not known to be blocked") {
+    job.of(1).waits[0].hold = Hold::Likely;
+  }
+  SECTION("the transfers cannot be counted") {
+    job.laneOf(1).streamsExact = false;
+  }
+  CHECK(outcome(job) == (age == kTimeout ? "due deadlock: no rank" : "warned deadlock: no rank"));
+}
+
+TEST_CASE("Waits that can still end are no cycle", "[diagnose]") {
+  StagedJob job(3);
+  job.receiveFromEachOther();
+  SECTION("a receive that nobody waits for") {
+    job.of(0).waits[0].hold = Hold::None;
+  }
+  SECTION("a receive from any rank, while a third is free") {
+    job.of(0).waits[0].call.signature.peer = kNoRank;
+  }
+  SECTION("a second thread whose call has all its members") {
+    job.block(0, floats(Op::Send, 4, 2)).call.thread = 2;
+    job.block(2, floats(Op::Recv, 4, 0));
+  }
+  CHECK(outcome(job) == "nothing");
+}
+
+TEST_CASE("Kernels queued in opposite orders are a cycle", "[diagnose]") {
+  StagedJob job(2, true);
+  const LaneId other = job.addGroup("other", {0, 1}, true);
+  for (const Rank rank : {0, 1}) {
+    const WaitId first = job.block(rank, kAllReduce, kSettled, rank == 0 ? kWorld : other).id;
+    Wait& second = job.block(rank, kAllReduce, kSettled, rank == 0 ? other : kWorld);
+    second.started = false;
+    second.behind = first;
+    second.hold = job.of(rank).waits[0].hold = Hold::None; // the hosts run ahead
+  }
+  CHECK(outcome(job) == "proven deadlock: no rank");
+  CHECK(findingOf(job).lanes == std::vector{kWorld, other});
+}
+
+TEST_CASE("A rank that is needed and has left is blamed at once", "[diagnose]") {
+  const auto [life, expected] = GENERATE(
+      table<Life, std::string>({
+          {Life::Finished, "proven finished: rank 1"},
+          {Life::Destroyed, "proven finished: rank 1"},
+          {Life::Crashed, "proven crashed: rank 1"},
+          {Life::Running, "proven lost: rank 1"},
+      }));
+  StagedJob job(3);
+  job.leave(1, life, kSettled);
+  CHECK(outcome(job) == "nothing");
+  job.blockAllBut(1, kAllReduce);
+  CHECK(outcome(job) == expected);
+  CHECK(scopeOf(job) == "ranks 0, 2");
+}
+
+TEST_CASE("A rank that left is not blamed", "[diagnose]") {
+  StagedJob job(2);
+  job.leave(1, Life::Finished, kSettled);
+  SECTION("after doing its part") {
+    job.complete(1, kAllReduce);
+    job.block(0, kAllReduce);
+  }
+  SECTION("for a receive that nobody waits for") {
+    job.block(0, floats(Op::Recv, 4, 1)).hold = Hold::None;
+  }
+  SECTION("while its exit hooks may still call") {
+    job.members[1].presence = Presence::Live;
+    job.of(1).life = Life::Exiting;
+    job.block(0, kAllReduce);
+  }
+  CHECK(outcome(job) == "nothing");
+}
+
+TEST_CASE("A rank that left during its send is blamed, unless that had ended", "[diagnose]") {
+  StagedJob job(2);
+  job.block(0, floats(Op::Recv, 4, 1));
+  job.block(1, floats(Op::Send, 4, 0));
+  job.leave(1, Life::Crashed, kSettled);
+  CHECK(outcome(job) == "proven crashed: rank 1");
+  job.laneOf(1).streams[0].last.done = true;
+  CHECK(outcome(job) == "nothing");
+}
+
+TEST_CASE("A closed channel needs the backend's error or the timeout", "[diagnose]") {
+  StagedJob job(2);
+  job.members[1].presence = Presence::Closed;
+  Wait& wait = job.block(0, kAllReduce);
+  CHECK(outcome(job) == "nothing");
+  wait.counted = kTimeout;
+  CHECK(outcome(job) == "due lost: rank 1");
+  wait.error = "Connection closed by peer";
+  CHECK(outcome(job) == "proven lost: rank 1");
+}
+
+TEST_CASE("Of several departures, the most abrupt is the cause", "[diagnose]") {
+  StagedJob job(4);
+  job.block(0, kAllReduce);
+  job.leave(1, Life::Finished);
+  job.leave(2, Life::Crashed);
+  CHECK(outcome(job) == "proven crashed: rank 2");
+  job.leave(3, Life::Running, kSettled);
+  CHECK(outcome(job) == "proven lost: rank 3");
+}
+
+TEST_CASE("Time alone warns, and then blames the end of the chain", "[diagnose]") {
+  const auto [age, expected] = GENERATE(
+      table<Millis, std::string>({
+          {kWarnAfter - 1, "nothing"},
+          {kWarnAfter, "warned stalled: rank 2"},
+          {kTimeout - 1, "warned stalled: rank 2"},
+          {kTimeout, "due stalled: rank 2"},
+      }));
+  StagedJob job(4);
+  job.block(0, kAllReduce, age, job.addGroup("a", {0, 1}));
+  job.block(1, kAllReduce, kSettled, job.addGroup("b", {1, 2}));
+  CHECK(outcome(job) == expected);
+  if (age == kTimeout) {
+    CHECK(scopeOf(job) == "ranks 0-2");
+  }
+}
+
+TEST_CASE("Gloo's own timeout goes only to the ranks that torch would give it to", "[diagnose]") {
+  StagedJob job(2);
+  job.block(0, kAllReduce, kTimeout).torchLimit = true;
+  CHECK(scopeOf(job) == "rank 0");
+  CHECK(findingOf(job).spared == std::vector<Rank>{1});
+}
+
+TEST_CASE("A call that all made is the transport's fault, whoever is behind it", "[diagnose]") {
+  StagedJob job(3);
+  const LaneId pair = job.addGroup("pair", {1, 2});
+  job.block(0, kBarrier, kTimeout + 1);
+  job.block(1, kAllReduce, kSettled, pair);
+  job.block(2, kAllReduce, kSettled, pair);
+  CHECK(outcome(job) == "due transport: no rank");
+  CHECK(findingOf(job).stuck.lane == pair);
+  CHECK(scopeOf(job) == "ranks 0-2");
+}
+
+TEST_CASE("A call that the last member has only just joined gets time", "[diagnose]") {
+  StagedJob job(2);
+  job.block(0, kAllReduce, kTimeout);
+  job.block(1, kAllReduce, 10);
+  CHECK(outcome(job) == "nothing");
+}
+
+TEST_CASE("A device that never reaches a call is blamed", "[diagnose]") {
+  StagedJob job(2, true);
+  job.block(0, kAllReduce, kTimeout);
+  job.block(1, kAllReduce, kTimeout).started = false;
+  CHECK(outcome(job) == "due stalled: rank 1");
+  CHECK(findingOf(job).variant == Variant::DeviceBusy);
+}
+
+TEST_CASE("An abort takes in the peers of the kernels queued behind it", "[diagnose]") {
+  const bool device = GENERATE(false, true);
+  StagedJob job(3, device);
+  job.block(0, kAllReduce, kSettled, job.addGroup("a", {0, 1}, device));
+  job.leave(1, Life::Crashed);
+  const LaneId other = job.addGroup("b", {0, 2}, device);
+  job.block(0, kAllReduce, kSettled, other);
+  job.block(2, kAllReduce, kSettled, other);
+  CHECK(scopeOf(job) == (device ? "ranks 0, 2" : "rank 0"));
+}
+
+TEST_CASE("Waiters honour a longer section until it is overdue itself", "[diagnose]") {
+  StagedJob job(2);
+  const WaitId waiter = job.block(0, kBarrier, kTimeout).id;
+  Wait& section = job.enter(1, WaitKind::Section, kTimeout, "checkpoint");
+  section.limit = 10 * kTimeout;
+  CHECK(outcome(job) == "nothing");
+  CHECK(diagnose(job).excused == std::vector{std::pair{Rank{0}, waiter}});
+  section.age = section.counted = section.limit;
+  CHECK(outcome(job) == "due stalled: rank 1");
+}
+
+TEST_CASE("A short section is blamed, unless a call holds it up", "[diagnose]") {
+  StagedJob job(2);
+  job.enter(0, WaitKind::Section, kSettled, "step").limit = kSettled;
+  CHECK(outcome(job) == "due stalled: rank 0");
+  CHECK(scopeOf(job) == "rank 0");
+  job.block(0, kAllReduce);
+  CHECK(outcome(job) == "due stalled: rank 1");
+}
+
+TEST_CASE("DataLoaders with no deadline only warn, even when all ranks hang", "[diagnose]") {
+  StagedJob job(2);
+  job.enter(0, WaitKind::Loader, 100 * kTimeout).limit = kNever;
+  job.enter(1, WaitKind::Loader, 99 * kTimeout).limit = kNever;
+  CHECK(outcome(job) == "warned stalled: ranks 0-1");
+}
+
+TEST_CASE("A rank in a debugger is reported, and nothing times out", "[diagnose]") {
+  StagedJob job(2);
+  job.of(1).inDebugger = true;
+  job.enter(0, WaitKind::Section, 2 * kTimeout, "step");
+  job.block(0, kAllReduce, 2 * kTimeout);
+  CHECK(outcome(job) == "warned stalled: rank 1");
+  CHECK(diagnose(job).excused.size() == 2);
+}
+
+TEST_CASE("A group with unknown members only warns", "[diagnose]") {
+  StagedJob job(1);
+  job.laneOf(0).members = {};
+  job.block(0, kAllReduce, 10 * kTimeout);
+  CHECK(outcome(job) == "warned transport: no rank");
+}
+
+TEST_CASE("A rank without the watchdog is unknown, not guilty", "[diagnose]") {
+  StagedJob job(3);
+  job.blockAllBut(2, kAllReduce, kTimeout);
+  job.members.resize(2);
+  CHECK(outcome(job) == "due stalled: no rank");
+  CHECK(scopeOf(job) == "ranks 0-1");
+}
+
+TEST_CASE("init_process_group names who is missing or disagrees", "[diagnose]") {
+  StagedJob job(4);
+  SECTION("missing, at the timeout") {
+    job.initialize(3, kTimeout);
+    CHECK(outcome(job) == "due rendezvous: rank 3");
+  }
+  SECTION("disagrees, at once") {
+    job.initialize(3, 20);
+    CHECK(outcome(job) == "nothing");
+    job.members[1].identity.worldSize = 8;
+    CHECK(outcome(job) == "proven rendezvous: rank 1");
+    job.members[2].twin = job.members[2].identity;
+    CHECK(outcome(job) == "proven rendezvous: rank 2");
+  }
+}
+
+TEST_CASE("new_group needs its members, with the same list", "[diagnose]") {
+  StagedJob job(4);
+  job.makeGroup(0, {0, 1, 2});
+  job.makeGroup(1, {0, 1, 2});
+  CHECK(outcome(job) == "nothing");
+  SECTION("a non-member may give another list") {
+    job.of(3).formed.push_back({"1", RankSet({3})});
+    CHECK(outcome(job) == "nothing");
+  }
+  SECTION("a member may not") {
+    job.makeGroup(2, {2, 3});
+    CHECK(outcome(job) == "proven rendezvous: rank 2");
+  }
+  SECTION("a member that waits for them instead closes a cycle") {
+    job.block(2, floats(Op::Recv, 4, 0));
+    CHECK(outcome(job) == "proven deadlock: no rank");
+  }
+  SECTION("a member that is elsewhere is named at the timeout") {
+    job.of(0).waits[0].counted = kTimeout;
+    CHECK(outcome(job) == "due rendezvous: rank 2");
+  }
+}
+
+TEST_CASE("Ranks on one GPU are named when NCCL refuses them", "[diagnose]") {
+  StagedJob job(3, true);
+  job.of(0).gpu = job.of(2).gpu = "0000:01:00.0";
+  job.of(1).gpu = "0000:02:00.0";
+  job.block(0, kAllReduce).error = "Duplicate GPU detected";
+  CHECK(outcome(job) == "proven rendezvous: ranks 0, 2");
+}
+
+TEST_CASE("The first divergence comes from the counts of call sites", "[diagnose]") {
+  StagedJob job(2);
+  job.pass(0, 55, 5000, 1, 5000);
+  SECTION("a line that only one rank passed") {
+    job.pass(1, 55, 4999, 1, 5000);
+    job.pass(1, 90, 1, 12, 12);
+    job.block(0, kAllReduce);
+    job.leave(1, Life::Finished);
+    const Finding finding = findingOf(job);
+    REQUIRE(finding.divergences.size() == 2);
+    CHECK(finding.divergences[0].stack->front().line == 90);
+    CHECK(finding.divergences[0].firstSeq == 12);
+    CHECK(finding.tainted);
+  }
+  SECTION("but not two branches that always met") {
+    job.pass(1, 57, 5000, 1, 5000);
+    job.block(0, kAllReduce);
+    job.block(1, kBarrier);
+    CHECK(findingOf(job).divergences.empty());
+    CHECK_FALSE(findingOf(job).tainted);
+  }
+}
+
+TEST_CASE("The straggler is the rank that waits least, by a margin", "[diagnose]") {
+  StagedJob job(4);
+  StragglerWatch watch;
+  const auto run = [&](const std::vector<uint64_t>& percents) {
+    for (Rank rank = 0; rank < job.size(); ++rank) {
+      job.of(rank).awakeMicros += 100'000'000;
+      job.of(rank).waitedMicros += percents[rank] * 1'000'000;
+    }
+    const auto straggler = watch.straggler(job);
+    return straggler ? cat("rank ", straggler->rank, ", ", straggler->percent, '%') : "none";
+  };
+  CHECK_FALSE(watch.straggler(job));
+  SECTION("not in an even spread") {
+    CHECK(run({10, 14, 20, 25}) == "none");
+  }
+  SECTION("only while it is slow") {
+    CHECK(run({35, 35, 5, 35}) == "rank 2, 30%");
+    watch.observe(job, StragglerWatch::kWindow);
+    watch.observe(job, 2 * StragglerWatch::kWindow);
+    CHECK(run({5, 5, 5, 5}) == "none");
+  }
+}
+
+} // namespace watchdog::staged
