@@ -7,24 +7,40 @@ exit code. Its docstring is its help, and it imports torch only inside `run`.
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
-from . import build
+from . import build, doctor, show, status
+from .terminal import CommandError, complain
 
-_SUBCOMMANDS = {"build": build}
+_SUBCOMMANDS = {"show": show, "status": status, "doctor": doctor, "build": build}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="collective-watchdog",
         description="Turns a hung torch.distributed job into a named exception on every rank.",
+        epilog="`collective-watchdog COMMAND --help` says more about each.",
     )
     subparsers = parser.add_subparsers(dest="subcommand", required=True)
     for name, module in _SUBCOMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
-        module.add_arguments(subparsers.add_parser(name, help=summary, description=module.__doc__))
+        subparser = subparsers.add_parser(
+            name,
+            help=summary,
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(subparser)
     arguments = parser.parse_args(argv)
     try:
         return int(_SUBCOMMANDS[arguments.subcommand].run(arguments))
+    except CommandError as error:
+        complain(str(error))
+        return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As after `| head`. Python would try to flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

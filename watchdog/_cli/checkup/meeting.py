@@ -1,0 +1,142 @@
+"""How the ranks talk: through the job's store, from a child, with a deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .child import Child, run_bounded
+from .launch import Launch
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+_T = TypeVar("_T")
+_STORE_TIME = 15  # for what should take no time at all
+_PREFIX = "collective-watchdog-doctor"
+_hosted: list[Store] = []
+
+
+class StoreError(Exception):
+    """Its arguments are what is wrong, and what to try."""
+
+
+class Meeting:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._where = f"{launch.address}:{launch.port}"
+        self._run = 0
+
+    @contextlib.contextmanager
+    def opened(self, wait: float) -> Iterator[None]:
+        launch = self._launch
+        with contextlib.ExitStack() as cleanup:
+            if launch.rank == 0 and not launch.has_store:
+                error = cleanup.enter_context(Child(self._host, wait)).outcome().error
+                if error is not None:
+                    raise StoreError(
+                        f"rank 0 cannot open the store at {self._where}: {_first_line(error)}",
+                        "MASTER_ADDR must name rank 0's host, and MASTER_PORT must be free on it.",
+                    )
+            joined = run_bounded(partial(self._join, wait), wait + _STORE_TIME)
+            if joined.value is None:
+                raise StoreError(
+                    f"rank {launch.rank} on {socket.gethostname()} cannot reach the store at "
+                    f"{self._where}: {_first_line(joined.error)}",
+                    "Check that rank 0 has started, that MASTER_ADDR is its address as seen from "
+                    "this host, and that no firewall blocks MASTER_PORT.",
+                )
+            self._run = joined.value
+            yield
+
+    def connect(self, topic: str, limit: float) -> Store:
+        """Only for a child."""
+        from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+        timeout = timedelta(seconds=limit)
+        store = TCPStore(self._launch.address, self._launch.port, timeout=timeout)
+        return PrefixStore(f"{_PREFIX}/{self._run}/{topic}", store)
+
+    def gather(self, topic: str, own: Any, count: int, limit: float) -> list[Any]:
+        """What the ranks gave until `count` had, or the first gave up. All get the same list."""
+
+        def exchange(store: Store) -> bytes:
+            store.append("entries", json.dumps(own) + "\n")  # type: ignore[attr-defined, unused-ignore]
+            if store.add("count", 1) < count:
+                self._wait_until(lambda: store.check(["all"]), limit)
+            if store.check(["all"]):
+                return store.get("all")
+            return store.compare_set("all", "", store.get("entries").decode())
+
+        return [json.loads(line) for line in self._call(topic, exchange, limit).splitlines()]
+
+    def meet(self, topic: str, peers: list[int], limit: float) -> list[int]:
+        """Those of `peers` that have come this far too."""
+
+        def exchange(store: Store) -> list[int]:
+            store.set(str(self._launch.rank), "")
+            self._wait_until(lambda: store.check([str(peer) for peer in peers]), limit)
+            return [peer for peer in peers if store.check([str(peer)])]
+
+        return self._call(topic, exchange, limit)
+
+    def leave(self, count: int) -> None:
+        """A launcher ends all ranks when one fails, so none may leave before all have printed."""
+        with contextlib.suppress(StoreError):  # The store goes with the first to leave.
+            self._call("leave", partial(_leave, count=count), _STORE_TIME, patience=0)
+
+    def _call(
+        self, topic: str, use: Callable[[Store], _T], limit: float, patience: float = _STORE_TIME
+    ) -> _T:
+        outcome = run_bounded(lambda: use(self.connect(topic, _STORE_TIME)), limit + patience)
+        if outcome.value is None:
+            raise StoreError(
+                f"rank {self._launch.rank} on {socket.gethostname()} lost the store at "
+                f"{self._where}: {_first_line(outcome.error)}",
+                "See whether rank 0 or its launcher has ended, and what it printed.",
+            )
+        return outcome.value
+
+    def _wait_until(self, condition: Callable[[], bool], limit: float) -> None:
+        deadline = time.monotonic() + limit
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(min(0.05 + self._launch.world_size / 2000, 2))  # All ranks poll one store.
+
+    def _host(self) -> None:
+        from torch._C._distributed_c10d import TCPStore
+
+        address, port = self._launch.address, self._launch.port
+        _hosted.append(TCPStore(address, port, is_master=True, wait_for_workers=False))
+
+    def _join(self, wait: float) -> int:
+        """Returns the number of this run: torchrun's store outlives a restart, with its keys."""
+        # TCPStore would retry too, but would not say why it fails.
+        deadline = time.monotonic() + wait
+        while True:
+            try:
+                left = max(deadline - time.monotonic(), 1)
+                socket.create_connection((self._launch.address, self._launch.port), left).close()
+                break
+            except OSError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.2)
+        store = self.connect("runs", _STORE_TIME)
+        return store.add(str(self._launch.rank), 1) if self._launch.has_store else 0
+
+
+def _leave(store: Store, count: int) -> bool:
+    if store.add("count", 1) >= count:
+        store.set("all", "")
+    store.wait(["all"])
+    return True
+
+
+def _first_line(error: str | None) -> str:
+    return (error or "").partition("\n")[0]

@@ -1,0 +1,77 @@
+"""What each rank tells the others about itself."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+from typing import Any, NamedTuple
+
+from .launch import Launch
+
+_SIOCGIFADDR = 0x8915
+
+
+class Member(NamedTuple):
+    rank: int
+    world_size: int
+    host: str
+    torch_version: str = ""
+    gloo_interface: str = ""  # as in `eth0, 10.0.0.1`
+    interface_to_master: str = ""
+    gpu: int | None = None
+    gpu_id: str = ""  # the same for one GPU under any CUDA_VISIBLE_DEVICES
+
+    def is_on_loopback(self) -> bool:
+        return self.gloo_interface.partition(",")[0] == "lo"
+
+
+def find_interfaces(launch: Launch) -> tuple[str, str]:
+    """The one that Gloo will choose, and the one that leads to MASTER_ADDR. It can block on DNS."""
+    names = _names_by_address()
+    if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
+        own = [address for address, name in names.items() if name in chosen.split(",")]
+        gloo = ", ".join([chosen, *own[:1]])
+    else:
+        address = _address_of_own_name()
+        loopback = address.startswith("127.") or address == "::1"
+        gloo = ", ".join(filter(None, ["lo" if loopback else names.get(address), address]))
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((launch.address, launch.port))  # Only picks a route; nothing is sent.
+        return gloo, names.get(probe.getsockname()[0], "")
+    return gloo, ""
+
+
+def find_gpu(launch: Launch) -> tuple[int | None, str]:
+    """This starts CUDA, which can hang, and after which a process cannot fork."""
+    import torch
+
+    if not torch.distributed.is_nccl_available() or torch.cuda.device_count() == 0:
+        return None, ""
+    index = launch.local_rank % torch.cuda.device_count()
+    gpu: Any = torch.cuda.get_device_properties(index)
+    return index, f"{gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id} {gpu.uuid}"
+
+
+def _address_of_own_name() -> str:
+    """Gloo takes the first that it can bind, and else the loopback address."""
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(
+            socket.gethostname(), 0, type=socket.SOCK_STREAM
+        ):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return str(address[0])
+    return "127.0.0.1"
+
+
+def _names_by_address() -> dict[str, str]:
+    names = {}
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # It has no IPv4 address.
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", os.fsencode(name)))
+                names[socket.inet_ntoa(answer[20:24])] = name
+    return names

@@ -1,0 +1,65 @@
+"""Which pairs of ranks to try, and when."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations, count
+
+from .member import Member
+
+Pair = tuple[int, int]  # the lower rank first
+
+MOST_RANKS_FOR_ALL_PAIRS = 16
+MOST_PEERS = 8
+
+
+def plan_rounds(members: Sequence[Member]) -> list[list[Pair]]:
+    """No rank is in two pairs of one round."""
+    rounds: dict[int, list[Pair]] = defaultdict(list)
+    busy: dict[int, set[int]] = defaultdict(set)
+    for pair in _choose(members):
+        taken = busy[pair[0]] | busy[pair[1]]
+        free = next(at for at in count() if at not in taken)
+        rounds[free].append(pair)
+        for rank in pair:
+            busy[rank].add(free)
+    return [rounds[at] for at in sorted(rounds)]
+
+
+def _choose(members: Sequence[Member]) -> list[Pair]:
+    if len(members) <= MOST_RANKS_FOR_ALL_PAIRS:
+        return list(combinations(sorted(member.rank for member in members), 2))
+    hosts = defaultdict(list)
+    for member in sorted(members, key=lambda member: member.rank):
+        hosts[member.host].append(member.rank)
+    chosen: dict[Pair, None] = {}
+    peers: Counter[int] = Counter()
+    for one, other in _most_telling_first(list(hosts.values())):
+        pair = min(one, other), max(one, other)
+        if one != other and pair not in chosen and max(peers[one], peers[other]) < MOST_PEERS:
+            chosen[pair] = None
+            peers.update(pair)
+    return list(chosen)
+
+
+def _most_telling_first(hosts: list[list[int]]) -> Iterator[Pair]:
+    most = max(map(len, hosts))
+
+    def across(distance_of: Sequence[int], shift: int) -> Iterator[Pair]:
+        for local in range(most):  # Outermost, or a large host would use up a small one's peers.
+            distance = distance_of[local % len(distance_of)]
+            for at, ranks in enumerate(hosts):
+                there = hosts[(at + distance) % len(hosts)]
+                if local < len(ranks):
+                    yield ranks[local], there[(local + shift) % len(there)]
+
+    # A ring within each host reaches every GPU.
+    for ranks in hosts:
+        yield from zip(ranks, ranks[1:] + ranks[:1], strict=True)
+    # A ring of hosts for each local rank reaches every network card, from two sides.
+    yield from across([1], shift=0)
+    # Far hosts, at another distance for each local rank and on another card, cross the switches.
+    half = len(hosts) // 2
+    distances = range(half, 1, -max(1, (half - 1) // most))
+    yield from across(distances or [1], shift=1)

@@ -1,0 +1,105 @@
+"""Finds this user's watched processes on this host, and asks them about their jobs.
+
+csrc/poll/status_server.cpp is the other end.
+"""
+
+from __future__ import annotations
+
+import os
+import queue
+import socket
+import struct
+import threading
+import time
+from typing import NamedTuple
+
+from .schema import MOST_BYTES, SchemaError, Status, parse
+
+# One answer covers a whole job, so the next process is asked only when this one is slow.
+_HEAD_START = 0.5
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Survey(NamedTuple):
+    jobs: list[Status]
+    failures: dict[int, str]  # by pid, for processes that no answer accounts for
+
+
+def watched_pids() -> list[int]:
+    prefix = f"@{_socket_name('')}".encode()
+    with open("/proc/net/unix", "rb") as table:
+        names = [line.split()[-1] for line in table]
+    endings = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return sorted({int(ending) for ending in endings if ending.isdigit()})
+
+
+def survey(pids: list[int], limit: float) -> Survey:
+    """Each job of these processes once. A process that is frozen holds up no other."""
+    answers: queue.SimpleQueue[tuple[int, Status | str]] = queue.SimpleQueue()
+    found = Survey([], {})
+    unasked = list(pids)
+    awaited: set[int] = set()
+    while unasked or awaited:
+        if unasked:
+            pid = unasked.pop(0)
+            awaited.add(pid)
+            threading.Thread(
+                target=lambda pid: answers.put((pid, _ask(pid, limit))), args=[pid], daemon=True
+            ).start()
+        try:
+            pid, answer = answers.get(timeout=_HEAD_START if unasked else None)
+        except queue.Empty:
+            continue
+        if pid not in awaited:
+            continue
+        awaited.remove(pid)
+        if isinstance(answer, str):
+            found.failures[pid] = answer
+            continue
+        found.jobs.append(answer)
+        for member in _pids_beside(pid, answer):
+            awaited.discard(member)
+            found.failures.pop(member, None)
+            unasked = [each for each in unasked if each != member]
+    return found
+
+
+def _pids_beside(pid: int, status: Status) -> set[int]:
+    """The job's processes on this host. Those on other hosts may have any pid."""
+    hosts = {rank["host"] for rank in status["ranks"] if rank["pid"] == pid}
+    hosts = hosts & {socket.gethostname()} or hosts
+    return {rank["pid"] for rank in status["ranks"] if rank["pid"] and rank["host"] in hosts}
+
+
+def _socket_name(pid: int | str) -> str:
+    return f"collective-watchdog-{os.geteuid()}-{pid}"
+
+
+def _ask(pid: int, limit: float) -> Status | str:
+    """The status, or else why there is none."""
+    deadline = time.monotonic() + limit
+    content = bytearray()
+    try:
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(limit)
+            link.connect(f"\0{_socket_name(pid)}")
+            # Anyone can bind any abstract name.
+            peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            if _CREDENTIALS.unpack(peer)[1] != os.geteuid():
+                return "has a socket that belongs to another user"
+            while len(content) <= MOST_BYTES and (block := link.recv(1 << 16)):
+                content += block
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError
+                link.settimeout(left)
+        if not content:
+            return "has no status to give: it has no process group now, or has lost its peers"
+        return parse(bytes(content), Status)
+    except ConnectionRefusedError:
+        return "is not a watched process of this user on this host"
+    except (TimeoutError, BlockingIOError):  # The second when earlier callers fill its backlog.
+        return f"does not answer within {limit:g} s: it may be stopped or frozen"
+    except OSError as error:
+        return f"cannot be asked: {error.strerror or error}"
+    except SchemaError as error:
+        return f"gave an answer that {error}"

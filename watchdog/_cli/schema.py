@@ -1,0 +1,178 @@
+"""Schema 1 of reports and of the status, as far as the command reads it, and its one parser.
+
+csrc/explain/json.cpp writes both. Fields that are not named here are kept and not checked.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from types import UnionType
+from typing import Any, TypedDict, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+SCHEMA = 1
+MOST_BYTES = 256 << 20
+
+
+class Frame(TypedDict):
+    file: str
+    line: int
+    function: str
+    user: bool
+    text: str | None
+
+
+class Step(TypedDict):
+    seq: int
+    op: str
+    call: str
+    site: str | None
+
+
+class Thread(TypedDict):
+    name: str | None
+    main: bool
+    activity: str | None
+    stack: list[Frame]
+
+
+class Worker(TypedDict):
+    pid: int
+    sample: int | None
+    activity: str | None
+    stack: list[Frame]
+
+
+class Party(TypedDict):
+    ranks: list[int]
+    state: str
+    detail: str
+    group: str | None
+    seq: int | None
+    op: str | None
+    host: str | None
+    pid: int | None
+    waits_for: list[int]
+    stack: list[Frame]
+    history: list[Step]
+    threads: list[Thread]
+    workers: list[Worker]
+
+
+class Report(TypedDict):
+    cause: str
+    suspects: list[int]
+    group: str | None
+    seq: int | None
+    op: str | None
+    tainted: bool
+    diverged_at: int | None
+    world_size: int
+    time: int
+    message: str
+    parties: list[Party]
+
+
+class RankStatus(TypedDict):
+    rank: int
+    host: str | None
+    pid: int | None
+    collectives: int
+    wait_share: float | None
+
+
+class Straggler(TypedDict):
+    rank: int
+    share: float
+
+
+class Status(TypedDict):
+    warning: str | None
+    straggler: Straggler | None
+    ranks: list[RankStatus]
+    parties: list[Party]
+
+
+class SchemaError(ValueError):
+    """Its text continues a sentence that starts with the document's name."""
+
+
+_Document = TypeVar("_Document", Report, Status)
+_KIND_NAMES = {
+    bool: "true or false",
+    dict: "an object",
+    float: "a number",
+    int: "a whole number",
+    list: "a list",
+    str: "text",
+    type(None): "null",
+}
+
+
+def parse(content: bytes, kind: type[_Document]) -> _Document:
+    foreign = f"is not a collective-watchdog {kind.__name__.lower()}"
+    if len(content) > MOST_BYTES:
+        raise SchemaError(f"{foreign}: it is larger than {MOST_BYTES >> 20} MiB")
+    try:
+        document = json.loads(content)  # From bytes, it takes a BOM, UTF-16 and UTF-32.
+    except json.JSONDecodeError as error:
+        raise SchemaError(_why_not_json(error, foreign)) from None
+    except UnicodeDecodeError as error:
+        if error.end == len(error.object):
+            raise SchemaError("is cut short: it ends in the middle of a character") from None
+        raise SchemaError(f"{foreign}: it is not UTF-8 or UTF-16 text") from None
+    except (RecursionError, ValueError):
+        raise SchemaError(f"{foreign}: it is nested too deeply or has an endless number") from None
+    if not isinstance(document, dict) or "schema" not in document:
+        raise SchemaError(f"{foreign}: it has no `schema` field")
+    schema = document["schema"]
+    if type(schema) is not int or schema < SCHEMA:
+        raise SchemaError(f"{foreign}: its `schema` is {json.dumps(schema)[:40]}")
+    if schema > SCHEMA:
+        raise SchemaError(
+            f"has schema {schema}, and this release reads schema {SCHEMA}. "
+            "Upgrade with `pip install --upgrade collective-watchdog`"
+        )
+    try:
+        _check(document, kind, "")
+    except SchemaError as error:
+        raise SchemaError(f"{foreign}, or is damaged: {error}") from None
+    return cast(_Document, document)
+
+
+def _why_not_json(error: json.JSONDecodeError, foreign: str) -> str:
+    text = error.doc.strip()
+    if not text:
+        return "is empty"
+    if not text.startswith("{"):
+        return f"{foreign}: it is not a JSON object"
+    rest = error.doc[error.pos :]
+    at_end = error.msg != "Extra data" and not any(mark in rest for mark in ",]}")
+    if at_end or error.msg.startswith("Unterminated"):
+        return f"is cut short: its JSON stops after {len(text):,} characters"
+    return f"is not valid JSON (line {error.lineno}, column {error.colno}): {error.msg}"
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind)
+
+
+def _check(value: Any, kind: Any, where: str) -> None:
+    if get_origin(kind) in (Union, UnionType):
+        if value is None:
+            return
+        kind = get_args(kind)[0]
+    expected = get_origin(kind) or (kind if kind in _KIND_NAMES else dict)
+    if type(value) is not expected and (type(value), expected) != (int, float):
+        found = _KIND_NAMES[type(value)]
+        raise SchemaError(f"`{where}` should be {_KIND_NAMES[expected]}, and is {found}")
+    if expected is list:
+        for at, item in enumerate(value):
+            _check(item, get_args(kind)[0], f"{where}[{at}]")
+    elif expected is dict:
+        for name, member in _fields(kind).items():
+            path = f"{where}.{name}" if where else name
+            if name not in value:
+                raise SchemaError(f"`{path}` is missing")
+            _check(value[name], member, path)

@@ -1,0 +1,112 @@
+"""Show where each rank of a running job is now.
+
+Run it on any host of the job, as the job's user and inside its container. The job goes on.
+
+Exit code: 0 shown, 1 no job answered, 2 wrong usage.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from . import jobs
+from .phrases import counted, frame_phrase, listed, ranks_phrase
+from .schema import Party, RankStatus, Status
+from .stacks import STACKS_HELP, print_stacks
+from .terminal import CommandError, Style, complain, say, seconds
+
+_MOST_ROWS = 16
+_MOST_FRAMES = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pids",
+        metavar="PID",
+        type=int,
+        nargs="*",
+        help="a rank of the job to show (default: all your jobs on this host)",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--stacks", action="store_true", help=STACKS_HELP)
+    form.add_argument("--json", action="store_true", help="print one line of JSON for each job")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=seconds,
+        default=10.0,
+        help="how long a process may take to answer (default: %(default)g)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        pids = list(dict.fromkeys(arguments.pids)) or jobs.watched_pids()
+    except OSError as error:
+        raise CommandError(f"cannot list the jobs ({error}). Give the PID of a rank.") from None
+    if not pids:
+        raise CommandError(
+            "no watched job of this user runs on this host. "
+            "Run this as the job's user, and inside its container if it has one."
+        )
+    found = jobs.survey(pids, arguments.timeout)
+    for at, job in enumerate(found.jobs):
+        if arguments.json:
+            say(json.dumps(job))
+            continue
+        if at > 0:
+            say()
+        _print_job(job)
+        if arguments.stacks:
+            print_stacks(job["parties"])
+    for pid, why in sorted(found.failures.items()):
+        complain(f"process {pid} {why}.")
+    return 0 if found.jobs else 1
+
+
+def _print_job(job: Status) -> None:
+    hosts = list(dict.fromkeys(rank["host"] for rank in job["ranks"] if rank["host"]))
+    say(f"Job of {counted(len(job['ranks']), 'rank')} on {listed(hosts)}", Style.BOLD)
+    say()
+    _print_parties(job["parties"])
+    say()
+    _print_ranks(job["ranks"])
+    if straggler := job["straggler"]:
+        host = next((r["host"] for r in job["ranks"] if r["rank"] == straggler["rank"]), None)
+        say()
+        say(
+            f"Straggler: rank {straggler['rank']} on {host}. "
+            f"The other ranks spend {straggler['share']:.0%} of their time waiting for it.",
+            Style.NOTE,
+        )
+    if job["warning"]:
+        headline, _, rest = job["warning"].partition("\n")
+        say()
+        say(f"Warning: {headline}", Style.NOTE)
+        say(rest)
+
+
+def _print_parties(parties: list[Party]) -> None:
+    names = [ranks_phrase(party["ranks"]) for party in parties]
+    width = min(max(map(len, names), default=0), 24)
+    for name, party in zip(names, parties, strict=True):
+        say(f"  {name:{width}}  {party['detail']}")
+        frames = [frame for frame in party["stack"] if frame["user"]] or party["stack"][:1]
+        for frame in frames[:_MOST_FRAMES]:
+            say(f"{'':{width + 6}}{frame_phrase(frame)}   {frame['text'] or ''}".rstrip())
+
+
+def _print_ranks(ranks: list[RankStatus]) -> None:
+    shown = ranks
+    if len(ranks) > _MOST_ROWS:
+        # Ranks without a figure come first: they have left, or do not answer.
+        shown = sorted(ranks, key=lambda rank: rank["wait_share"] or 0)[:_MOST_ROWS]
+    width = max((len(rank["host"] or "") for rank in shown), default=0)
+    row = f"  {{:>5}}  {{:{max(width, 4)}}}  {{:>7}}  {{:>11}}  {{:>7}}".format
+    say(row("rank", "host", "pid", "collectives", "waiting"), Style.DIM)
+    for rank in shown:
+        share = "-" if rank["wait_share"] is None else f"{rank['wait_share']:.0%}"
+        say(row(rank["rank"], rank["host"] or "-", rank["pid"] or "-", rank["collectives"], share))
+    if len(shown) < len(ranks):
+        say(f"  These {len(shown)} ranks wait least. --json lists all {len(ranks):,}.")

@@ -1,0 +1,95 @@
+"""Metrics in prometheus_client's default registry. Serving them is left to the job."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # Importing typing would slow down `import watchdog`.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+    Status = Callable[[], dict[str, Any] | None]
+
+_PREFIX = "collective_watchdog"
+_MOST_RANKS = 64
+# Each starts at 0: Prometheus sees no increase in a series that first appears at 1.
+_hangs = {
+    "mismatch": 0,
+    "deadlock": 0,
+    "finished": 0,
+    "crashed": 0,
+    "lost": 0,
+    "stalled": 0,
+    "transport": 0,
+    "rendezvous": 0,
+}
+
+
+def count_hang(cause: str) -> None:
+    _hangs[cause] = _hangs.get(cause, 0) + 1
+
+
+def export(status: Status) -> None:
+    """Has each scrape call `status`. A later call only replaces that function."""
+    try:
+        from prometheus_client import REGISTRY
+    except ImportError as error:
+        raise ImportError(
+            "Metrics need prometheus_client: pip install 'collective-watchdog[prometheus]'"
+        ) from error
+    earlier, _collector.status = _collector.status, status
+    if earlier is None:
+        REGISTRY.register(_collector)
+
+
+class _Collector:
+    status: Status | None = None
+
+    def describe(self) -> Iterator[Any]:
+        """Without this, registering would call `collect`, and so ask the job for its status."""
+        return _families(None)
+
+    def collect(self) -> Iterator[Any]:
+        try:
+            status = self.status() if self.status else None
+        except Exception:  # It would fail the whole scrape, with the job's own metrics.
+            status = None
+        return _families(status)
+
+
+_collector = _Collector()
+
+
+def _families(status: dict[str, Any] | None) -> Iterator[Any]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    hangs = CounterMetricFamily(f"{_PREFIX}_hangs", "Verdicts in this process.", labels=["cause"])
+    for cause, count in list(_hangs.items()):
+        hangs.add_metric([cause], count)
+    up = GaugeMetricFamily(f"{_PREFIX}_up", "1 if the job gave its status.", int(bool(status)))
+    calls = CounterMetricFamily(
+        f"{_PREFIX}_collectives", "Collectives that a rank has started.", labels=["rank"]
+    )
+    waits = GaugeMetricFamily(
+        f"{_PREFIX}_wait_share", "Share of a rank's recent time spent in calls.", labels=["rank"]
+    )
+    cost = GaugeMetricFamily(
+        f"{_PREFIX}_straggler_share",
+        "Share of the other ranks' time spent waiting for this one.",
+        labels=["rank"],
+    )
+    if status:
+        straggler = status["straggler"]
+        if straggler:
+            cost.add_metric([str(straggler["rank"])], straggler["share"])
+        for each in _sample(status["ranks"], straggler["rank"] if straggler else None):
+            calls.add_metric([str(each["rank"])], each["collectives"])
+            if each["wait_share"] is not None:
+                waits.add_metric([str(each["rank"])], each["wait_share"])
+    return iter((hangs, up, calls, waits, cost))
+
+
+def _sample(ranks: list[dict[str, Any]], straggler: int | None) -> list[dict[str, Any]]:
+    """The same ranks in every scrape, since each new label is a new series to store."""
+    # An odd step does not land on the same GPU of every host.
+    step = -(-len(ranks) // _MOST_RANKS) | 1
+    return [each for each in ranks if each["rank"] % step == 0 or each["rank"] == straggler]
