@@ -6,6 +6,7 @@ import argparse
 import enum
 import os
 import sys
+import unicodedata
 from typing import TextIO
 
 _LONGEST_DEADLINE = 86_400
@@ -26,9 +27,7 @@ class Style(enum.Enum):
 
 def printable(text: str) -> str:
     """Spells out control characters, bidirectional overrides and the like. Keeps line breaks."""
-    return "".join(
-        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
-    )
+    return "".join(letter if _is_harmless(letter) else ascii(letter)[1:-1] for letter in text)
 
 
 def say(text: str = "", style: Style = Style.PLAIN, stream: TextIO | None = None) -> None:
@@ -55,3 +54,7 @@ def seconds(text: str) -> float:
 
 def _takes_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _is_harmless(letter: str) -> bool:
+    return letter.isprintable() or letter == "\n" or unicodedata.category(letter) == "Zs"
