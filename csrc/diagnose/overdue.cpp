@@ -313,6 +313,16 @@ Finding describeRegion(const WaitGraph& graph, const Alarm& alarm) {
   return finding;
 }
 
+// A long wait for ranks that are busy with calls of their own says nothing about the transport.
+bool endsInStuckCall(const WaitGraph& graph, const Trail& trail, Urgency urgency) {
+  constexpr Millis kLongestReprieve = 5 * kSettleTime;
+  const auto end = endOf(graph, trail);
+  const Meeting& origin = graph.meetings[trail.meetings.front()];
+  const Millis enough =
+      std::min(origin.age() / 2, urgency == Urgency::Due ? kLongestReprieve : kNever);
+  return end && (graph.meetings[*end].age() >= enough || origin.hasError());
+}
+
 std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<Alarm>& alarms) {
   Tracker tracker(graph);
   std::optional<Trail> endless; // nobody is at its end: a cycle, or the transport
@@ -332,8 +342,8 @@ std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<A
   if (cycle) {
     return cycle;
   }
-  if (!endless->deviceError && !endOf(graph, *endless)) {
-    return std::nullopt; // a cycle that has yet to settle
+  if (!endless->deviceError && !endsInStuckCall(graph, *endless, alarms.front().urgency)) {
+    return std::nullopt; // a cycle that has yet to settle, or a call that may only be slow
   }
   return describeTrail(graph, *endless);
 }

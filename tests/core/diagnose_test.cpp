@@ -267,7 +267,9 @@ TEST_CASE("A call that all made is the transport's fault, whoever is behind it",
   const LaneId pair = job.addGroup("pair", {1, 2});
   job.block(0, kBarrier, kTimeout + 1);
   job.block(1, kAllReduce, kSettled, pair);
-  job.block(2, kAllReduce, kSettled, pair);
+  Wait& last = job.block(2, kAllReduce, kSettled, pair);
+  CHECK(outcome(job) == "nothing"); // it may only be slow
+  last.age = 5 * kSettled;
   CHECK(outcome(job) == "due transport: no rank");
   CHECK(findingOf(job).stuck.lane == pair);
   CHECK(scopeOf(job) == "ranks 0-2");
