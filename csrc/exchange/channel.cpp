@@ -31,6 +31,9 @@ Channel::Channel(const EventLoop& loop, Identity self, Handler handle)
       uplink_(loop, kUplinkTag, self_),
       coordinator_(std::make_unique<Coordinator>(static_cast<Transport&>(*this), self_)),
       lastTag_(kUplinkTag) {
+  if (isLarge(self_.worldSize)) {
+    crowd_.emplace();
+  }
   if (listener_) {
     loop_.watch(listener_.get(), kListenerTag, false);
   }
@@ -104,7 +107,7 @@ void Channel::accept(Millis now) {
       return;
     }
     const uint64_t tag = ++lastTag_;
-    guests_[tag].link = std::make_unique<Link>(loop_, tag, std::move(socket));
+    guests_[tag].link = std::make_unique<Link>(crowd_ ? *crowd_ : loop_, tag, std::move(socket));
     strangers_[tag] = now + kGreetingTime;
     serveGuest(tag, now);
     if (strangers_.size() > kSpareStrangers + self_.worldSize) {
@@ -133,6 +136,14 @@ bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis n
     coordinator_->onJoined(tag, now);
   }
   return guest.admitted;
+}
+
+void Channel::serveCrowd(Millis now) {
+  const auto tags = crowd_ && !guests_.empty() ? crowd_->wait(0) : std::vector<uint64_t>{};
+  crowdIsWaiting_ = tags.size() == EventLoop::kMostEvents;
+  for (const uint64_t tag : tags) {
+    serveGuest(tag, now);
+  }
 }
 
 void Channel::serveGuest(uint64_t tag, Millis now) {
@@ -212,6 +223,7 @@ void Channel::tick(Millis now) {
   if (!leads_ && uplink_.state() == Uplink::State::Alone) {
     lead(now);
   }
+  serveCrowd(now);
   while (!strangers_.empty() && strangers_.begin()->second < now) {
     dropGuest(strangers_.begin()->first, now);
   }
@@ -235,7 +247,7 @@ void Channel::tick(Millis now) {
 }
 
 bool Channel::isBusy() const {
-  return isSearching() || !probes_.empty() ||
+  return isSearching() || crowdIsWaiting_ || !probes_.empty() ||
          (leads_ && (coordinator_->isBusy() || !toSelf_.empty()));
 }
 

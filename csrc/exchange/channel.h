@@ -73,6 +73,7 @@ class Channel : private Transport {
 
   static Identity listen(Identity self, Descriptor& listener);
   void accept(Millis now);
+  void serveCrowd(Millis now);
   void serveGuest(uint64_t tag, Millis now);
   bool greet(uint64_t tag, Guest& guest, const Message& message, Millis now);
   void dropGuest(uint64_t tag, Millis now);
@@ -82,6 +83,10 @@ class Channel : private Transport {
   void checkProbes(Millis now);
 
   const EventLoop& loop_;
+  // A large job's guests are served at each tick: waking for every report costs more than reading
+  // it.
+  std::optional<EventLoop> crowd_;
+  bool crowdIsWaiting_ = false;
   Descriptor listener_;
   const Identity self_;
   Token token_;

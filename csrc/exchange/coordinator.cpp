@@ -41,6 +41,12 @@ bool mayShowSomething(const Snapshot& snapshot) {
          std::any_of(snapshot.lanes.begin(), snapshot.lanes.end(), hasCalls);
 }
 
+bool isAlarming(const Snapshot& snapshot) {
+  const auto isInTrouble = [](const Wait& wait) { return !wait.error.empty() || wait.isOverdue(); };
+  return snapshot.life != Life::Running ||
+         std::any_of(snapshot.waits.begin(), snapshot.waits.end(), isInTrouble);
+}
+
 } // namespace
 
 Coordinator::Coordinator(Transport& transport, const Identity& self) : roster(transport, self) {}
@@ -85,7 +91,8 @@ void Coordinator::onStatus(Rank rank, Status status) {
   if (status.wantsReceipt) {
     roster.send(rank, Receipt{});
   }
-  changed_ = changed_ || mayShowSomething(snapshot) || snapshot.life != Life::Running;
+  alarmed_ = alarmed_ || isAlarming(snapshot);
+  changed_ = changed_ || alarmed_ || mayShowSomething(snapshot);
   if (round_ && snapshot.life == Life::Running && status.inquiry != round_->inquiry.id &&
       !round_->awaited.contains(rank) && roster.job()[rank].presence == Presence::Live) {
     round_->later[rank] = std::move(snapshot);
@@ -110,13 +117,15 @@ bool Coordinator::isWorthAsking(const Finding& finding, Millis now) const {
 }
 
 Diagnosis Coordinator::look(Millis now) {
-  changed_ = false;
-  // A diagnosis takes about a microsecond for each rank; this keeps it to a few percent of a core.
-  nextLook_ = now + (roster.worldSize() / 32);
+  changed_ = alarmed_ = false;
+  // A diagnosis takes a few microseconds for each rank, and a healthy job always has some waits.
+  const Rank worldSize = roster.worldSize();
+  nextLook_ = now + (worldSize / 32);
+  nextRoutineLook_ = isLarge(worldSize) ? now + heartbeatOf(worldSize) : nextLook_;
   Diagnosis diagnosis = diagnose(roster.job());
   for (const auto& [rank, id] : diagnosis.excused) {
     const Wait* wait = roster.job()[rank].snapshot.wait(id);
-    if (wait->counted >= std::min<Millis>(wait->limit / 8, 2 * heartbeatOf(roster.worldSize()))) {
+    if (wait->counted >= std::min<Millis>(wait->limit / 8, 2 * heartbeatOf(worldSize))) {
       roster.send(rank, Excuse{id});
     }
   }
@@ -172,12 +181,15 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
   if (finding.awaitsMembers &&
       now - mismatchSince_.try_emplace(finding.key, now).first->second < kWaitForMembers) {
     nextAsk_ = now + 20 + ((now - mismatchSince_[finding.key]) / 4);
-    changed_ = true;
+    changed_ = alarmed_ = true;
     return true;
   }
   if (urgencyOf(finding) >= Urgency::Due) {
     verdicts.issue(finding, now);
     herald.dropWarning();
+    if (isLarge(roster.worldSize())) {
+      nextLook_ = now + heartbeatOf(roster.worldSize()); // until then, reports show the old waits
+    }
   } else if (finding.urgency != Urgency::Suspicion && herald.wantsToWarn(finding, now)) {
     herald.warn(finding, now);
   }
@@ -285,7 +297,9 @@ void Coordinator::conclude(Millis now) {
 }
 
 void Coordinator::tick(Millis now) {
-  changed_ = roster.tick(now) || changed_;
+  if (roster.tick(now)) {
+    changed_ = alarmed_ = true;
+  }
   verdicts.tick(now);
   if (round_) {
     auto& awaited = round_->awaited;
@@ -301,18 +315,19 @@ void Coordinator::tick(Millis now) {
     return;
   }
   herald.tick(now);
-  if (changed_ && now >= nextLook_) {
+  // A look at the reports in hand may save the inquiry that only fetches a lead's calls.
+  const bool hasLeads = now >= nextAsk_ && digests_.hasLeads();
+  if (changed_ && (hasLeads || (now >= nextLook_ && (alarmed_ || now >= nextRoutineLook_)))) {
     const Diagnosis diagnosis = look(now);
     if (diagnosis.finding && isWorthAsking(*diagnosis.finding, now)) {
       if (now >= nextAsk_) {
         ask(&*diagnosis.finding, 0, now);
         return;
       }
-      changed_ = true;
+      changed_ = alarmed_ = true;
       nextLook_ = std::max(nextLook_, std::min(nextAsk_, now + 100));
     }
   }
-  const bool hasLeads = now >= nextAsk_ && !digests_.leads().empty();
   if (hasLeads || !queries_.empty() || (!fences_.empty() && now >= nextFenceCheck_)) {
     ask(nullptr, 0, now);
   }

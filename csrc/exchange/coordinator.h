@@ -63,7 +63,9 @@ class Coordinator {
   std::optional<Round> round_;
   uint64_t lastInquiry_ = 0;
   bool changed_ = false;
+  bool alarmed_ = false; // by something that a healthy job never reports
   Millis nextLook_ = 0;
+  Millis nextRoutineLook_ = 0;
   Millis nextAsk_ = 0; // after an inquiry that came to nothing
   Millis askGap_ = 0;
   std::map<uint64_t, Millis> mismatchSince_;

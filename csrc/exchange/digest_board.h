@@ -17,6 +17,9 @@ class DigestBoard {
 
   // The earliest lead of each lane.
   std::vector<Focus> leads() const;
+  bool hasLeads() const {
+    return !leads_.empty();
+  }
   bool hasLead(LaneId lane) const {
     return leads_.contains(lane);
   }

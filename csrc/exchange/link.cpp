@@ -85,12 +85,13 @@ void EventLoop::forget(int fd) const {
 }
 
 std::vector<uint64_t> EventLoop::wait(Millis limit) const {
-  std::array<epoll_event, 512> events; // NOLINT(*-member-init): filled by the kernel
+  std::array<epoll_event, kMostEvents> events; // NOLINT(*-member-init): filled by the kernel
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(limit));
   if (count < 0 && errno != EINTR) {
     throw std::system_error(errno, std::generic_category(), "epoll_wait");
   }
   std::vector<uint64_t> tags;
+  tags.reserve(std::max(count, 0));
   for (int at = 0; at < count; ++at) {
     tags.push_back(uint64_t{events[at].data.u64});
   }
@@ -191,8 +192,10 @@ void Link::flush() {
   }
 }
 
-void Link::parse(const std::function<void(Message)>& handle) {
-  std::string_view rest = incoming_;
+// Only a message that has come in part is copied.
+void Link::parse(std::string_view arrived, const std::function<void(Message)>& handle) {
+  const bool continues = !incoming_.empty();
+  std::string_view rest = continues ? std::string_view(incoming_.append(arrived)) : arrived;
   while (rest.size() >= kPacketHeader && !isDown()) {
     size_t size = 0;
     for (size_t at = 0; at < kPacketHeader; ++at) {
@@ -209,8 +212,8 @@ void Link::parse(const std::function<void(Message)>& handle) {
     rest.remove_prefix(kPacketHeader + size);
     handle(std::move(*message));
   }
-  if (rest.size() < incoming_.size()) {
-    incoming_ = std::string(rest);
+  if (!continues || rest.size() < incoming_.size()) {
+    std::string(rest).swap(incoming_); // an assignment would keep the memory
   }
 }
 
@@ -227,8 +230,7 @@ void Link::serve(const std::function<void(Message)>& handle) {
       state_ = got < 0 && (errno == EAGAIN || errno == EINTR) ? state_ : State::Broken;
       return;
     }
-    incoming_.append(block.data(), static_cast<size_t>(got));
-    parse(handle);
+    parse({block.data(), static_cast<size_t>(got)}, handle);
     if (static_cast<size_t>(got) < block.size()) {
       return;
     }

@@ -14,13 +14,12 @@ namespace watchdog {
 // An epoll set. Each descriptor is known by a tag, so a stale event can never reach a dead object.
 class EventLoop {
  public:
+  static constexpr size_t kMostEvents = 512; // from one wait
+
   EventLoop();
   void watch(int fd, uint64_t tag, bool writes) const;
   void forget(int fd) const;
   std::vector<uint64_t> wait(Millis limit) const;
-  int descriptor() const {
-    return epoll_.get();
-  }
 
  private:
   Descriptor epoll_;
@@ -64,7 +63,7 @@ class Link {
  private:
   void finishConnecting();
   void flush();
-  void parse(const std::function<void(Message)>& handle);
+  void parse(std::string_view arrived, const std::function<void(Message)>& handle);
 
   const EventLoop& loop_;
   uint64_t tag_;

@@ -13,6 +13,11 @@ namespace watchdog {
 
 constexpr uint32_t kProtocolVersion = 1;
 
+// Above this, a job trades a little latency for the coordinator's time.
+inline bool isLarge(Rank worldSize) {
+  return worldSize > 256;
+}
+
 // How often a busy rank reports. The coordinator's load is then the same at any large world size.
 inline Millis heartbeatOf(Rank worldSize) {
   return std::max<Millis>(250, worldSize / 2);
@@ -167,6 +172,8 @@ using Packet = std::shared_ptr<const std::string>;
 constexpr size_t kPacketHeader = 4;
 
 Packet encode(const Message& message);
+// For the packet of a verdict with no lanes: far cheaper than encoding its report again.
+Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes);
 // Takes the bytes after the header. Nothing if they are not exactly one valid message.
 std::optional<Message> decode(std::string_view body);
 

@@ -216,7 +216,7 @@ void Roster::chooseHeirs() {
   }
   // In a large job, only a new first heir is worth a pulse ahead of its time.
   const bool sameFirst = !heirs.empty() && !heirs_.empty() && heirs.front() == heirs_.front();
-  if (heirs != heirs_ && (self_.worldSize <= 256 || !sameFirst)) {
+  if (heirs != heirs_ && (!isLarge(self_.worldSize) || !sameFirst)) {
     nextPulse_ = 0;
   }
   heirs_ = std::move(heirs);
@@ -265,12 +265,10 @@ void Roster::briefHeirs() {
       everything = packetsOf(known);
     }
     for (const Packet& packet : isNew ? everything : news) {
-      transport_.send(seats_[heir].peer.value_or(0), packet);
+      send(heir, packet);
     }
   }
-  std::erase_if(briefed_, [&](Rank rank) {
-    return std::find(heirs_.begin(), heirs_.end(), rank) == heirs_.end();
-  });
+  std::erase_if(briefed_, [&](Rank rank) { return !isHeir(rank); });
 }
 
 bool Roster::tick(Millis now) {
@@ -302,8 +300,12 @@ bool Roster::tick(Millis now) {
 }
 
 void Roster::send(Rank rank, const Message& message) {
+  send(rank, encode(message));
+}
+
+void Roster::send(Rank rank, const Packet& packet) {
   if (isConnected(rank)) {
-    transport_.send(seats_[rank].peer.value_or(0), encode(message));
+    transport_.send(seats_[rank].peer.value_or(0), packet);
   }
 }
 
@@ -316,6 +318,10 @@ void Roster::broadcast(const Message& message) {
 
 bool Roster::isConnected(Rank rank) const {
   return rank >= 0 && rank < job_.size() && seats_[rank].peer.has_value();
+}
+
+bool Roster::isHeir(Rank rank) const {
+  return std::find(heirs_.begin(), heirs_.end(), rank) != heirs_.end();
 }
 
 Rank Roster::lowestActive() const {

@@ -49,8 +49,10 @@ class Roster {
   bool tick(Millis now);
 
   void send(Rank rank, const Message& message);
+  void send(Rank rank, const Packet& packet);
   void broadcast(const Message& message);
   bool isConnected(Rank rank) const;
+  bool isHeir(Rank rank) const;
   Rank lowestActive() const;
   Rank worldSize() const {
     return self_.worldSize;

@@ -1,6 +1,7 @@
 #include "exchange/verdicts.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/process.h"
 #include "base/text.h"
@@ -11,6 +12,24 @@ namespace {
 
 constexpr size_t kMostRemembered = 8;
 constexpr Millis kOneIncident = 10'000;
+constexpr size_t kDetailBytes = size_t{128} << 20U; // in all the copies of one report
+constexpr size_t kWholeParties = 2;
+constexpr size_t kMostLanesForAll = 64;
+
+// Every rank gets a copy, so in a large job only the most telling parties keep their stacks.
+void trimDetail(Rank worldSize, Report& report) {
+  size_t bytes = 0;
+  for (size_t at = 0; at < report.parties.size(); ++at) {
+    Party& party = report.parties[at];
+    bytes += encode(Verdict{.report = {.parties = {party}}})->size();
+    if (at >= kWholeParties && bytes > kDetailBytes / worldSize) {
+      party.stack.clear();
+      party.history.clear();
+      party.threads.clear();
+      party.workers.clear();
+    }
+  }
+}
 
 void addPath(const Member& speaker, uint64_t verdict, Report& report) {
   report.unixTime = std::time(nullptr);
@@ -60,6 +79,7 @@ void Verdicts::issue(const Finding& finding, Millis now) {
     });
     verdict.speaker = speaker != finding.scope.end() ? *speaker : roster_.lowestActive();
     verdict.report = explain(job, finding);
+    trimDetail(roster_.worldSize(), verdict.report);
     addPath(job[verdict.speaker], verdict.id, verdict.report);
   }
   Spreading spreading{.verdict = verdict.id};
@@ -74,8 +94,33 @@ void Verdicts::issue(const Finding& finding, Millis now) {
   spreading.deadline = now + patience;
   verdict.releaseWithin = patience + 500;
   spreading_ = std::move(spreading);
-  roster_.broadcast(verdict);
+  spread(verdict);
   remember(verdict, now);
+}
+
+// Thousands of lanes may fail at once. A rank that has just listed its own is told only of those,
+// unless it may have to pass the verdict on.
+void Verdicts::spread(const Verdict& verdict) {
+  if (verdict.lanes.size() <= kMostLanesForAll) {
+    roster_.broadcast(verdict);
+    return;
+  }
+  const std::unordered_set<LaneId> failed(verdict.lanes.begin(), verdict.lanes.end());
+  const Packet whole = encode(verdict);
+  Verdict bare = verdict;
+  bare.lanes.clear();
+  const Packet withoutLanes = encode(bare);
+  for (Rank rank = 0; rank < roster_.job().size(); ++rank) {
+    const Member& member = roster_.job()[rank];
+    std::vector<LaneId> own;
+    for (const LaneState& lane : member.snapshot.lanes) {
+      if (failed.contains(lane.id)) {
+        own.push_back(lane.id);
+      }
+    }
+    roster_.send(
+        rank, member.isActive() && !roster_.isHeir(rank) ? addLanes(withoutLanes, own) : whole);
+  }
 }
 
 void Verdicts::remember(const Verdict& verdict, Millis now) {

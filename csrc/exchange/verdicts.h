@@ -39,6 +39,7 @@ class Verdicts {
   };
 
   const Report* earlierReport(const Finding& finding, Millis now) const;
+  void spread(const Verdict& verdict);
 
   Roster& roster_;
   std::deque<Past> past_;

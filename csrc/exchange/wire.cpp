@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <type_traits>
 
 #include "exchange/messages.h"
@@ -10,6 +11,14 @@ class Writer {
   template <typename... Values>
   void operator()(const Values&... values) {
     (put(values), ...);
+  }
+
+  Packet finish() {
+    const size_t size = bytes.size() - kPacketHeader;
+    for (size_t at = 0; at < kPacketHeader; ++at) {
+      bytes[at] = static_cast<char>(size >> (8 * at));
+    }
+    return std::make_shared<const std::string>(std::move(bytes));
   }
 
   std::string bytes = std::string(kPacketHeader, '\0');
@@ -47,7 +56,7 @@ class Writer {
   }
 };
 
-// Trusts nothing: a length is never used to allocate before the bytes behind it have been read.
+// Trusts nothing: a length allocates next to nothing before the bytes behind it have been read.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}
@@ -62,6 +71,8 @@ class Reader {
   }
 
  private:
+  static constexpr uint64_t kMostReserved = 64;
+
   [[gnu::noinline]] uint64_t getNumber() {
     uint64_t number = 0;
     for (unsigned shift = 0; shift < 64 && !rest_.empty(); shift += 7) {
@@ -87,7 +98,9 @@ class Reader {
 
   template <typename Item>
   void get(std::vector<Item>& items) {
-    for (uint64_t left = getNumber(); left > 0 && valid_; --left) {
+    const uint64_t count = getNumber();
+    items.reserve(std::min(count, kMostReserved));
+    for (uint64_t left = count; left > 0 && valid_; --left) {
       get(items.emplace_back());
     }
   }
@@ -132,11 +145,17 @@ Packet encode(const Message& message) {
   Writer writer;
   writer(message.index());
   std::visit(writer, message);
-  const size_t size = writer.bytes.size() - kPacketHeader;
-  for (size_t at = 0; at < kPacketHeader; ++at) {
-    writer.bytes[at] = static_cast<char>(size >> (8 * at));
-  }
-  return std::make_shared<const std::string>(std::move(writer.bytes));
+  return writer.finish();
+}
+
+Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes) {
+  constexpr size_t kLongestNumber = 10;
+  Writer writer;
+  writer.bytes.reserve(verdict->size() + (kLongestNumber * (lanes.size() + 1)));
+  writer.bytes.assign(
+      *verdict, 0, verdict->size() - 1); // the lanes come last, and their count is 0
+  writer(lanes);
+  return writer.finish();
 }
 
 std::optional<Message> decode(std::string_view body) {

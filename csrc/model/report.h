@@ -104,7 +104,12 @@ struct Verdict {
   std::vector<LaneId> lanes;
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
-  WATCHDOG_FIELDS(id, report, scope, spared, departed, lanes, speaker, releaseWithin)
+
+  bool isValid() const {
+    return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
+  }
+  // The lanes must come last: see addLanes.
+  WATCHDOG_FIELDS(id, report, scope, spared, departed, speaker, releaseWithin, lanes)
 };
 
 } // namespace watchdog

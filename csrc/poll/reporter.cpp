@@ -6,6 +6,25 @@
 #include "poll/inspector.h"
 
 namespace watchdog {
+namespace {
+
+// Stacks are most of an answer, and a waiting thread is shown by the site of its call.
+void shortenThreads(Snapshot& snapshot) {
+  constexpr Millis kSettledAfter = 1000; // a younger wait does not clear its rank of blame
+  std::erase_if(
+      snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
+  for (ThreadState& thread : snapshot.threads) {
+    const auto holdsIt = [&](const Wait& wait) {
+      return wait.isCall() && wait.hold != Hold::None && wait.call.thread == thread.id &&
+             wait.age >= kSettledAfter;
+    };
+    if (std::any_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt)) {
+      thread.stack.clear();
+    }
+  }
+}
+
+} // namespace
 
 Reporter::Reporter(Sampler& sampler, Host& host, const Identity& self)
     : sampler_(sampler), host_(host), rank_(self.rank), worldSize_(self.worldSize) {}
@@ -94,8 +113,7 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
     addInspection(*inspection, withActivity, snapshot);
     inDebugger_ = snapshot.inDebugger;
     if (!isWitness) {
-      std::erase_if(
-          snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
+      shortenThreads(snapshot);
     }
   }
   Status status = wrap(std::move(snapshot), now);

@@ -69,7 +69,7 @@ class Sampler {
   void refresh();
   LaneScanner* scannerOf(Ticket ticket) const;
   void collectCalls(LaneScanner& scanner);
-  Wait* addCall(const LaneScanner& scanner, Ticket ticket);
+  Wait* addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnded = false);
   WaitId waitBehind(Ticket ticket) const;
   void collectBlocked(const ThreadRecord& thread);
   void collectRegions(const ThreadRecord& thread);
@@ -78,7 +78,7 @@ class Sampler {
   bool isWorthReporting(const Wait& wait) const;
   LaneState describeLane(
       LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
-  void addSites(Snapshot& snapshot, bool isWitness) const;
+  void addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitness) const;
 
   Recorder& recorder_;
   Rank worldSize_ = 1;
@@ -92,6 +92,7 @@ class Sampler {
   uint64_t news_ = 0;
   uint64_t progress_ = 0;
   bool waiting_ = false;
+  bool blind_ = false; // CUDA does not answer, so the marks of device calls are stale
   Millis now_ = 0;
   std::optional<Millis> trainingSince_;
   int64_t waitedBefore_ = 0;

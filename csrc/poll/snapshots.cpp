@@ -65,13 +65,17 @@ LaneState Sampler::describeLane(
   return state;
 }
 
-void Sampler::addSites(Snapshot& snapshot, bool isWitness) const {
+void Sampler::addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitness) const {
   std::set<SiteId> whole;
   std::set<SiteId> brief;
   for (const Wait& wait : snapshot.waits) {
     whole.insert(wait.call.site);
   }
   for (const LaneState& lane : snapshot.lanes) {
+    const auto isOnIt = [&](const Focus& focus) { return focus.lane == lane.id; };
+    if (!isWitness && std::none_of(inquiry.focus.begin(), inquiry.focus.end(), isOnIt)) {
+      continue;
+    }
     for (const Call& call : lane.calls) {
       brief.insert(call.site);
     }
@@ -118,7 +122,7 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
   if (inquiry != nullptr && inquiry->depth >= Depth::Stacks) {
     snapshot.reportDir = settings.reportDir;
     snapshot.gpu = standing_.gpu;
-    addSites(snapshot, isWitness);
+    addSites(snapshot, *inquiry, isWitness);
   }
   return snapshot;
 }

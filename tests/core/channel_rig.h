@@ -139,10 +139,10 @@ class Client {
 class Network {
  public:
   // Returns the index of its rank 0, which coordinates.
-  size_t addJob(Rank size) {
+  size_t addJob(Rank size, Rank absent = 0) {
     const size_t first = nodes.size();
     for (Rank rank = 0; rank < size; ++rank) {
-      Node& node = nodes.emplace_back(rank, size);
+      Node& node = nodes.emplace_back(rank, size + absent);
       if (rank > 0) {
         node->follow(nodes[first]->self().address, nodes[first]->token(), now);
       }

@@ -131,7 +131,8 @@ TEST_CASE("All ranks may connect before the first of them speaks", "[channel]") 
     client.link.send(encode(Hello{.token = door->token(), .identity = identityOf(++rank, kRanks)}));
   }
   const auto isWelcome = [](const Client& each) { return each.welcome().has_value(); };
-  CHECK(net.settleUntil([&] { return std::all_of(net.clients.begin(), net.clients.end(), isWelcome); }));
+  CHECK(net.settleUntil(
+      [&] { return std::all_of(net.clients.begin(), net.clients.end(), isWelcome); }));
 }
 
 TEST_CASE("A peer that stops reading is given up", "[channel]") {
@@ -311,4 +312,53 @@ TEST_CASE("A rank does not race between a refusal and a redirection", "[channel]
   };
   CHECK(net.runUntil(2 * silenceLimitOf(3), redirectAll));
   CHECK(dials < 100);
+}
+
+TEST_CASE("A large job's coordinator serves its ranks at each tick", "[channel]") {
+  Network net;
+  net.addJob(3, 300);
+  for (const size_t at : {0, 1, 2}) {
+    net[at].blockIn(at == 1 ? Op::Barrier : Op::AllReduce);
+  }
+  CHECK(net.awaitVerdict({0, 1, 2}, 2000).value().suspects == RankSet({1}));
+}
+
+TEST_CASE("A large job's verdict is cut down to what each rank needs", "[channel]") {
+  struct Mailbox : Transport {
+    void send(PeerId peer, const Packet& packet) override {
+      const Message message = decode(packet->substr(kPacketHeader)).value();
+      if (const auto* verdict = std::get_if<Verdict>(&message)) {
+        verdicts[peer] = *verdict;
+      }
+    }
+    void probe(Rank /*rank*/, const Address& /*address*/) override {}
+    std::map<PeerId, Verdict> verdicts;
+  } mailbox;
+  constexpr Rank kWorldSize = 16'384;
+  constexpr Rank kHeir = 3;
+  Coordinator coordinator(mailbox, identityOf(0, kWorldSize));
+  for (Rank rank = 0; rank <= kHeir; ++rank) {
+    const Call call{.slot = 1, .seq = 1, .signature = {.op = static_cast<Op>(rank)}, .site = 1};
+    const LaneState shared{.id = kLane, .members = RankSet::upTo(4), .issued = 1, .calls = {call}};
+    coordinator.roster.admit(rank, identityOf(rank, kWorldSize), 0);
+    coordinator.roster.onSnapshot(
+        rank, {.lanes = {shared, {.id = LaneId{100} + rank}, {.id = 1000}},
+               .sites = {{1, Stack(100, {.file = std::string(100, 'f')})}}});
+  }
+  coordinator.roster.tick(0);
+  Finding finding = diagnose(coordinator.roster.job()).finding.value();
+  for (LaneId lane = 100; lane < 200; ++lane) {
+    finding.lanes.push_back(lane);
+  }
+  coordinator.verdicts.issue(finding, 0);
+
+  CHECK(mailbox.verdicts.at(1).lanes == std::vector<LaneId>{kLane, 101});
+  CHECK(mailbox.verdicts.at(kHeir).lanes == finding.lanes);
+  const Report& report = mailbox.verdicts.at(1).report;
+  CHECK(
+      *encode(Verdict{.report = report}) ==
+      *encode(Verdict{.report = mailbox.verdicts.at(kHeir).report}));
+  CHECK(report.parties.at(1).stack.size() == 100);
+  CHECK(report.parties.at(2).stack.empty());
+  CHECK(report.parties.at(2).ranks == RankSet({2}));
 }

@@ -1,0 +1,288 @@
+// bench_scale RANKS: what a large job costs its coordinator, as one JSON object.
+//
+// This process is rank 0, with the real channel, diagnosis and wording. The other ranks are
+// simulated in child processes, each over a loopback connection of its own. On loopback a send also
+// pays for the receiver's half of TCP, so the CPU times err on the high side.
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <charconv>
+#include <csignal>
+#include <iostream>
+
+#include "exchange/channel.h"
+#include "explain/explain.h"
+#include "simulated_rank.h"
+
+namespace watchdog::simulation {
+namespace {
+
+constexpr const char* kLoopback = "127.0.0.1";
+constexpr Rank kRanksPerProcess = 4096;
+constexpr Rank kMostJoining = 256; // for each process, to stay within the listener's backlog
+constexpr Rank kSpareDescriptors = 2048;
+constexpr Millis kTick = 35; // the monitor's
+constexpr Millis kBusyTick = 2;
+constexpr Millis kPatience = 120'000;
+
+// In memory that all the processes share.
+struct Board {
+  const Millis start = steadyMillis();
+  std::atomic<Millis> faultAt{kNever};
+  std::atomic<Rank> joined{0};
+  std::atomic<Rank> released{0};
+
+  Millis now() const {
+    return steadyMillis() - start;
+  }
+};
+
+double cpuSeconds() {
+  return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
+}
+
+Identity identityOf(const Script& script, Rank rank, Address address) {
+  return {
+      .rank = rank,
+      .worldSize = script.worldSize,
+      .nonce = mix(1, rank),
+      .pid = 1000 + rank,
+      .pidSpace = mix(2, rank / Script::kTensor),
+      .host = cat("node-", rank / Script::kTensor),
+      .address = std::move(address)};
+}
+
+// Does what the monitor would.
+template <typename Send>
+void respond(SimulatedRank& rank, const Message& message, Board& board, const Send& send) {
+  if (std::holds_alternative<Welcome>(message)) {
+    ++board.joined;
+    send(rank.report(board.now(), board.faultAt));
+  } else if (const auto* inquiry = std::get_if<Inquiry>(&message)) {
+    send(rank.report(board.now(), board.faultAt, inquiry));
+  } else if (const auto* verdict = std::get_if<Verdict>(&message)) {
+    rank.onVerdict(*verdict);
+    send(Ready{verdict->id});
+  } else if (std::holds_alternative<Release>(message)) {
+    ++board.released;
+  }
+}
+
+[[noreturn]] void simulate(
+    const Script& script, Rank first, const Address& coordinator, Token token, Board& board) {
+  struct Follower {
+    SimulatedRank rank;
+    Uplink uplink;
+  };
+  const EventLoop loop;
+  Address own{.host = kLoopback};
+  const Descriptor listener = listenAt(own); // for probes to find
+  const auto count = static_cast<size_t>(std::min(kRanksPerProcess, script.worldSize - first));
+  std::deque<Follower> followers;
+  const auto isSearching = [](const Follower& each) {
+    return each.uplink.state() == Uplink::State::Searching;
+  };
+  for (size_t oldestJoining = 0, swept = 0;;) {
+    while (oldestJoining < followers.size() && !isSearching(followers[oldestJoining])) {
+      ++oldestJoining;
+    }
+    while (followers.size() < std::min(count, oldestJoining + kMostJoining)) {
+      const Rank rank = first + static_cast<Rank>(followers.size());
+      followers.push_back(
+          {{script, rank}, {loop, followers.size(), identityOf(script, rank, own)}});
+      followers.back().uplink.dial(coordinator, token, board.now());
+      followers.back().uplink.tick(board.now());
+    }
+    for (const uint64_t tag : loop.wait(1)) {
+      Follower& follower = followers[tag];
+      follower.uplink.serve(board.now(), [&](const Message& message) {
+        respond(follower.rank, message, board, [&](const Message& reply) {
+          follower.uplink.send(encode(reply));
+        });
+      });
+      follower.uplink.tick(board.now());
+    }
+    // A few at a time, so that reports trickle in as they would from separate hosts.
+    const Millis now = board.now();
+    for (size_t turn = 0; turn <= count / kTick; ++turn) {
+      Follower& follower = followers[++swept % followers.size()];
+      if (follower.rank.isDue(now) && !isSearching(follower)) {
+        follower.uplink.send(encode(follower.rank.report(now, board.faultAt)));
+      }
+    }
+  }
+}
+
+// One job, from its start to the verdict on its fault.
+class Run {
+ public:
+  explicit Run(const Script& script)
+      : script_(script),
+        board_(shareBoard()),
+        own_(script, 0),
+        channel_(loop_, identityOf(script, 0, {kLoopback}), [this](const Message& message) {
+          onMessage(message);
+        }) {
+    channel_.tick(board_.now());
+    const pid_t parent = getpid();
+    for (Rank first = 1; first < script.worldSize; first += kRanksPerProcess) {
+      const pid_t child = fork();
+      if (child < 0) {
+        throw std::system_error(errno, std::generic_category(), "fork");
+      }
+      if (child == 0 && prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent) {
+        simulate(script, first, channel_.self().address, channel_.token(), board_);
+      }
+      if (child == 0) {
+        _exit(1);
+      }
+      children_.push_back(child);
+    }
+  }
+  ~Run() {
+    for (const pid_t child : children_) {
+      kill(child, SIGKILL);
+      waitpid(child, nullptr, 0);
+    }
+    munmap(&board_, sizeof(Board));
+  }
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  double join() {
+    return cpuUntil("all ranks to join", [&] { return board_.joined >= script_.worldSize; });
+  }
+
+  // Over whole periods of the coordinator's pulse.
+  double steadyShare() {
+    const Millis period = 2 * heartbeatOf(script_.worldSize);
+    const Millis window = period * ((4000 + period - 1) / period);
+    cpuUntilTime(board_.now() + (period / 4));
+    return cpuUntilTime(board_.now() + window) * 1000 / static_cast<double>(window);
+  }
+
+  // From the fault until the last rank is released.
+  std::string measureFault() {
+    const Millis faultAt = ((board_.now() / Script::kStep) + 2) * Script::kStep;
+    board_.faultAt = faultAt;
+    cpuUntilTime(faultAt);
+    if (inquiries_ > 0 || report_) {
+      throw std::runtime_error("the healthy job came under suspicion");
+    }
+    const double cpu = cpuUntil(
+        "a verdict to release every rank", [&] { return board_.released >= script_.worldSize; });
+    const Report& report = report_.value();
+    const Cause expected = script_.fault == Fault::Stall ? Cause::Stalled : Cause::Mismatch;
+    if (report.cause != expected || report.suspects != RankSet({script_.suspect()})) {
+      throw std::runtime_error(
+          cat("wrong verdict on rank ", script_.suspect(), ": ", report.message));
+    }
+    std::cerr << report.message << "\n\n";
+    return cat(
+        R"({"cpu_s": )", std::to_string(cpu), R"(, "wall_s": )",
+        std::to_string(static_cast<double>(board_.now() - faultAt) / 1000), R"(, "inquiries": )",
+        inquiries_, R"(, "message_lines": )", split(report.message, '\n').size(), R"(, "cause": ")",
+        causeName(report.cause), R"(", "suspect": )", report.suspects.lowest(), '}');
+  }
+
+ private:
+  static Board& shareBoard() {
+    void* memory =
+        mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+      throw std::bad_alloc();
+    }
+    return *new (memory) Board;
+  }
+
+  void onMessage(const Message& message) {
+    inquiries_ += std::holds_alternative<Inquiry>(message) ? 1 : 0;
+    if (const auto* verdict = std::get_if<Verdict>(&message); verdict != nullptr && !report_) {
+      report_ = verdict->report;
+    }
+    respond(own_, message, board_, [&](Message reply) { channel_.report(std::move(reply)); });
+  }
+
+  // Turns as the monitor does.
+  double cpuUntil(const char* what, const std::function<bool()>& done) {
+    const double before = cpuSeconds();
+    for (const Millis deadline = board_.now() + kPatience; !done();) {
+      const auto tags = loop_.wait(channel_.isBusy() ? kBusyTick : kTick);
+      const Millis now = board_.now();
+      if (now > deadline) {
+        throw std::runtime_error(cat("waited ", duration(kPatience), " for ", what));
+      }
+      for (const uint64_t tag : tags) {
+        channel_.serve(tag, now);
+      }
+      if (own_.isDue(now)) {
+        channel_.report(own_.report(now, board_.faultAt));
+      }
+      channel_.tick(now);
+    }
+    return cpuSeconds() - before;
+  }
+  double cpuUntilTime(Millis end) {
+    return cpuUntil("time to pass", [&] { return board_.now() >= end; });
+  }
+
+  const Script script_;
+  Board& board_;
+  SimulatedRank own_;
+  EventLoop loop_;
+  Channel channel_;
+  std::vector<pid_t> children_;
+  int inquiries_ = 0;
+  std::optional<Report> report_;
+};
+
+std::string measure(Rank ranks) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (limit.rlim_max < static_cast<rlim_t>(ranks) + kSpareDescriptors) {
+    throw std::runtime_error(
+        cat(ranks, " ranks need a hard limit of ", ranks + kSpareDescriptors,
+            " open files (ulimit -Hn), and it is ", limit.rlim_max));
+  }
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+
+  std::string json = cat(R"({"ranks": )", ranks, R"(, "simulated": true)");
+  {
+    Run run({ranks, Fault::Mismatch});
+    json += cat(R"(, "join_cpu_s": )", std::to_string(run.join()));
+    json += cat(R"(, "steady_cpu_share": )", std::to_string(run.steadyShare()));
+    json += cat(R"(, "mismatch": )", run.measureFault());
+  }
+  Run run({ranks, Fault::Stall});
+  run.join();
+  json += cat(R"(, "stall": )", run.measureFault());
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return cat(json, R"(, "peak_rss_mb": )", usage.ru_maxrss / 1024, '}');
+}
+
+} // namespace
+} // namespace watchdog::simulation
+
+int main(int argc, char** argv) {
+  using watchdog::simulation::Script;
+  const std::string_view text = argc == 2 ? argv[1] : "";
+  watchdog::Rank ranks = 0;
+  if (std::from_chars(text.begin(), text.end(), ranks).ptr != text.end() ||
+      ranks < 3 * Script::kReplica || ranks > watchdog::kMaxRanks ||
+      ranks % Script::kReplica != 0) {
+    std::cerr << "usage: bench_scale RANKS (a multiple of 64, from 192)\n";
+    return 2;
+  }
+  try {
+    std::cout << watchdog::simulation::measure(ranks) << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "bench_scale: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,290 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/hash.h"
+#include "base/text.h"
+#include "exchange/messages.h"
+
+namespace watchdog::simulation {
+
+enum class Fault : uint8_t { Mismatch, Stall };
+
+// A job on GPUs, with tensor, pipeline and data parallelism. Each step is a run of tensor-parallel
+// calls, a receive from the stage before, and the gradients' all_reduce.
+struct Script {
+  static constexpr Rank kTensor = 8;
+  static constexpr Rank kStages = 8;
+  static constexpr Rank kReplica = kTensor * kStages;
+  static constexpr Millis kStep = 1000;
+  static constexpr Millis kReceiveAt = 600;
+  static constexpr Millis kGradientsAt = 800;
+  static constexpr uint64_t kTensorCalls = 200;
+
+  Rank worldSize = 0;
+  Fault fault = Fault::Mismatch;
+
+  Rank suspect() const {
+    return (worldSize / kReplica / 2 * kReplica) + (3 * kTensor) + 5;
+  }
+  // As short as lets every rank report once before it.
+  Millis timeout() const {
+    return heartbeatOf(worldSize) + kStep;
+  }
+};
+
+// Makes the reports that poll/ would make for one rank of the script. Times count from the start of
+// the job, and `faultAt` is the start of a step, or kNever.
+class SimulatedRank {
+ public:
+  SimulatedRank(const Script& script, Rank rank)
+      : script_(script),
+        rank_(rank),
+        stage_(stageOf(rank)),
+        due_(
+            static_cast<Millis>(mix(0, rank) >> 1U) % heartbeatOf(script.worldSize)) { // spread out
+    const auto add = [&](const char* label, Rank first, Rank stride, Rank count) {
+      std::vector<Rank> members(count);
+      std::generate(members.begin(), members.end(), [&] { return (first += stride) - stride; });
+      LaneState lane{.label = label, .members = RankSet(members), .device = true, .met = true};
+      lane.id = mixText(lane.members.hash(), label);
+      lane.group = cat(lane.id % 10'000);
+      lanes_.push_back(lane);
+    };
+    add("default", 0, 1, script.worldSize);
+    add("mesh_tp", rank - (rank % Script::kTensor), 1, Script::kTensor);
+    add("mesh_pp", rank - (stage_ * Script::kTensor), Script::kTensor, Script::kStages);
+    add("mesh_dp", rank % Script::kReplica, Script::kReplica, script.worldSize / Script::kReplica);
+  }
+
+  // A busy rank soon spends its allowance for news, and then reports once a heartbeat.
+  bool isDue(Millis now) const {
+    return now >= due_;
+  }
+
+  Status report(Millis now, Millis faultAt, const Inquiry* inquiry = nullptr) {
+    while (due_ <= now) {
+      due_ += heartbeatOf(script_.worldSize);
+    }
+    const Place place = now < faultAt ? healthyAt(now) : stuckAfter(faultAt, now);
+    Status status{.inquiry = inquiry != nullptr ? inquiry->id : 0};
+    Snapshot& snapshot = status.snapshot;
+    snapshot.warnAfter = 30'000;
+    snapshot.awakeMicros = 1000 * now;
+    snapshot.waitedMicros = 400 * now;
+    snapshot.lanes = lanes_;
+    if (place.waitsOn != kWorld && !snapshot.lanes[place.waitsOn].failed) {
+      snapshot.waits.push_back(waitAt(place));
+    }
+    for (size_t at = 0; at < kGroups; ++at) {
+      describe(at, place, inquiry, snapshot.lanes[at]);
+      digest(at, place, status.digests);
+    }
+    if (inquiry != nullptr && inquiry->depth >= Depth::Stacks) {
+      addStacks(*inquiry, snapshot);
+    }
+    return status;
+  }
+
+  void onVerdict(const Verdict& verdict) {
+    for (LaneState& lane : lanes_) {
+      lane.failed = std::count(verdict.lanes.begin(), verdict.lanes.end(), lane.id) > 0;
+    }
+  }
+
+ private:
+  enum Group : uint8_t { kWorld, kTensor, kPipeline, kData, kGroups };
+  struct Place {
+    uint64_t tensorCalls = 0;
+    uint64_t receives = 0;
+    uint64_t sends = 0;
+    uint64_t dataCalls = 0;
+    Group waitsOn = kWorld; // which means none
+    Rank source = kNoRank; // of the receive that it waits for
+    Millis age = 0;
+    bool slipped = false;
+
+    uint64_t issued(size_t group) const {
+      return std::array<uint64_t, kGroups>{1, tensorCalls, 1, dataCalls}[group];
+    }
+  };
+
+  static Rank stageOf(Rank rank) {
+    return rank / Script::kTensor % Script::kStages;
+  }
+  static Place afterSteps(uint64_t steps) {
+    return {steps * Script::kTensorCalls, steps, steps, steps};
+  }
+
+  Place healthyAt(Millis now) const {
+    Place place = afterSteps(1 + (now / Script::kStep));
+    const Millis into = now % Script::kStep;
+    place.tensorCalls +=
+        Script::kTensorCalls * std::min(into, Script::kReceiveAt) / Script::kReceiveAt;
+    if (into >= Script::kGradientsAt) {
+      ++place.receives;
+      ++place.sends;
+      ++place.dataCalls;
+      place.waitsOn = kData;
+      place.age = into - Script::kGradientsAt;
+    } else if (into >= Script::kReceiveAt && stage_ > 0) {
+      place.waitsOn = kPipeline;
+      place.source = rank_ - Script::kTensor;
+      place.age = into - Script::kReceiveAt;
+    }
+    return place;
+  }
+
+  // Every rank but a stalled suspect ends up waiting, through up to three kinds of group.
+  Place stuckAfter(Millis faultAt, Millis now) const {
+    Place place = afterSteps(1 + (faultAt / Script::kStep));
+    place.age = now - faultAt;
+    const Rank suspect = script_.suspect();
+    const bool stalls = script_.fault == Fault::Stall;
+    if (stalls && rank_ == suspect) {
+      return place;
+    }
+    if (stalls ? rank_ / Script::kReplica != suspect / Script::kReplica
+               : rank_ % Script::kReplica == suspect % Script::kReplica) {
+      ++place.dataCalls;
+      place.waitsOn = kData;
+      place.slipped = rank_ == suspect;
+    } else if (stage_ == stageOf(suspect)) {
+      ++place.tensorCalls;
+      place.waitsOn = kTensor;
+    } else {
+      place.waitsOn = kPipeline;
+      place.source = rank_ + (stage_ < stageOf(suspect) ? Script::kTensor : -Script::kTensor);
+    }
+    return place;
+  }
+
+  static Call callAt(size_t group, uint64_t slot, const Place& place) {
+    const bool isOpen = group == place.waitsOn && group != kWorld && slot == place.issued(group);
+    const bool slipped = isOpen && place.slipped;
+    const int64_t count = slipped ? 1 : int64_t{1} << (20 + group);
+    return {
+        .slot = slot,
+        .seq = slot,
+        .signature = {.op = Op::AllReduce, .dtype = 6, .count = count, .bytes = 4 * count},
+        .site = static_cast<SiteId>(1 + (slipped ? size_t{kGroups} : group)),
+        .thread = 1,
+        .done = !isOpen};
+  }
+
+  static Call transferWith(Op op, Rank peer, const Place& place) {
+    const bool isOpen = op == Op::Recv && peer == place.source;
+    Call call = callAt(kPipeline, 0, place);
+    call.slot = call.seq = (op == Op::Send ? place.sends : place.receives) + (isOpen ? 1 : 0);
+    call.signature.op = op;
+    call.signature.peer = peer;
+    call.done = !isOpen;
+    return call;
+  }
+
+  Wait waitAt(const Place& place) const {
+    const bool receives = place.waitsOn == kPipeline;
+    Wait wait{
+        .kind = receives ? WaitKind::Transfer : WaitKind::Collective,
+        .lane = lanes_[place.waitsOn].id,
+        .call = receives ? transferWith(Op::Recv, place.source, place)
+                         : callAt(place.waitsOn, place.issued(place.waitsOn), place),
+        .hold = Hold::Likely,
+        .age = place.age,
+        .counted = place.age,
+        .limit = script_.timeout()};
+    wait.id = (uint64_t{place.waitsOn} << 48U) | wait.call.slot;
+    return wait;
+  }
+
+  void describe(size_t group, const Place& place, const Inquiry* inquiry, LaneState& lane) const {
+    lane.issued = place.issued(group);
+    const bool waits = group == place.waitsOn && group != kWorld && !lane.failed;
+    const auto isShown = [&](uint64_t slot) {
+      const auto covers = [&](const Focus& focus) {
+        return focus.lane == lane.id && focus.first <= slot && slot <= focus.last;
+      };
+      return (waits && slot + 2 >= lane.issued) ||
+             (inquiry != nullptr &&
+              (slot == lane.issued ||
+               std::any_of(inquiry->focus.begin(), inquiry->focus.end(), covers)));
+    };
+    const uint64_t reach = inquiry != nullptr ? digestSpan(script_.worldSize) : 3;
+    for (uint64_t slot = lane.issued - std::min(lane.issued, reach) + 1; slot <= lane.issued;
+         ++slot) {
+      if (isShown(slot)) {
+        lane.calls.push_back(callAt(group, slot, place));
+      }
+    }
+    for (const Rank stage : {stage_ - 1, stage_ + 1}) {
+      if (group == kPipeline && stage >= 0 && stage < Script::kStages) {
+        const Rank peer = rank_ + ((stage - stage_) * Script::kTensor);
+        lane.streams.push_back({.last = transferWith(Op::Send, peer, place)});
+        lane.streams.push_back({.last = transferWith(Op::Recv, peer, place)});
+      }
+    }
+  }
+
+  // The spans that have filled since the last report, and the one that is filling.
+  void digest(size_t group, const Place& place, std::vector<Digest>& digests) {
+    const uint64_t span = digestSpan(script_.worldSize);
+    for (uint64_t& done = digested_[group]; done < place.issued(group);) {
+      const uint64_t first = (done / span * span) + 1;
+      done = std::min(first + span - 1, place.issued(group));
+      const uint64_t hash = mix(done, callAt(group, done, place).signature.matchKey());
+      digests.push_back({lanes_[group].id, first, done, hash});
+    }
+  }
+
+  // 36 frames, of which 6 are the user's. Shortened, it keeps the library's above those.
+  static Stack stackAt(SiteId site, bool whole) {
+    Stack stack;
+    for (int32_t depth = 0; depth < 36; ++depth) {
+      const auto line = static_cast<int32_t>((100 * site) + depth);
+      if (depth % 6 == 5) {
+        stack.push_back(
+            {"/workspace/project/model/transformer.py", "forward_block", line, true,
+             "hidden = self.layers[index](hidden, attention_mask)"});
+      } else if (whole || depth < 5) {
+        stack.push_back(
+            {"/opt/venv/lib/python3.12/site-packages/torch/nn/modules/module.py",
+             "_wrapped_call_impl", line});
+      }
+    }
+    return stack;
+  }
+
+  void addStacks(const Inquiry& inquiry, Snapshot& snapshot) const {
+    const bool isWitness = inquiry.witnesses.contains(rank_);
+    const Wait* wait = snapshot.waits.empty() ? nullptr : snapshot.waits.data();
+    const SiteId waitSite = wait != nullptr ? wait->call.site : 0;
+    std::set<SiteId> sites = {waitSite};
+    for (const LaneState& lane : snapshot.lanes) {
+      const auto isOnIt = [&](const Focus& focus) { return focus.lane == lane.id; };
+      for (const Call& call : lane.calls) {
+        if (isWitness || std::any_of(inquiry.focus.begin(), inquiry.focus.end(), isOnIt)) {
+          sites.insert(call.site);
+        }
+      }
+    }
+    for (const SiteId site : sites) {
+      snapshot.sites.push_back({site, stackAt(site, isWitness && site == waitSite)});
+    }
+    snapshot.threads.push_back({1, "MainThread", true, Activity::Running});
+    if (isWitness || wait == nullptr || wait->age < 1000) {
+      snapshot.threads[0].stack = stackAt(waitSite, true);
+    }
+    snapshot.gpu = cat("0000:", 10 + (rank_ % Script::kTensor), ":00.0");
+  }
+
+  Script script_;
+  Rank rank_;
+  Rank stage_;
+  Millis due_;
+  std::vector<LaneState> lanes_;
+  std::array<uint64_t, kGroups> digested_{};
+};
+
+} // namespace watchdog::simulation
