@@ -53,15 +53,19 @@ void writeReportFile(const Report& report) {
   }
 }
 
+void writeLauncherError(const Report& report) {
+  const char* errorFile = std::getenv("TORCHELASTIC_ERROR_FILE");
+  if (errorFile != nullptr && *errorFile != 0 && access(errorFile, F_OK) != 0) {
+    writeAtomically(errorFile, launcherErrorJson(report));
+  }
+}
+
 void exitWithReport(const Report& report, const std::string& reason) {
   runErrand("watchdog-exit", 1000, [report, reason] {
     writeToStderr(
         cat("\nwatchdog.", errorClassName(report.cause), ": ", report.message,
             "\nwatchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
-    const char* errorFile = std::getenv("TORCHELASTIC_ERROR_FILE");
-    if (errorFile != nullptr && *errorFile != 0 && access(errorFile, F_OK) != 0) {
-      writeAtomically(errorFile, launcherErrorJson(report));
-    }
+    writeLauncherError(report);
   });
   _exit(kExitCode);
 }

@@ -11,6 +11,8 @@ constexpr int kExitCode = 75; // EX_TEMPFAIL: worth a restart
 // These may block, so they run as errands.
 void printReport(const Report& report);
 void writeReportFile(const Report& report);
+// For torchrun's failure summary, unless the job has written its own.
+void writeLauncherError(const Report& report);
 
 // The last resort: prints the report, leaves it for torchrun's summary, and ends the process.
 [[noreturn]] void exitWithReport(const Report& report, const std::string& reason);

@@ -249,9 +249,9 @@ bool Monitor::follow(const Invitation& invitation) {
   return *joined;
 }
 
-void Monitor::closeWorld() {
-  recorder_->update([](auto& standing) {
-    standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Destroyed;
+void Monitor::closeWorld(Life life) {
+  recorder_->update([&](auto& standing) {
+    standing.life = standing.life == Life::Crashed ? Life::Crashed : life;
   });
   flush();
   runOnMonitor(kTaskTime, [this] {

@@ -34,7 +34,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   // Opens the channel of a new default group. Nothing if `self.address.host` cannot be bound.
   std::optional<Invitation> openWorld(const Identity& self);
   bool follow(const Invitation& invitation);
-  void closeWorld();
+  void closeWorld(Life life = Life::Destroyed);
 
   // Returns once the coordinator has this rank's present state.
   void flush();

@@ -8,6 +8,7 @@ namespace watchdog {
 namespace {
 
 constexpr Millis kYoungestReported = 15;
+constexpr Millis kBlindAfter = 250;
 constexpr size_t kMostTransfers = 64;
 // After an NCCL error, how long the peer that caused it has to be found dead.
 constexpr Millis kDeviceErrorGrace = 1000;
@@ -49,7 +50,7 @@ WaitId Sampler::waitBehind(Ticket ticket) const {
                              : Ticket::of(ticket.lane(), false, scanner->oldestPending()).bits;
 }
 
-Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket) {
+Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnded) {
   const auto known = std::find_if(
       waits_.begin(), waits_.end(), [&](const Wait& each) { return each.id == ticket.bits; });
   if (known != waits_.end()) {
@@ -57,7 +58,7 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket) {
   }
   const Lane& lane = *scanner.lane;
   const auto record = lane.read(ticket);
-  if (!record || !record->isPending() || lane.failureOf(record->signature)) {
+  if (!record || !(record->isPending() || evenIfEnded) || lane.failureOf(record->signature)) {
     return nullptr;
   }
   Wait& wait = waits_.emplace_back();
@@ -69,7 +70,7 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket) {
     wait.tag = lane.transfers.find(ticket.index()).value_or(Transfers::Open{}).tag;
   }
   wait.hold = record->has(kAwaited) ? Hold::Likely : Hold::None;
-  wait.started = !lane.info.device || record->has(kStarted);
+  wait.started = !lane.info.device || record->has(kStarted) || blind_;
   wait.replayed = record->has(kReplayed);
   wait.connecting = record->has(kConnecting) && !record->has(kEntered);
   wait.behind = wait.started ? 0 : waitBehind(record->behind);
@@ -88,6 +89,10 @@ void Sampler::collectCalls(LaneScanner& scanner) {
   const Lane& lane = *scanner.lane;
   if (const uint64_t index = scanner.oldestPending()) {
     addCall(scanner, Ticket::of(lane.info.number, false, index));
+    // The oldest may have ended unseen. The newest shows whether a peer is missing.
+    if (lane.info.device && blind_) {
+      addCall(scanner, Ticket::of(lane.info.number, false, lane.ring.newest()));
+    }
   }
   // On Gloo a transfer has no deadline, and tells nothing, until a thread waits for it.
   if (lane.info.device && lane.transfers.isUsed()) {
@@ -96,7 +101,7 @@ void Sampler::collectCalls(LaneScanner& scanner) {
     }
   }
   for (const auto& [ticket, text] : lane.errors()) {
-    if (Wait* wait = addCall(scanner, Ticket{ticket})) {
+    if (Wait* wait = addCall(scanner, Ticket{ticket}, true)) {
       wait->error = text;
     }
   }
@@ -170,6 +175,12 @@ void Sampler::runClocks(Millis now) {
   waiting_ = false;
   for (Wait& wait : waits_) {
     Clock& clock = clocks_[wait.id];
+    // Gloo's clock for a call runs from when the calls before it have ended.
+    const LaneScanner* scanner = wait.kind == WaitKind::Collective ? scannerOf({wait.id}) : nullptr;
+    if (scanner != nullptr && !scanner->lane->info.device && scanner->oldestPending() != 0 &&
+        scanner->oldestPending() < Ticket{wait.id}.index()) {
+      clock.countsFrom = now;
+    }
     wait.age = now - clock.firstSeen;
     wait.counted = now - clock.countsFrom;
     if (!wait.error.empty() && wait.isCall() && scannerOf(Ticket{wait.id})->lane->info.device) {
@@ -192,6 +203,7 @@ void Sampler::sample(Millis now) {
     refresh();
   }
   now_ = now;
+  blind_ = steadyMillis() - recorder_.devicesBlindSince >= kBlindAfter;
   ++turn_;
   waits_.clear();
   progress_ = 0;

@@ -40,6 +40,12 @@ class Lane {
   virtual void retire() = 0;
   // The watchdog is off: torch's deadlines must hold again, also for calls in flight.
   virtual void standDown() = 0;
+  // Brings the marks up to date now, where they lag behind the device.
+  virtual void refresh() {}
+  // Whether shutting the backend down would hang.
+  virtual bool isBeyondRepair() const {
+    return false;
+  }
 
   // `backendCount` is the backend's own count of collectives before this one. `next` makes the
   // record of each of the batch's `size` calls.
@@ -98,6 +104,7 @@ class Lane {
   std::atomic<bool> drifted{false};
   std::atomic<bool> passesErrors{false}; // one had no cause that we could find
   std::atomic<int64_t> waitedNanos{0};
+  std::atomic<uint64_t> fencedUpTo{0}; // a slot
 
  private:
   class SpinLock {

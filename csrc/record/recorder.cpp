@@ -120,6 +120,13 @@ void Recorder::clearWorld() {
   standing_.life = Life::Running;
   standing_.crash = {};
   standing_.late = false;
+  raises = standing_.settings.raises;
+  ++revision_;
+}
+
+void Recorder::dropLanes() {
+  const std::lock_guard lock(mutex_);
+  lanes_.clear();
   ++revision_;
 }
 

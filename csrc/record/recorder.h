@@ -24,6 +24,7 @@ class Recorder {
     bool late = false;
     Crash crash;
     std::string gpu;
+    int device = -1;
     std::vector<FormedGroup> formed;
   };
 
@@ -39,6 +40,8 @@ class Recorder {
   std::vector<std::shared_ptr<Lane>> lanes() const;
   // Forgets every lane and group: the default group is gone.
   void clearWorld();
+  // Lanes own their recorder, so it must let go of them at its end.
+  void dropLanes();
   // Changes whenever the lists of threads and lanes do.
   uint64_t revision() const {
     return revision_.load(std::memory_order_acquire);
@@ -55,7 +58,8 @@ class Recorder {
     {
       const std::lock_guard lock(mutex_);
       change(standing_);
-      raises.store(standing_.settings.raises, std::memory_order_relaxed);
+      // No verdict reaches a rank that has crashed, so its last calls keep torch's deadlines.
+      raises = standing_.settings.raises && standing_.life != Life::Crashed;
       ++revision_;
     }
     wakeMonitor();
@@ -76,6 +80,8 @@ class Recorder {
   // From a verdict to its release, no new work may be queued on a device that is about to be
   // aborted: it would hand garbage to ranks that were never told.
   std::atomic<bool> devicesPaused{false};
+  // The steady time at which an unanswered question to CUDA was asked.
+  std::atomic<Millis> devicesBlindSince{kNever};
 
  private:
   static constexpr size_t kMostClosedLanes = 32;

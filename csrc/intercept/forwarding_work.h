@@ -1,0 +1,65 @@
+#pragma once
+
+#include <torch/headeronly/version.h>
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "intercept/backend_lane.h"
+
+#define WATCHDOG_WORK_HAS_TIMEOUT (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+
+namespace watchdog {
+
+// A Work that behaves as the one inside it.
+class ForwardingWork : public c10d::Work {
+ public:
+  explicit ForwardingWork(WorkPtr inner)
+      : Work(inner->rank_, inner->opType_), inner_(std::move(inner)) {}
+
+  bool isCompleted() override {
+    return inner_->isCompleted();
+  }
+  bool isSuccess() const override {
+    return inner_->isSuccess();
+  }
+  std::exception_ptr exception() const override {
+    return inner_->exception();
+  }
+  int sourceRank() const override {
+    return inner_->sourceRank();
+  }
+  std::vector<at::Tensor> result() override {
+    return inner_->result();
+  }
+  void synchronize() override {
+    inner_->synchronize();
+    leaveRegistry();
+  }
+  void abort() override {
+    inner_->abort();
+  }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    return inner_->getFutureResult();
+  }
+  float getDuration() const override {
+    return inner_->getDuration();
+  }
+  uint64_t getSequencenumber() const override {
+    return inner_->getSequencenumber();
+  }
+#if WATCHDOG_WORK_HAS_TIMEOUT
+  std::chrono::milliseconds getTimeout() const override {
+    return inner_->getTimeout();
+  }
+#endif
+
+ protected:
+  // Torch's registry of works in flight holds this Work, which the inner one cannot take out.
+  void leaveRegistry() {
+    Work::synchronize();
+  }
+
+  WorkPtr inner_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,139 @@
+// Puts one kernel in front of every c10d operator.
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "base/fault.h"
+#include "intercept/gloo_crash.h"
+#include "intercept/groups.h"
+
+namespace watchdog {
+namespace {
+
+constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
+constexpr c10::DispatchKeySet kAfterUs(c10::DispatchKeySet::FULL_AFTER, kKey);
+
+class BoxedInvocation final : public Invocation {
+ public:
+  BoxedInvocation(
+      const OpLayout& layout,
+      const c10::OperatorHandle& op,
+      c10::DispatchKeySet keys,
+      torch::jit::Stack& stack)
+      : layout_(layout), op_(op), keys_(keys), stack_(stack) {}
+
+  c10::IValue* arguments() {
+    return &stack_[stack_.size() - layout_.argumentCount];
+  }
+
+  WorkPtr proceed() override {
+    op_.redispatchBoxed(keys_ & kAfterUs, &stack_);
+    if (!layout_.returnsWork) {
+      return nullptr;
+    }
+    return c10::static_intrusive_pointer_cast<c10d::Work>(
+        stack_.back().toObjectRef().getSlot(0).toCapsule());
+  }
+
+  bool setTimeout(Millis timeout) override {
+    c10::IValue* argument = layout_.timeout(arguments());
+    if (argument != nullptr) {
+      *argument = timeout;
+    }
+    return argument != nullptr;
+  }
+
+  void give(WorkPtr work) {
+    if (work && layout_.returnsWork) {
+      stack_.back().toObjectRef().setSlot(0, c10::IValue::make_capsule(std::move(work)));
+    }
+  }
+
+ private:
+  const OpLayout& layout_;
+  const c10::OperatorHandle& op_;
+  const c10::DispatchKeySet keys_;
+  torch::jit::Stack& stack_;
+};
+
+class Kernel final : public c10::OperatorKernel {
+ public:
+  explicit Kernel(const OpLayout& layout) : layout_(layout) {}
+
+  void operator()(
+      const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    BoxedInvocation call(layout_, op, keys, *stack);
+    if (BackendLane* lane = prepare(call, keys)) {
+      call.give(lane->intercept(call));
+    } else {
+      op.redispatchBoxed(keys & kAfterUs, stack);
+    }
+  }
+
+ private:
+  // Null for a call that passes through, such as one with meta tensors.
+  BackendLane* prepare(BoxedInvocation& call, c10::DispatchKeySet keys) const {
+    const c10::BackendComponent device = keys.highestBackendKey();
+    const bool onCpu = device == c10::BackendComponent::CPUBit;
+    if (!onCpu && device != c10::BackendComponent::CUDABit) {
+      return nullptr;
+    }
+    try {
+      c10d::ProcessGroup& group = layout_.group(call.arguments());
+      BackendLane* lane = laneFor(group, onCpu ? c10::kCPU : c10::kCUDA);
+      if (lane != nullptr) {
+        call.request = layout_.read(call.arguments(), group.getSize());
+      }
+      return lane;
+    } catch (const std::exception& error) {
+      reportFault("a collective", error.what());
+      return nullptr;
+    }
+  }
+
+  const OpLayout layout_;
+};
+
+std::vector<c10::OperatorHandle> registerKernels() {
+  std::vector<c10::OperatorHandle> operators;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
+    const auto layout = op ? OpLayout::of(op->schema()) : std::nullopt;
+    if (op && layout) {
+      auto kernel = c10::KernelFunction::makeFromBoxedKernel(
+          c10::BoxedKernel::makeFromFunctor(std::make_unique<Kernel>(*layout)));
+      // Never undone: see setBypass.
+      new c10::RegistrationHandleRAII(dispatcher.registerImpl(
+          name, kKey, std::move(kernel), std::nullopt, nullptr, "collective-watchdog"));
+      operators.push_back(*op);
+    }
+  }
+  return operators;
+}
+
+// Removing a kernel would free it under a thread that is running it. Telling the dispatcher to skip
+// its key is safe at any time, and leaves calls as they were without us.
+void setBypass(bool bypass) {
+  static const auto* const operators = new std::vector(registerKernels());
+  for (const c10::OperatorHandle& op : *operators) {
+    op.operatorDef_->op.dispatchKeyExtractor_.setOperatorHasFallthroughForKey(kKey, bypass);
+  }
+}
+
+} // namespace
+
+void startIntercepting(std::shared_ptr<Recorder> recorder, Notify notify) {
+  setGroups(std::make_shared<Groups>(std::move(recorder), std::move(notify)));
+  setBypass(false);
+}
+
+void stopIntercepting() {
+  setBypass(true);
+  setGroups(nullptr);
+  stopCatchingGlooCrashes();
+}
+
+void abandonIntercepting() {
+  setGroups(nullptr, true);
+}
+
+} // namespace watchdog

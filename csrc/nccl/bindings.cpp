@@ -1,0 +1,84 @@
+#include "nccl/bindings.h"
+
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "intercept/groups.h"
+#include "nccl/graphs.h"
+#include "nccl/nccl_lane.h"
+
+namespace watchdog {
+namespace {
+
+NcclLane* ncclLaneOf(py::handle group) {
+  BackendLane* lane = laneFor(groupIn(group), c10::kCUDA);
+  return lane != nullptr && lane->info.device ? static_cast<NcclLane*>(lane) : nullptr;
+}
+
+void openBlock(py::handle group) {
+  if (NcclLane* lane = ncclLaneOf(group)) {
+    lane->openBlock();
+  }
+}
+
+py::object closeBlock(py::handle group, py::handle endCoalescing) {
+  NcclLane* lane = ncclLaneOf(group);
+  if (lane == nullptr) {
+    return endCoalescing();
+  }
+  WorkPtr work;
+  {
+    const py::gil_scoped_release release;
+    work = lane->self()->closeBlock([&] {
+      const py::gil_scoped_acquire acquire;
+      const py::object given = endCoalescing();
+      return given.is_none() ? nullptr : given.cast<WorkPtr>();
+    });
+  }
+  return py::cast(std::move(work));
+}
+
+using Plan = std::shared_ptr<GraphPlan>;
+
+py::object endCapture() {
+  Plan plan = GraphPlan::end();
+  if (!plan) {
+    return py::none();
+  }
+  return py::capsule(
+      new Plan(std::move(plan)), [](void* held) { delete static_cast<Plan*>(held); });
+}
+
+void replay(const py::capsule& plan, py::handle launch) {
+  const GraphPlan& graph = **plan.get_pointer<Plan>();
+  const py::gil_scoped_release release;
+  graph.replay([&] {
+    const py::gil_scoped_acquire acquire;
+    launch();
+  });
+}
+
+// One of torch's pooled streams might be the very one that is stuck.
+uintptr_t spareStream(int device) {
+  static auto* const streams = new std::map<int, cudaStream_t>;
+  cudaStream_t& stream = (*streams)[device];
+  const py::gil_scoped_release release;
+  const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
+  C10_CUDA_CHECK(
+      stream != nullptr ? cudaSuccess : cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
+} // namespace
+
+void bindNccl(py::module_& module) {
+  module.def("open_block", openBlock);
+  module.def("close_block", closeBlock);
+  module.def("prepare_capture", GraphPlan::prepare);
+  module.def("begin_capture", GraphPlan::begin);
+  module.def("end_capture", endCapture);
+  module.def("replay", replay);
+  module.def("spare_stream", spareStream);
+}
+
+} // namespace watchdog

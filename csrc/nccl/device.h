@@ -1,0 +1,59 @@
+#pragma once
+
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <string>
+
+#include "record/ticket.h"
+
+namespace watchdog {
+
+// The CUDA calls that the watchdog makes. None of them throws or leaves an error behind for the
+// job.
+
+// An event from a pool. The pool never destroys one, because that can block.
+class PooledEvent {
+ public:
+  PooledEvent() = default;
+  ~PooledEvent();
+  PooledEvent(const PooledEvent&) = delete;
+  PooledEvent& operator=(const PooledEvent&) = delete;
+
+  // Call it once. Null if CUDA refuses.
+  cudaEvent_t record(const c10::cuda::CUDAStream& stream);
+
+ private:
+  cudaEvent_t event_ = nullptr;
+  c10::DeviceIndex device_ = 0;
+};
+
+// While one lives, this thread's CUDA calls cannot break another thread's graph capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// Returns whether the call succeeded, and clears its error if not.
+bool succeeded(cudaError_t result);
+
+// Also true for a null event and after a CUDA error: there is then nothing to wait for.
+bool hasHappened(cudaEvent_t event);
+
+// 0 unless the stream is being captured.
+uint64_t captureOf(const c10::cuda::CUDAStream& stream);
+
+std::string busIdOf(c10::DeviceIndex device);
+
+// The last call that a stream was made to wait for.
+Ticket lastCallOn(const c10::cuda::CUDAStream& stream);
+void setLastCallOn(const c10::cuda::CUDAStream& stream, Ticket ticket);
+
+} // namespace watchdog

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <atomic>
+#include <memory>
+
+#include "base/time.h"
+#include "nccl/device.h"
+
+namespace watchdog {
+
+class NcclLane;
+
+// Calls that the device runs as one: a single call, a coalesced block, or the replay of a graph.
+// The launching thread fills it in, and then the poller marks its calls.
+struct Flight {
+  struct Call {
+    std::shared_ptr<NcclLane> lane;
+    Batch batch;
+    // In a replay, the values of the progress word from which it has started, and has ended.
+    uint32_t startsAt = 0;
+    uint32_t endsAt = UINT32_MAX;
+  };
+
+  // Publishes the end. A null event means that there is nothing more to wait for.
+  void land(cudaEvent_t event) {
+    end = event;
+    launched.store(true, std::memory_order_release);
+  }
+
+  c10::SmallVector<Call, 1> calls;
+  c10::DeviceIndex device = 0;
+  uint64_t queue = 0; // flights of one queue run in order
+  Millis torchTimeout = kNever;
+  const volatile uint32_t* progress = nullptr;
+  cudaEvent_t start = nullptr;
+  cudaEvent_t end = nullptr;
+  std::atomic<bool> launched{false}; // the host may block in a launch, so the end comes later
+
+  // Owners of the events. The Work itself is not kept, because it keeps tensors alive.
+  PooledEvent ownStart;
+  PooledEvent ownEnd;
+  std::shared_ptr<void> torchEnd;
+
+  int64_t startedNanos = 0; // the poller's
+};
+
+} // namespace watchdog

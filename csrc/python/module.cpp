@@ -1,0 +1,193 @@
+// The functions that the Python package calls.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <csignal>
+#include <thread>
+
+#include "base/errand.h"
+#include "base/fault.h"
+#include "base/text.h"
+#include "deliver/fence.h"
+#include "deliver/hold.h"
+#include "deliver/output.h"
+#include "explain/explain.h"
+#include "intercept/intercept.h"
+#include "python/frames.h"
+#include "python/python_host.h"
+#include "python/runtime.h"
+#include "python/world.h"
+#include "python/wrappers.h"
+#ifdef WATCHDOG_NCCL
+#include "nccl/bindings.h"
+#endif
+
+namespace py = pybind11;
+
+namespace watchdog {
+namespace {
+
+using MaybeJson = std::optional<std::string>;
+
+MaybeJson jsonOf(const std::shared_ptr<Incident>& incident) {
+  return incident ? MaybeJson(toJson(incident->verdict.report)) : std::nullopt;
+}
+
+// Python passes infinity for "never".
+Millis millisOf(double seconds) {
+  return seconds >= 1e12 ? kNever
+                         : std::max<Millis>(std::llround(seconds * 1000), seconds > 0 ? 1 : 0);
+}
+
+void start(
+    py::handle host,
+    uint64_t mainThread,
+    Rank rank,
+    double timeout,
+    double warnAfter,
+    double rescueTime,
+    bool raises,
+    const std::string& reportDir) {
+  if (!Runtime::current()) {
+    PythonHost::instance().attach(host, mainThread);
+  }
+  Runtime::start(
+      {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), raises, reportDir}, rank);
+}
+
+WaitId enter(
+    const std::string& kind,
+    double limit,
+    const std::string& name,
+    const std::string& note,
+    std::vector<Rank> members) {
+  const auto recorder = Runtime::current().recorder;
+  if (!recorder) {
+    return 0;
+  }
+  const WaitKind region = kind == "init"        ? WaitKind::Init
+                          : kind == "new_group" ? WaitKind::NewGroup
+                                                : WaitKind::Section;
+  return recorder->enter(
+      {.kind = region,
+       .site = currentSite(recorder->sites),
+       .limit = millisOf(limit),
+       .name = printable(name, 100),
+       .note = printable(note, 400),
+       .members = RankSet(std::move(members))});
+}
+
+void leave(WaitId region) {
+  if (const Runtime runtime = Runtime::current(); runtime && region != 0) {
+    runtime.recorder->leave(region);
+  }
+}
+
+// Set-up has raised. Returns the verdict to raise instead, if one comes.
+MaybeJson explainError(WaitId region, const std::string& error, bool timedOut) {
+  const Runtime runtime = Runtime::current();
+  if (!runtime || !runtime.recorder->raises) {
+    return std::nullopt;
+  }
+  const py::gil_scoped_release release;
+  const auto unraised = [&] {
+    const auto incident = runtime.monitor->delivery().latest();
+    return incident && !incident->raised ? incident : nullptr;
+  };
+  if (timedOut) {
+    runtime.recorder->setError(region, cat("timed out: ", error));
+    pollUntil(kCausePatience, [&] { return unraised() != nullptr; });
+  }
+  const auto incident = unraised();
+  if (incident) {
+    awaitRelease(*runtime.recorder, *incident);
+    incident->noteRaise(0);
+  }
+  return jsonOf(incident);
+}
+
+MaybeJson takeInterrupt() {
+  const Runtime runtime = Runtime::current();
+  return runtime ? jsonOf(runtime.monitor->delivery().takeInterrupt(
+                       currentSite(runtime.recorder->sites)))
+                 : std::nullopt;
+}
+
+MaybeJson fence() {
+  const Runtime runtime = Runtime::current();
+  if (!runtime) {
+    return std::nullopt;
+  }
+  if (runtime.recorder->thread().isRescuing) {
+    throw std::runtime_error(
+        "watchdog: the on_hang callback may not call fence(), because the other ranks cannot "
+        "answer");
+  }
+  const SiteId site = currentSite(runtime.recorder->sites);
+  const py::gil_scoped_release release;
+  return jsonOf(awaitFence(*runtime.recorder, *runtime.monitor, site, [] {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    const py::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }));
+}
+
+MaybeJson status(bool withStacks) {
+  const Runtime runtime = Runtime::current();
+  const py::gil_scoped_release release;
+  return runtime ? runtime.monitor->status(withStacks) : std::nullopt;
+}
+
+void tellLauncher() {
+  if (const auto incident = Runtime::latestIncident(); incident && incident->raised) {
+    const py::gil_scoped_release release;
+    runErrand("watchdog-exit", 1000, [incident] { writeLauncherError(incident->verdict.report); });
+  }
+}
+
+// Python does not know of a handler that a native library has installed since it started.
+bool isSignalFree() {
+  struct sigaction action = {};
+  return sigaction(SIGURG, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
+}
+
+} // namespace
+} // namespace watchdog
+
+PYBIND11_MODULE(_native, module) {
+  using namespace watchdog;
+  module.def("learn_interpreter", learnInterpreter);
+  module.def("start", start);
+  module.def("stop", Runtime::stop);
+  module.def("is_running", [] { return static_cast<bool>(Runtime::current()); });
+  module.def("device", [] {
+    const Runtime runtime = Runtime::current();
+    return runtime ? runtime.recorder->standing().device : -1;
+  });
+  module.def("report_fault", [](const std::string& where, const std::string& what) {
+    reportFault(where, what);
+  });
+  module.def("has_faulted", hasFaulted);
+  module.def("inject_fault", [](const std::string& thread) { injectFault(thread); });
+  module.def("is_signal_free", isSignalFree);
+  module.def(
+      "set_handles_signal", [](bool handles) { PythonHost::instance().setHandlesSignal(handles); });
+  module.def("enter", enter);
+  module.def("leave", leave);
+  module.def("explain_error", explainError);
+  module.def("take_interrupt", takeInterrupt);
+  module.def("latest_report", [] { return jsonOf(Runtime::latestIncident()); });
+  module.def(
+      "thrown_report", [](const std::string& message) { return jsonOf(thrownIncident(message)); });
+  module.def("tell_launcher", tellLauncher);
+  module.def("fence", fence);
+  module.def("status", status);
+  module.def("wrap_fetch", wrapFetch);
+  module.def("wrap_backward", wrapBackward);
+  bindWorld(module);
+#ifdef WATCHDOG_NCCL
+  bindNccl(module);
+#endif
+}

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+
+#include "poll/host.h"
+
+namespace watchdog {
+
+// The Python process, as the core sees it. Its other half is watchdog/_host.py.
+class PythonHost final : public Host {
+ public:
+  static PythonHost& instance();
+
+  // These need the GIL.
+  void attach(pybind11::handle module, uint64_t mainThread);
+  void setHandlesSignal(bool handles) {
+    handlesSignal_ = handles;
+  }
+  // From here on, no thread of ours enters Python: it would be killed for asking for the GIL.
+  void close();
+  pybind11::handle module() const {
+    return module_;
+  }
+
+  std::vector<ThreadStack> stacks() override;
+  std::optional<WorkerState> workerAt(int pid) override;
+  uint64_t mainThread() override {
+    return mainThread_;
+  }
+  bool isFinalizing() override;
+  void signalMainThread() override;
+  std::optional<std::vector<NamedThread>> threads() override;
+  void log(const std::string& text, std::atomic<bool>& taken) override;
+  void rescue(const std::string& reportJson) override;
+  void raiseIn(uint64_t ident, std::string_view errorClassName) override;
+
+ private:
+  template <typename Work>
+  void withGil(const Work& work);
+
+  pybind11::handle module_;
+  std::atomic<uint64_t> mainThread_{0};
+  std::atomic<bool> handlesSignal_{false};
+  std::atomic<bool> closed_{false};
+  std::atomic<int> entering_{0};
+};
+
+} // namespace watchdog

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "poll/monitor.h"
+
+namespace watchdog {
+
+// The watchdog of this process, from enable() to disable(). The GIL guards the current one; whoever
+// releases the GIL keeps a copy.
+struct Runtime {
+  std::shared_ptr<Recorder> recorder;
+  std::shared_ptr<Monitor> monitor;
+
+  // Empty when it is off, has failed, or belongs to the parent of a fork.
+  static Runtime current();
+  // Of the last one, which may have failed since.
+  static std::shared_ptr<Incident> latestIncident();
+
+  // Starts one, or gives the running one these settings.
+  static void start(const Settings& settings, Rank rank);
+  static void stop();
+
+  explicit operator bool() const {
+    return recorder != nullptr;
+  }
+};
+
+} // namespace watchdog

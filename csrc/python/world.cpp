@@ -1,0 +1,194 @@
+#include "python/world.h"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "base/errand.h"
+#include "base/text.h"
+#include "intercept/intercept.h"
+#include "python/frames.h"
+#include "python/python_host.h"
+#include "python/runtime.h"
+
+namespace py = pybind11;
+
+namespace watchdog {
+namespace {
+
+// Host, port and the two halves of the token.
+using Invitation = std::tuple<std::string, uint16_t, uint64_t, uint64_t>;
+using Lanes = std::vector<std::shared_ptr<Lane>>;
+
+std::optional<Invitation> openWorld(
+    Rank rank, Rank worldSize, uint64_t nonce, const std::string& host, bool late) {
+  const Runtime runtime = Runtime::current();
+  if (!runtime) {
+    return std::nullopt;
+  }
+  const py::gil_scoped_release release;
+  runtime.recorder->update([&](auto& standing) { standing.late = late; });
+  const auto own = runtime.monitor->openWorld(
+      {.rank = rank, .worldSize = worldSize, .nonce = nonce, .address = {host}});
+  return own ? std::optional(
+                   Invitation{
+                       own->address.host, own->address.port, own->token.high, own->token.low})
+             : std::nullopt;
+}
+
+bool follow(const std::string& host, uint16_t port, uint64_t high, uint64_t low) {
+  const Runtime runtime = Runtime::current();
+  const py::gil_scoped_release release;
+  return runtime && runtime.monitor->follow({{host, port}, {high, low}});
+}
+
+// Bounded, because it follows a failure, after which anything may block.
+void retire(const Lanes& lanes) {
+  auto left = std::make_shared<std::atomic<size_t>>(lanes.size());
+  for (const auto& lane : lanes) {
+    if (lane->hasFailed()) {
+      startErrand("watchdog-abort", [lane, left] {
+        lane->retire();
+        --*left;
+      });
+    } else {
+      lane->retire();
+      --*left;
+    }
+  }
+  pollUntil(4000, [&] { return *left == 0; });
+}
+
+Lanes worldLanes(const Recorder& recorder) {
+  Lanes lanes = recorder.lanes();
+  std::erase_if(lanes, [](const auto& lane) { return lane->members.empty(); });
+  return lanes;
+}
+
+// The peers hear at once, because shutting a backend down may wait for them.
+void closeLanes(const Runtime& runtime, const Lanes& lanes) {
+  for (const auto& lane : lanes) {
+    lane->closed = true;
+  }
+  runtime.recorder->update([](auto&) {});
+}
+
+void closeWorld(bool destroyed) {
+  if (const Runtime runtime = Runtime::current()) {
+    const py::gil_scoped_release release;
+    const Lanes lanes = worldLanes(*runtime.recorder);
+    closeLanes(runtime, lanes);
+    runtime.monitor->closeWorld(destroyed ? Life::Destroyed : Life::Disabled);
+    retire(lanes);
+  }
+}
+
+// Returns the regions to leave once the group is shut down, or nothing if that would hang.
+std::optional<std::vector<WaitId>> beginShutdown(py::handle group, bool wholeWorld) {
+  std::vector<WaitId> regions;
+  const Runtime runtime = Runtime::current();
+  if (!runtime) {
+    return regions;
+  }
+  const Lanes lanes = lanesOfGroup(group);
+  const SiteId site = currentSite(runtime.recorder->sites);
+  const py::gil_scoped_release release;
+  closeLanes(runtime, wholeWorld ? worldLanes(*runtime.recorder) : lanes);
+  Lanes failed;
+  std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(failed), [](const auto& lane) {
+    return lane->hasFailed();
+  });
+  retire(failed);
+  if (std::any_of(
+          lanes.begin(), lanes.end(), [](const auto& lane) { return lane->isBeyondRepair(); })) {
+    return std::nullopt;
+  }
+  for (const auto& lane : lanes) {
+    if (!lane->hasFailed() && !lane->members.empty()) {
+      regions.push_back(runtime.recorder->enter(
+          {.kind = WaitKind::Destroy, .site = site, .lane = lane->info.id}));
+    }
+  }
+  return regions;
+}
+
+// Gloo's destructor waits for calls in flight, after we would have stopped watching.
+bool isDraining(py::handle group) {
+  const Runtime runtime = Runtime::current();
+  const Lanes lanes = runtime && runtime.recorder->raises ? lanesOfGroup(group) : Lanes{};
+  return std::any_of(lanes.begin(), lanes.end(), [](const auto& lane) {
+    return !lane->info.device && !lane->members.empty() && !lane->hasFailed() &&
+           lane->hasPendingCalls();
+  });
+}
+
+void noteGroupMade(const std::string& name, std::vector<Rank> members) {
+  // Every report carries these, and a peer can only be stuck in one of the latest.
+  constexpr size_t kMostKept = 16;
+  if (const Runtime runtime = Runtime::current()) {
+    FormedGroup formed{
+        printable(name, 100), RankSet(std::move(members)), currentSite(runtime.recorder->sites)};
+    runtime.recorder->update([&](auto& standing) {
+      standing.formed.push_back(std::move(formed));
+      standing.formed.erase(
+          standing.formed.begin(), standing.formed.end() - static_cast<ptrdiff_t>(std::min(
+                                                               standing.formed.size(), kMostKept)));
+    });
+  }
+}
+
+template <typename Change>
+void announce(const Change& change) {
+  if (const Runtime runtime = Runtime::current()) {
+    const py::gil_scoped_release release;
+    runtime.recorder->update(change);
+    runtime.monitor->flush();
+  }
+}
+
+void noteCrash(
+    const std::string& type,
+    const std::string& text,
+    const std::vector<std::tuple<std::string, std::string, int>>& frames) {
+  Crash crash{printable(type, 100), printable(text, 600)};
+  for (const auto& [file, function, line] : frames) {
+    crash.stack.push_back({file, function, line, isUserFile(file)});
+  }
+  announce([&](auto& standing) {
+    standing.crash = standing.life == Life::Crashed ? standing.crash : crash;
+    standing.life = Life::Crashed;
+  });
+}
+
+void noteExiting() {
+  announce([](auto& standing) {
+    standing.life = standing.life == Life::Running ? Life::Exiting : standing.life;
+  });
+}
+
+void prepareToExit() {
+  if (const Runtime runtime = Runtime::current()) {
+    const py::gil_scoped_release release;
+    Lanes lanes = runtime.recorder->lanes();
+    std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
+    retire(lanes);
+  }
+  PythonHost::instance().close();
+}
+
+} // namespace
+
+void bindWorld(py::module_& module) {
+  module.def("open_world", openWorld);
+  module.def("follow", follow);
+  module.def("close_world", closeWorld);
+  module.def("watch_group", watchGroup);
+  module.def("note_group_made", noteGroupMade);
+  module.def("begin_shutdown", beginShutdown);
+  module.def("is_draining", isDraining);
+  module.def("note_crash", noteCrash);
+  module.def("note_exiting", noteExiting);
+  module.def("prepare_to_exit", prepareToExit);
+}
+
+} // namespace watchdog

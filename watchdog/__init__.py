@@ -1,0 +1,56 @@
+"""Turns a hung torch.distributed job into a named exception on every rank.
+
+import watchdog
+watchdog.enable()
+"""
+
+from ._alias import share_names
+
+share_names(__name__)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._control import disable, enable, fence, is_enabled, last_report, status
+    from ._errors import (
+        DeadlockError,
+        HangError,
+        MismatchError,
+        PeerError,
+        RendezvousError,
+        StallError,
+        TransportError,
+    )
+    from ._report import Report
+    from ._section import section
+
+__all__ = [
+    "DeadlockError",
+    "HangError",
+    "MismatchError",
+    "PeerError",
+    "RendezvousError",
+    "Report",
+    "StallError",
+    "TransportError",
+    "disable",
+    "enable",
+    "fence",
+    "is_enabled",
+    "last_report",
+    "section",
+    "status",
+]
+
+
+# Names load on first use. The errors need torch, and users of PyPI's `watchdog` need none of this.
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'watchdog' has no attribute {name!r}")
+    home = {"Report": "_report", "section": "_section"}.get(name, "_control")
+    home = "_errors" if name.endswith("Error") else home
+    value = globals()[name] = getattr(__import__(home, globals(), level=1, fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,125 @@
+"""The public functions. Torch is imported only when one of them needs it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from . import _metrics, _state
+from ._report import Report
+from ._settings import Duration, is_switched_off, read_settings
+
+_switching = threading.RLock()
+
+
+def _replace_lock() -> None:
+    global _switching
+    _switching = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_replace_lock)
+
+
+def enable(
+    *,
+    timeout: Duration | None = None,
+    warn_after: Duration | None = None,
+    action: Literal["raise", "warn"] | None = None,
+    report_dir: str | os.PathLike[str] | None = None,
+    on_hang: Callable[[Report], object] | Callable[[], object] | None = None,
+    on_hang_timeout: Duration | None = None,
+    prometheus: bool | None = None,
+) -> None:
+    """Watches this process's collectives. Call it on every rank, before or after its group is made.
+
+    Durations are seconds or timedeltas. An argument that is left out comes from the variable
+    COLLECTIVE_WATCHDOG_<NAME>, or else from its default; each call starts afresh from those. With
+    COLLECTIVE_WATCHDOG=0 this does nothing.
+
+    Args:
+        timeout: How long a wait may last when no fault can be proved. By default, exactly as long
+            as torch would let it.
+        warn_after: When a wait is first logged, with its diagnosis. The default is 30 seconds.
+        action: "raise", the default, or "warn" to only ever report.
+        report_dir: The folder for each incident's JSON file. The default is a temporary one.
+        on_hang: Runs on every live rank, on a thread of its own, before anything is aborted. It
+            gets the Report if it takes an argument, and may not make collectives.
+        on_hang_timeout: How long `on_hang` may take. The default is 60 seconds.
+        prometheus: Whether to export metrics through prometheus_client.
+    """
+    if is_switched_off():
+        return
+    settings = read_settings(
+        timeout=timeout,
+        warn_after=warn_after,
+        action=action,
+        report_dir=report_dir,
+        on_hang=on_hang,
+        on_hang_timeout=on_hang_timeout,
+        prometheus=prometheus,
+    )
+    if settings.prometheus:
+        _metrics.export(_status_for_metrics)
+    from ._build import load_native
+
+    native = load_native()  # It imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
+    from . import _lifecycle
+
+    with _switching:
+        _lifecycle.switch_on(native, settings)
+
+
+def disable() -> None:
+    """Stops watching, and gives torch its own deadlines back."""
+    with _switching:
+        if _state.settings is not None:
+            from . import _lifecycle
+
+            _lifecycle.switch_off()
+
+
+def is_enabled() -> bool:
+    """Whether the watchdog is on. It turns itself off after a fault of its own."""
+    return _state.settings is not None and not _state.native.has_faulted()
+
+
+def last_report() -> Report | None:
+    """The report of the latest verdict that concerned this rank. A warning is not a verdict."""
+    return _state.last_report()
+
+
+def fence() -> None:
+    """Returns only if every collective so far has finished, and matched on all ranks.
+
+    An optimizer step or a checkpoint after it cannot hold garbage from a failed collective. Other
+    ranks need not call it. With the watchdog off, it only waits for the current GPU.
+
+    Raises:
+        HangError: If one of those collectives has failed.
+    """
+    torch = sys.modules.get("torch")
+    if _state.is_running() and (report_json := _state.native.fence()) is not None:
+        from ._errors import error_from
+
+        raise error_from(report_json)
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def status() -> dict[str, Any] | None:
+    """Where each rank of the job is now, as JSON data. None if the watchdog is off."""
+    return _ask_status(with_stacks=True)
+
+
+def _ask_status(*, with_stacks: bool) -> dict[str, Any] | None:
+    answer = _state.native.status(with_stacks) if _state.is_running() else None
+    return None if answer is None else dict(json.loads(answer))
+
+
+def _status_for_metrics() -> dict[str, Any] | None:
+    _state.last_report()  # Counts a verdict that this rank has not raised.
+    return _ask_status(with_stacks=False)

@@ -1,0 +1,82 @@
+"""Coalescing blocks, CUDA graphs and autograd's device threads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from .. import _state
+from .patches import Patches, harmless
+
+_PLAN = "_collective_watchdog_plan"
+
+
+def install(patches: Patches) -> None:
+    if not hasattr(_state.native, "replay"):  # Built for a torch without NCCL.
+        return
+    patches.replace(torch.autograd, "_engine_run_backward", _state.native.wrap_backward)
+    patches.wrap(ProcessGroup, "_start_coalescing", _start_coalescing)
+    patches.wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _capture_end)
+    patches.wrap(torch.cuda.CUDAGraph, "replay", _replay)
+
+
+@contextlib.contextmanager
+def unstuck_stream() -> Iterator[None]:
+    """Makes this thread use the job's GPU, through a stream that waits for no collective."""
+    device = _state.native.device()
+    if device < 0:
+        yield
+        return
+    torch.cuda.set_device(device)
+    stream = torch.cuda.ExternalStream(_state.native.spare_stream(device), device)  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(stream):
+        yield
+        stream.synchronize()
+
+
+def _start_coalescing(
+    original: Callable[..., Any], group: ProcessGroup, /, *rest: Any, **named: Any
+) -> Any:
+    result = original(group, *rest, **named)
+    with harmless("a coalescing block"):
+        _state.native.open_block(group)
+    return result
+
+
+def _end_coalescing(
+    original: Callable[..., Any], group: ProcessGroup, /, *rest: Any, **named: Any
+) -> Any:
+    return _state.native.close_block(group, functools.partial(original, group, *rest, **named))
+
+
+def _capture_begin(original: Callable[..., Any], graph: object, /, *rest: Any, **named: Any) -> Any:
+    watches = _state.is_running() and torch.distributed.is_initialized()
+    if watches:
+        with harmless("a graph capture"):
+            _state.native.prepare_capture()
+    result = original(graph, *rest, **named)
+    if watches:
+        with harmless("a graph capture"):
+            _state.native.begin_capture()
+    return result
+
+
+def _capture_end(original: Callable[..., Any], graph: object, /) -> Any:
+    if _state.is_running() and torch.distributed.is_initialized():
+        with harmless("a graph capture"):
+            setattr(graph, _PLAN, _state.native.end_capture())
+    return original(graph)
+
+
+def _replay(original: Callable[..., Any], graph: object, /) -> None:
+    if (plan := getattr(graph, _PLAN, None)) is None:
+        original(graph)
+    else:
+        _state.native.replay(plan, functools.partial(original, graph))

@@ -1,0 +1,125 @@
+"""Tells the other ranks how this process ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from .. import _state
+from .patches import Patches, harmless
+
+_MOST_FRAMES = 128
+
+# In a multiprocessing child, the exception that was being handled when it chose to exit.
+_fatal: BaseException | None = None
+_watched_child = 0  # its pid
+
+
+def register() -> None:
+    """Once for the life of the process. These hooks do nothing while the watchdog is off."""
+    atexit.register(_at_exit)
+    # Before Python joins the job's threads, which may never end.
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(sys, "excepthook", _excepthook)
+
+
+def watch_child_process(patches: Patches) -> None:
+    """A multiprocessing child catches its own exception, so no excepthook ever sees it."""
+    global _watched_child
+    if _is_child_process() and _watched_child != os.getpid():
+        from multiprocessing.util import Finalize
+
+        _watched_child = os.getpid()
+        patches.wrap(sys, "exit", _exit)  # mp.spawn calls it as it handles the exception.
+        Finalize(None, _note_fatal, exitpriority=sys.maxsize)
+
+
+def note_crash(error: BaseException) -> None:
+    with harmless("an exit hook"):
+        frames = [
+            (os.fsencode(frame.f_code.co_filename), _bytes(frame.f_code.co_name), line or 0)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        try:
+            text = str(error)
+        except Exception:
+            text = ""
+        _state.native.tell_launcher()
+        _state.native.note_crash(
+            _bytes(type(error).__name__), _bytes(text), frames[::-1][:_MOST_FRAMES]
+        )
+
+
+def exception_in_flight() -> BaseException | None:
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    return None if isinstance(error, (SystemExit, GeneratorExit)) else error
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _is_child_process() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _uncaught() -> BaseException | None:
+    """Consoles and loggers also pass errors to the excepthook, and then go on."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1") or sys.flags.inspect:
+        return None
+    trace = error.__traceback__
+    return error if trace is None or trace.tb_frame.f_back is None else None
+
+
+def _excepthook(
+    original: Callable[..., Any],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    try:
+        original(kind, error, trace)
+    finally:
+        if error is _uncaught():
+            note_crash(error)
+
+
+def _note_fatal() -> None:
+    global _fatal
+    _fatal = exception_in_flight() or _fatal
+
+
+def _exit(original: Callable[..., Any], code: object = None, /) -> None:
+    if code and threading.current_thread() is threading.main_thread():
+        _note_fatal()
+    original(code)
+
+
+def _before_joining_threads() -> None:
+    if not _state.is_running():
+        return
+    if (error := _uncaught() or _fatal) is not None:
+        note_crash(error)
+    elif _is_child_process():  # A forked one runs no exit hooks.
+        _state.native.note_exiting()
+
+
+def _at_exit() -> None:
+    if _state.is_running():
+        _state.native.note_exiting()
+    _state.native.prepare_to_exit()

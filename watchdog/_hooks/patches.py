@@ -1,0 +1,58 @@
+"""Replaced attributes, and the way back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _state
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._made: list[tuple[object, str, object, object]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._made)
+
+    def replace(self, owner: object, name: str, make: Callable[[Any], object]) -> None:
+        """Sets `owner.name` to what `make` makes of the present value."""
+        original = vars(owner)[name]
+        replacement = make(getattr(owner, name))
+        self._made.append((owner, name, original, replacement))
+        setattr(owner, name, replacement)
+
+    def wrap(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
+        """Calls of `owner.name` go to `hook`, with the original as its first argument."""
+
+        def make(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original)
+            def wrapper(*arguments: Any, **keywords: Any) -> Any:
+                if _state.settings is None:  # Somebody has kept or wrapped us past disable().
+                    return original(*arguments, **keywords)
+                return hook(original, *arguments, **keywords)
+
+            return wrapper
+
+        self.replace(owner, name, make)
+
+    def undo(self) -> None:
+        for owner, name, original, replacement in reversed(self._made):
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, original)
+        self._made.clear()
+
+
+@contextlib.contextmanager
+def harmless(where: str) -> Iterator[None]:
+    """A mistake of ours inside turns the watchdog off instead of ending the job."""
+    from .._errors import HangError
+
+    try:
+        yield
+    except HangError:
+        raise
+    except Exception as error:
+        _state.native.report_fault(where, repr(error).encode(errors="replace"))

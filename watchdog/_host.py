@@ -1,0 +1,90 @@
+"""What the extension asks of Python. Its other half is csrc/python/python_host.cpp."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from . import _errors as errors
+from . import _state
+from ._hooks import cuda
+
+__all__ = ["errors", "log", "must_be_forced", "rescue", "set_signal_handler", "threads"]
+
+# Ignored by default, so one that arrives late does no harm, and no framework uses it.
+_SIGNAL = signal.SIGURG
+
+
+def set_signal_handler(wanted: bool) -> None:
+    """Lets the extension interrupt the main thread, unless somebody else has the signal."""
+    if threading.current_thread() is threading.main_thread():
+        if wanted and _state.native.is_signal_free():
+            signal.signal(_SIGNAL, _raise_verdict)
+        elif not wanted and _has_signal():
+            signal.signal(_SIGNAL, signal.SIG_DFL)
+    _state.native.set_handles_signal(wanted and _has_signal())
+
+
+def _has_signal() -> bool:
+    return signal.getsignal(_SIGNAL) is _raise_verdict
+
+
+def _raise_verdict(number: int, frame: FrameType | None) -> None:
+    if (report_json := _state.native.take_interrupt()) is not None:
+        raise errors.error_from(report_json)
+
+
+def must_be_forced(ident: int) -> bool:
+    """Whether this thread needs an asynchronous exception, because no signal will raise in it."""
+    if ident != threading.main_thread().ident:
+        return True
+    return not _has_signal() and _state.native.take_interrupt() is not None
+
+
+def threads() -> list[tuple[int, int, bool, bytes]]:
+    return [
+        (each.ident, each.native_id or 0, each.daemon, each.name.encode(errors="replace"))
+        for each in threading.enumerate()
+        if each.ident is not None
+    ]
+
+
+@contextlib.contextmanager
+def _visiting() -> Iterator[None]:
+    """`threading` would list each native thread that has called it for ever."""
+    try:
+        yield
+    finally:
+        threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+
+
+def log(text: bytes) -> None:
+    with _visiting(), contextlib.suppress(Exception):  # A broken handler is not our fault.
+        _state.logger.warning("watchdog: %s", text.decode(errors="replace"))
+
+
+def rescue(report_json: str) -> None:
+    callback: Callable[..., object] | None = _state.settings and _state.settings.on_hang  # type: ignore[assignment]
+    if callback is None:
+        return
+    with _visiting():
+        try:
+            report = _state.note_report(report_json)
+            with cuda.unstuck_stream():
+                callback(report) if _takes_an_argument(callback) else callback()
+        except BaseException:
+            _state.logger.exception("watchdog: the on_hang callback failed")
+
+
+def _takes_an_argument(callback: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in without a signature.
+        pass
+    return True

@@ -1,0 +1,178 @@
+"""Finds the other ranks' channel through the job's own store."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from urllib.parse import parse_qs, urlparse
+
+import torch.distributed as dist
+
+from . import _state
+from ._address import choose_address
+
+_KEY = "collective_watchdog/1"
+_MOST_TRIES = 4
+_JOIN_TIME = 0.5  # seconds for which the job waits; the join goes on without it
+_LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+_SCHEDULER_VARIABLES = ("GROUP_RANK", "SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The TCP store that init_process_group is about to use."""
+
+    host: str
+    port: int
+    rank: int
+    size: int
+
+    @property
+    def serves(self) -> bool:
+        return self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+    @property
+    def awaited(self) -> str:
+        """The address that has to answer, unless it is our own."""
+        return "" if self.serves else f"{self.host}:{self.port}"
+
+
+def endpoint_of(url: str, rank: int, size: int) -> Endpoint | None:
+    """None for another kind of store, and for arguments that torch is about to refuse."""
+    try:
+        parts = urlparse(url)
+        query = {name: values[0] for name, values in parse_qs(parts.query).items()}
+        rank = rank if rank != -1 else int(query.get("rank") or os.environ["RANK"])
+        size = size if size != -1 else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+        if parts.scheme == "env":
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        elif parts.scheme == "tcp" and parts.hostname and parts.port:
+            host, port = parts.hostname, parts.port
+        else:
+            return None
+    except (KeyError, ValueError):
+        return None
+    return Endpoint(host, port, rank, size) if 0 <= rank < size <= 1 << 20 else None
+
+
+def launcher_note() -> str:
+    names = [name for name in _LAUNCHER_VARIABLES + _SCHEDULER_VARIABLES if name in os.environ]
+    seen = " ".join(f"{name}={os.environ[name]}" for name in names)
+    return f"Launcher variables seen: {seen or 'none'}"
+
+
+class World:
+    """This rank's place in one default group."""
+
+    def __init__(
+        self, rank: int, size: int, nonce: int, *, late: bool, endpoint: Endpoint | None
+    ) -> None:
+        self.rank, self.size, self.endpoint, self.pid = rank, size, endpoint, os.getpid()
+        self.has_connected = False  # whether its backends have been tried
+        self._nonce, self._late = nonce, late
+        self._claimed = threading.Lock()
+        self._opening = threading.Lock()
+        self._cancelled = False
+        _state.native.open_world(rank, size, nonce, "", late)  # Local timeouts hold from now on.
+
+    def cancel(self) -> None:
+        with self._opening if self.pid == os.getpid() else contextlib.nullcontext():
+            self._cancelled = True
+
+    def join(self, store: dist.Store) -> None:
+        if self.size > 1 and self._claimed.acquire(blocking=False):
+            # A call to a frozen store never returns, so the thread has to be expendable. We wait a
+            # little because Gloo is about to block the store's one connection.
+            thread = threading.Thread(
+                target=self._join, args=(store,), name="watchdog-join", daemon=True
+            )
+            thread.start()
+            thread.join(_JOIN_TIME)
+
+    @contextlib.contextmanager
+    def joining_early(self) -> Iterator[None]:
+        """The rank that serves the store gets it only once every rank has come, so it may never."""
+        over = threading.Event()
+        if self.endpoint is not None and self.endpoint.serves and self.size > 1:
+            arguments = (self.endpoint, over)
+            threading.Thread(
+                target=self._join_early, args=arguments, name="watchdog-join", daemon=True
+            ).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+    def _join_early(self, endpoint: Endpoint, over: threading.Event) -> None:
+        while not over.wait(_JOIN_TIME):
+            with contextlib.suppress(OSError, RuntimeError):
+                # Torch would log a page for each attempt that fails.
+                socket.create_connection((endpoint.host, endpoint.port), 1).close()
+                store = dist.TCPStore(
+                    endpoint.host,
+                    endpoint.port,
+                    timeout=timedelta(seconds=10),
+                    wait_for_workers=False,
+                )
+                if self._claimed.acquire(blocking=False):
+                    self._join(dist.PrefixStore("default_pg", store))
+                return
+
+    def _join(self, store: dist.Store) -> None:
+        try:
+            address = choose_address(_host_of(store), self.size)
+            with self._opening:
+                if self._cancelled:
+                    return
+                own = _state.native.open_world(
+                    self.rank, self.size, self._nonce, address, self._late
+                )
+            problem = f"cannot listen at {address}" if own is None else self._meet(store, own)
+        except Exception as error:
+            problem = f"cannot use the job's store ({str(error).partition(chr(10))[0]})"
+        if problem and not self._cancelled and _state.is_running():
+            _state.logger.warning(
+                "watchdog: rank %d %s, so it has only its own timeouts", self.rank, problem
+            )
+
+    def _meet(self, store: dist.Store, own: object) -> str | None:
+        """The first rank to claim a round leads it. A round from an earlier life is passed over.
+
+        Only `add`, `set` and `get` are used, which every store has, and no `get` has to wait.
+        """
+        first = max(store.add(f"{_KEY}/rounds", 0), 1)
+        for round_ in range(first, first + _MOST_TRIES):
+            key = f"{_KEY}/{round_}"
+            if self._cancelled:
+                return None
+            if store.add(f"{key}/claims", 1) == 1:
+                store.set(f"{key}/invitation", json.dumps(own))
+                store.add(f"{key}/ready", 1)
+                store.add(f"{_KEY}/rounds", 1)
+                return None
+            if _becomes_set(store, f"{key}/ready"):
+                invitation = json.loads(store.get(f"{key}/invitation"))
+                if self._cancelled or _state.native.follow(*invitation):
+                    return None
+        return "cannot reach the other ranks' watchdogs"
+
+
+def _becomes_set(store: dist.Store, key: str) -> bool:
+    for tries in range(13):  # About eight seconds in all.
+        if store.add(key, 0):
+            return True
+        time.sleep(0.001 * 2**tries)
+    return False
+
+
+def _host_of(store: object) -> str | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else None

@@ -1,0 +1,71 @@
+"""Turns all the parts on and off, in order."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import threading
+from typing import Any
+
+import torch
+
+from . import _host, _state
+from ._hooks import cuda, exits, groups, loader
+from ._hooks.patches import Patches
+from ._settings import Settings
+
+_patches = Patches()
+
+
+def switch_on(native: Any, settings: Settings) -> None:
+    if _state.native is None:
+        native.learn_interpreter(_library_folders())
+        _state.native = native
+        exits.register()
+    was_running = _state.is_running()
+    _state.last_report()  # Keeps the report of an extension that has failed.
+    _start(settings)
+    _state.settings = settings
+    _host.set_signal_handler(settings.raises)
+    if not _patches:
+        groups.install(_patches, _restart_after_fork)
+        exits.install(_patches)
+        loader.install(_patches)
+        cuda.install(_patches)
+    if not was_running:
+        groups.watch_existing()
+
+
+def switch_off() -> None:
+    _state.last_report()
+    _state.settings = None
+    _patches.undo()
+    groups.forget()
+    _state.native.stop()
+    _host.set_signal_handler(False)
+
+
+def _start(settings: Settings) -> None:
+    rank = os.environ.get("RANK", "")
+    _state.native.start(
+        _host,
+        threading.main_thread().ident,
+        int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 7 else 0,
+        settings.timeout,
+        settings.warn_after,
+        settings.on_hang_timeout if settings.on_hang else 0,
+        settings.raises,
+        os.fsencode(settings.report_dir),
+    )
+
+
+def _restart_after_fork() -> None:
+    """A forked child is a rank only if it makes a group: most are DataLoader workers."""
+    if _state.settings is not None and not _state.is_running() and not _state.native.has_faulted():
+        _start(_state.settings)
+
+
+def _library_folders() -> list[bytes]:
+    folders = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)]
+    folders += [os.path.dirname(path) for path in (torch.__file__, __file__)]
+    return [os.fsencode(each) for each in {*folders, *map(os.path.realpath, folders)}]

@@ -1,0 +1,53 @@
+"""The report of a verdict."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Report:
+    """What went wrong. Every rank of one incident gets an equal one.
+
+    Attributes:
+        cause: "mismatch", "deadlock", "finished", "crashed", "lost", "stalled", "transport" or
+            "rendezvous".
+        suspects: Sorted global ranks; empty if none can be singled out.
+        group: The group of the call that is stuck. It, `seq` and `op` are None if no call is.
+        seq: The number of that call within its group, from 1.
+        op: Its family, such as "all_reduce".
+        tainted: Whether tensors may already have held wrong values at the time of the verdict.
+        message: The text of the exception.
+        path: The JSON file of this report, on the host that the message names.
+    """
+
+    __module__ = "watchdog"
+
+    cause: str
+    suspects: list[int] = field(hash=False)
+    group: str | None
+    seq: int | None
+    op: str | None
+    tainted: bool
+    message: str = field(repr=False)
+    path: str | None = field(repr=False)
+    _json: str = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report, with each rank's state, as JSON data in schema 1."""
+        whole: dict[str, Any] = json.loads(self._json)
+        return whole
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return parse_report, (self._json,)
+
+
+def parse_report(text: str) -> Report:
+    whole = json.loads(text)
+    names = ("cause", "suspects", "group", "seq", "op", "tainted", "message", "path")
+    return Report(**{name: whole[name] for name in names}, _json=text)

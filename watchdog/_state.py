@@ -1,0 +1,51 @@
+"""What the package's modules share. It imports no torch."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+from . import _metrics
+from ._report import Report, parse_report
+
+if TYPE_CHECKING:
+    from ._settings import Settings
+
+logger = logging.getLogger("collective_watchdog")
+
+# The extension (csrc/python), once it is loaded. Its functions do nothing while it is not running.
+native: Any = None
+# From enable() to disable(). A forked child inherits them, but not the running extension.
+settings: Settings | None = None
+
+_MOST_REPORTS = 16
+_reports: OrderedDict[str, Report] = OrderedDict()
+
+
+def is_running() -> bool:
+    return native is not None and bool(native.is_running())
+
+
+def note_report(report_json: str) -> Report:
+    """Parses and counts a verdict once, however often it is raised."""
+    if (report := _reports.get(report_json)) is None:
+        report = _reports[report_json] = parse_report(report_json)
+        _metrics.count_hang(report.cause)
+        if len(_reports) > _MOST_REPORTS:
+            _reports.popitem(last=False)
+    return report
+
+
+def last_report() -> Report | None:
+    if native is not None and (latest := native.latest_report()) is not None:
+        return note_report(latest)
+    return next(reversed(_reports.values()), None)
+
+
+def report_for(message: object) -> Report | None:
+    if native is not None and isinstance(message, str):
+        thrown = native.thrown_report(message.encode(errors="replace"))
+        if thrown is not None:
+            return note_report(thrown)
+    return last_report()
