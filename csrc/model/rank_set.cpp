@@ -8,6 +8,8 @@
 namespace watchdog {
 
 RankSet::RankSet(std::vector<Rank> ranks) {
+  // A call can name any number as its peer, and a set that held it could not cross the wire.
+  std::erase_if(ranks, [](Rank rank) { return rank < 0 || rank >= kMaxRanks; });
   std::sort(ranks.begin(), ranks.end());
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   for (size_t at = 0; at < ranks.size();) {

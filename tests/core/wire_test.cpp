@@ -54,7 +54,7 @@ TEST_CASE("Values that no rank could have sent are refused", "[wire]") {
   CHECK_FALSE(decode(bodyOf(Hello{.identity = {.rank = -1}})));
   CHECK_FALSE(decode(bodyOf(Hello{.identity = {.rank = kMaxRanks}})));
   CHECK_FALSE(decode(bodyOf(Hello{.identity = {.worldSize = 0}})));
-  CHECK_FALSE(decode(bodyOf(Inquiry{.witnesses = RankSet({kMaxRanks})})));
+  CHECK_FALSE(decode(bodyOf(Inquiry{.witnesses = RankSet::upTo(kMaxRanks + 1)})));
   CHECK_FALSE(decode(bodyOf(Status{.snapshot = {.waits = {{.age = -1}}}})));
   CHECK_FALSE(decode(std::string(1, std::variant_size_v<Message>)));
 
@@ -64,6 +64,11 @@ TEST_CASE("Values that no rank could have sent are refused", "[wire]") {
   const std::string hugeCount = std::string(8, '\xff') + '\x7f';
   CHECK_FALSE(decode(bodyOf(Pulse{}).substr(0, 1) + hugeCount));
   CHECK_FALSE(decode(bodyOf(Notice{}).substr(0, 1) + hugeCount));
+}
+
+TEST_CASE("A set made from impossible ranks still crosses the wire", "[wire]") {
+  const Inquiry inquiry{.witnesses = RankSet({INT32_MIN, -1, 3, kMaxRanks, INT32_MAX})};
+  CHECK(std::get<Inquiry>(decode(bodyOf(inquiry)).value()).witnesses == RankSet({3}));
 }
 
 TEST_CASE("Mutated messages harm neither the decoder nor the coordinator", "[wire]") {
