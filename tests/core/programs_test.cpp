@@ -8,6 +8,12 @@
 namespace watchdog::programs {
 namespace {
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr uint64_t kShortRun = 400;
+#else
+constexpr uint64_t kShortRun = 4000;
+#endif
+
 uint64_t numberFromEnvironment(const char* name, uint64_t otherwise) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::stoull(text) : otherwise;
@@ -65,7 +71,6 @@ std::string describe(const Model& model) {
 } // namespace
 
 TEST_CASE("Random programs get the verdict that their model calls for", "[programs]") {
-  constexpr uint64_t kShortRun = 400;
   const uint64_t count = numberFromEnvironment("WATCHDOG_PROGRAMS", kShortRun);
   const uint64_t first = numberFromEnvironment("WATCHDOG_FIRST_PROGRAM", 0);
   std::deque<Machine> machines;
