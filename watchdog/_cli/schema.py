@@ -75,6 +75,7 @@ class Report(TypedDict):
 
 class RankStatus(TypedDict):
     rank: int
+    state: str
     host: str | None
     pid: int | None
     collectives: int

@@ -38,8 +38,9 @@ def _print_frames(stack: list[Frame]) -> None:
         say(line, Style.PLAIN if frame["user"] else Style.DIM)
 
 
-def _places(stack: list[Frame]) -> list[tuple[str, int]]:
-    return [(frame["file"], frame["line"]) for frame in stack]
+def _places(stack: list[Frame]) -> list[tuple[str, int | str]]:
+    """A thread makes a call at one line of a library function, and waits for it at another."""
+    return [(frame["file"], frame["line" if frame["user"] else "function"]) for frame in stack]
 
 
 def _joined(*parts: str | None) -> str:

@@ -107,6 +107,7 @@ def _print_ranks(ranks: list[RankStatus]) -> None:
     say(row("rank", "host", "pid", "collectives", "waiting"), Style.DIM)
     for rank in shown:
         share = "-" if rank["wait_share"] is None else f"{rank['wait_share']:.0%}"
-        say(row(rank["rank"], rank["host"] or "-", rank["pid"] or "-", rank["collectives"], share))
+        calls = "-" if rank["state"] in ("lost", "unknown") else rank["collectives"]
+        say(row(rank["rank"], rank["host"] or "-", rank["pid"] or "-", calls, share))
     if len(shown) < len(ranks):
         say(f"  These {len(shown)} ranks wait least. --json lists all {len(ranks):,}.")

@@ -15,11 +15,10 @@ from ..._build.loader import NATIVE_VARIABLE
 from ..._build.sources import source_root
 from ..._build.target import Target, current_target
 from ..._build.tools import find_tools
-from ..._settings import read_settings
+from ..._settings import PREFIX, is_switched_off, read_settings
 from .child import run_bounded
 from .finding import Finding, Level
 
-_SWITCH = "COLLECTIVE_WATCHDOG"
 _CHECK_TIME = 60
 _BUILD_TIME = 900
 
@@ -30,7 +29,7 @@ def check_install(*, may_build: bool) -> Iterator[Finding]:
     yield _bounded("`import watchdog`", _import_name)
     yield from _settings()
     # In an image that sets this, importing torch would start the watchdog and a build of its own.
-    os.environ.pop(_SWITCH, None)
+    os.environ.pop(PREFIX, None)
     try:
         target = current_target()
     except BuildError as error:
@@ -66,16 +65,19 @@ def _import_name() -> Finding:
 
 def _settings() -> Iterator[Finding]:
     try:
-        settings = read_settings()
+        settings, off = read_settings(), is_switched_off()
     except ValueError as error:
         yield Finding(Level.PROBLEM, str(error))
         return
-    chosen = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_SWITCH)]
+    chosen = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(PREFIX)]
     yield Finding(Level.OK, f"settings: {' '.join(chosen) or 'the defaults'}")
-    if os.environ.get(_SWITCH) == "0":
-        yield Finding(Level.NOTE, f"{_SWITCH}=0 turns the watchdog off")
-    advice = f"Set {_SWITCH}_REPORT_DIR to a writable folder."
-    check = partial(_folder, "report folder", str(settings.report_dir), Level.PROBLEM, advice)
+    if off:
+        yield Finding(Level.NOTE, f"{PREFIX}={os.environ[PREFIX]} turns the watchdog off")
+    if settings.prometheus and importlib.util.find_spec("prometheus_client") is None:
+        text = f"{PREFIX}_PROMETHEUS is set, and prometheus_client is not installed"
+        yield Finding(Level.PROBLEM, text, "pip install 'collective-watchdog[prometheus]'")
+    advice = f"Set {PREFIX}_REPORT_DIR to a writable folder."
+    check = partial(_folder, "report folder", settings.report_dir, Level.PROBLEM, advice)
     yield _bounded("report folder", check)
 
 

@@ -1,0 +1,147 @@
+"""The status command, against mock processes. Only our own pids or network namespace are asked."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from command import COMMAND, REPORT, TIME_LIMIT, environment, run
+
+from hosts import Hosts
+
+PARTY = json.loads(REPORT.read_text())["parties"][1]
+# Listens as a watched process does, and gives every caller the line that it was told.
+MOCK = """
+import contextlib, os, socket, sys
+name = f"\\0collective-watchdog-{os.geteuid()}-{os.getpid()}"
+os.seteuid(int(sys.argv[1]))
+server = socket.socket(socket.AF_UNIX)
+server.bind(name)
+server.listen(4)
+print(flush=True)
+answer = input().encode()
+while True:
+    with server.accept()[0] as caller, contextlib.suppress(OSError):
+        caller.sendall(answer)
+"""
+
+
+@pytest.fixture
+def mocks():
+    with contextlib.ExitStack() as cleanup:
+
+        def start(count, host=None, uid=None):
+            argv = [sys.executable, "-Sc", MOCK, str(uid or os.geteuid())]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            started = []
+            for _ in range(count):
+                process = subprocess.Popen(host.command(*argv) if host else argv, **pipes)
+                cleanup.enter_context(process)
+                cleanup.callback(process.kill)
+                assert process.stdout.readline()
+                started.append(process)
+            return started
+
+        yield start
+
+
+def status_of(pids, host=None, **fields):
+    shared = {"host": host or socket.gethostname(), "state": "waiting"}
+    shared |= {"collectives": 12, "wait_share": 0.25}
+    ranks = [shared | {"rank": rank, "pid": pid} for rank, pid in enumerate(pids)]
+    parties = [PARTY | {"ranks": list(range(len(pids)))}]
+    quiet = {"warning": None, "straggler": None}
+    return {"schema": 1, "ranks": ranks, "parties": parties} | quiet | fields
+
+
+def answer(processes, status):
+    for process in processes:
+        text = status if isinstance(status, str) else json.dumps(status)
+        print(text, file=process.stdin, flush=True)
+    return [process.pid for process in processes]
+
+
+def test_it_shows_each_rank_the_straggler_and_the_warning(mocks):
+    (process,) = mocks(1)
+    status = status_of(
+        [process.pid, 7], "n\x1b", straggler={"rank": 1, "share": 0.17}, warning="slow\n  rank 1"
+    )
+    done = run("status", *answer([process], status))
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert (done.returncode, done.stderr) == (0, "")
+    assert lines[0] == r"Job of 2 ranks on n\x1b"
+    assert lines[2] == f"ranks 0-1 {PARTY['detail']}"
+    assert lines[3].endswith("dist.barrier()")
+    assert r"1 n\x1b 7 12 25%" in lines
+    assert r"Straggler: rank 1 on n\x1b. The other ranks spend 17%" in done.stdout
+    assert lines[-2:] == ["Warning: slow", "rank 1"]
+    assert json.loads(run("status", "--json", process.pid).stdout) == status
+    assert "distributed_c10d.py" in run("status", "--stacks", process.pid).stdout
+
+
+def test_a_large_job_lists_the_ranks_that_wait_least(mocks):
+    (process,) = mocks(1)
+    status = status_of([process.pid] * 1024)
+    status["ranks"][700]["wait_share"] = 0.01
+    lines = run("status", *answer([process], status)).stdout.splitlines()
+    assert len(lines) < 30
+    assert next(line for line in lines if line.endswith("%")).split()[0] == "700"
+
+
+def test_each_job_on_the_host_is_found_and_shown_once(mocks):
+    with Hosts(1) as (host,):
+
+        def status():
+            options = {"capture_output": True, "text": True, "timeout": TIME_LIMIT}
+            argv = host.command(*COMMAND, "status", "--json")
+            return subprocess.run(argv, env=environment(), **options)
+
+        nothing = status()
+        assert nothing.returncode == 1
+        assert "no watched job of this user runs on this host" in nothing.stderr
+        first, second = mocks(3, host), mocks(2, host)
+        jobs = [status_of([each.pid for each in job], host.name) for job in (first, second)]
+        # Ranks on another host may happen to have the other job's pids.
+        jobs[0]["ranks"] += status_of([each.pid for each in second], "elsewhere")["ranks"]
+        answer(first, jobs[0])
+        answer(second, jobs[1])
+        shown = status().stdout.splitlines()
+        assert sorted(shown) == sorted(map(json.dumps, jobs))
+
+
+def test_a_frozen_rank_does_not_hold_up_the_answer_of_another(mocks):
+    processes = mocks(3)
+    pids = answer(processes, status_of([each.pid for each in processes]))
+    processes[0].send_signal(signal.SIGSTOP)
+    done = run("status", *pids, "--timeout", 10 * TIME_LIMIT)
+    assert (done.returncode, done.stdout.count("Job of 3 ranks"), done.stderr) == (0, 1, "")
+
+
+def test_a_process_that_gives_no_status_is_named_with_the_reason(mocks):
+    frozen, empty, cut, newer = processes = mocks(4)
+    frozen.send_signal(signal.SIGSTOP)
+    answer([empty], "")
+    answer([cut], '{"schema": 1, "ra')
+    answer([newer], {"schema": 2})
+    done = run("status", os.getpid(), *(each.pid for each in processes), "--timeout", 1)
+    assert (done.returncode, done.stdout) == (1, "")
+    for complaint in [
+        f"{os.getpid()} is not a watched process",
+        f"{frozen.pid} does not answer within 1 s",
+        f"{empty.pid} has no status to give",
+        f"{cut.pid} gave an answer that is cut short",
+        f"{newer.pid} gave an answer that has schema 2",
+    ]:
+        assert complaint in done.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to listen as another user")
+def test_a_socket_of_another_user_is_not_believed(mocks):
+    processes = mocks(1, uid=65534)
+    done = run("status", *answer(processes, status_of([processes[0].pid])))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "belongs to another user" in done.stderr
