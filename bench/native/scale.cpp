@@ -117,6 +117,20 @@ void respond(SimulatedRank& rank, const Message& message, Board& board, const Se
   }
 }
 
+struct Children {
+  std::vector<pid_t> pids;
+
+  Children() = default;
+  Children(const Children&) = delete;
+  Children& operator=(const Children&) = delete;
+  ~Children() {
+    for (const pid_t pid : pids) {
+      kill(pid, SIGKILL);
+      waitpid(pid, nullptr, 0);
+    }
+  }
+};
+
 // One job, from its start to the verdict on its fault.
 class Run {
  public:
@@ -140,13 +154,12 @@ class Run {
       if (child == 0) {
         _exit(1);
       }
-      children_.push_back(child);
+      children_.pids.push_back(child);
     }
   }
   ~Run() {
-    for (const pid_t child : children_) {
-      kill(child, SIGKILL);
-      waitpid(child, nullptr, 0);
+    for (const pid_t child : children_.pids) {
+      kill(child, SIGSTOP); // or they would look for an heir
     }
     munmap(&board_, sizeof(Board));
   }
@@ -234,8 +247,9 @@ class Run {
   Board& board_;
   SimulatedRank own_;
   EventLoop loop_;
+  // The channel closes first, so that the ranks' ports are free for the next run.
+  Children children_;
   Channel channel_;
-  std::vector<pid_t> children_;
   int inquiries_ = 0;
   std::optional<Report> report_;
 };

@@ -45,18 +45,13 @@ class SimulatedRank {
         stage_(stageOf(rank)),
         due_(
             static_cast<Millis>(mix(0, rank) >> 1U) % heartbeatOf(script.worldSize)) { // spread out
-    const auto add = [&](const char* label, Rank first, Rank stride, Rank count) {
-      std::vector<Rank> members(count);
-      std::generate(members.begin(), members.end(), [&] { return (first += stride) - stride; });
-      LaneState lane{.label = label, .members = RankSet(members), .device = true, .met = true};
-      lane.id = mixText(lane.members.hash(), label);
-      lane.group = cat(lane.id % 10'000);
-      lanes_.push_back(lane);
-    };
-    add("default", 0, 1, script.worldSize);
-    add("mesh_tp", rank - (rank % Script::kTensor), 1, Script::kTensor);
-    add("mesh_pp", rank - (stage_ * Script::kTensor), Script::kTensor, Script::kStages);
-    add("mesh_dp", rank % Script::kReplica, Script::kReplica, script.worldSize / Script::kReplica);
+    addLane("default", RankSet::upTo(script.worldSize));
+    addLane("mesh_tp", strided(rank - (rank % Script::kTensor), 1, Script::kTensor));
+    addLane(
+        "mesh_pp", strided(rank - (stage_ * Script::kTensor), Script::kTensor, Script::kStages));
+    addLane(
+        "mesh_dp",
+        strided(rank % Script::kReplica, Script::kReplica, script.worldSize / Script::kReplica));
   }
 
   // A busy rank soon spends its allowance for news, and then reports once a heartbeat.
@@ -110,6 +105,24 @@ class SimulatedRank {
       return std::array<uint64_t, kGroups>{1, tensorCalls, 1, dataCalls}[group];
     }
   };
+
+  static RankSet strided(Rank first, Rank stride, Rank count) {
+    std::vector<Rank> members(count);
+    for (Rank at = 0; at < count; ++at) {
+      members[at] = first + (at * stride);
+    }
+    return RankSet(members);
+  }
+  void addLane(const char* label, const RankSet& members) {
+    const LaneId id = mixText(members.hash(), label);
+    lanes_.push_back(
+        {.id = id,
+         .group = cat(id % 10'000),
+         .label = label,
+         .members = members,
+         .device = true,
+         .met = true});
+  }
 
   static Rank stageOf(Rank rank) {
     return rank / Script::kTensor % Script::kStages;

@@ -298,7 +298,8 @@ void Coordinator::conclude(Millis now) {
 
 void Coordinator::tick(Millis now) {
   if (roster.tick(now)) {
-    changed_ = alarmed_ = true;
+    changed_ = true;
+    alarmed_ = alarmed_ || roster.hasAbsentees();
   }
   verdicts.tick(now);
   if (round_) {

@@ -32,6 +32,7 @@ void DigestBoard::add(const Digest& digest, size_t members) {
 
 std::vector<Focus> DigestBoard::leads() const {
   std::vector<Focus> all;
+  all.reserve(leads_.size());
   for (const auto& [lane, lead] : leads_) {
     all.push_back(lead);
   }

@@ -145,8 +145,7 @@ struct Answer {
 };
 
 struct Receipt {
-  bool received = true;
-  WATCHDOG_FIELDS(received)
+  WATCHDOG_FIELDS()
 };
 
 using Message = std::variant<

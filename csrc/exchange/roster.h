@@ -14,7 +14,7 @@ using PeerId = uint64_t;
 
 enum class ProbeResult : uint8_t { Accepted, Refused, Unreachable };
 
-// What the coordinator needs of the network. Tests and the simulation put their own behind it.
+// What the coordinator needs of the network. The fuzzer puts its own behind it.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -52,6 +52,9 @@ class Roster {
   void send(Rank rank, const Packet& packet);
   void broadcast(const Message& message);
   bool isConnected(Rank rank) const;
+  bool hasAbsentees() const {
+    return !absent_.empty();
+  }
   bool isHeir(Rank rank) const;
   Rank lowestActive() const;
   Rank worldSize() const {

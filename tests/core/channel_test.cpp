@@ -303,8 +303,11 @@ TEST_CASE("A rank does not race between a refusal and a redirection", "[channel]
   int dials = 0;
   std::deque<Link> links;
   const auto redirectAll = [&] {
-    for (Descriptor socket; dials < 200 && (socket = acceptFrom(listener)); net.settle()) {
-      ++dials;
+    for (; dials < 200; ++dials, net.settle()) {
+      Descriptor socket = acceptFrom(listener);
+      if (!socket) {
+        break;
+      }
       links.emplace_back(loop, 0, std::move(socket))
           .send(encode(Welcome{Welcome::Outcome::Standby, closed}));
     }
