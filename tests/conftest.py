@@ -1,0 +1,88 @@
+"""The fixtures that run jobs: `run` on each backend in turn, or `run_gloo` and `run_nccl` on one."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Backend, Launcher  # noqa: E402
+from harness.launch import STANDIN  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run NCCL on real GPUs, not the stand-in")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: needs a fault that only the stand-in can make")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("standin") and item.config.getoption("--gpu"):
+        pytest.skip("only the stand-in can make this fault")
+
+
+@pytest.fixture(scope="session")
+def gloo():
+    from watchdog._build import load_native
+
+    load_native()  # A first build must not count towards a job's time limit.
+    return Backend("gloo")
+
+
+@pytest.fixture(scope="session")
+def nccl(gloo, pytestconfig):
+    import torch
+
+    if pytestconfig.getoption("--gpu"):
+        ask = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+        gpus = int(subprocess.run(ask, check=True, capture_output=True, timeout=120).stdout)
+        return Backend("nccl", gpus) if gpus else pytest.fail("--gpu was given, but there is none")
+    if not str(torch.version.cuda).startswith("13.") or not STANDIN.exists():
+        pytest.skip("needs a CUDA 13 build of torch and `make standin`")
+    return Backend("nccl")
+
+
+@pytest.fixture(scope="session")
+def launchers():
+    started = {}
+    yield started
+    for launcher in started.values():
+        launcher.close()
+
+
+@pytest.fixture
+def runner(launchers, tmp_path):
+    """Makes the function that runs jobs on a backend. See Launcher.run for its arguments."""
+    numbers = itertools.count()
+
+    def on(backend):
+        if backend not in launchers:
+            launchers[backend] = Launcher(backend)
+
+        def run(job, *arguments, **keywords):
+            run.folder = tmp_path / f"job{next(numbers)}"
+            return launchers[backend].run(job, run.folder, *arguments, **keywords)
+
+        run.backend = backend
+        return run
+
+    return on
+
+
+@pytest.fixture
+def run_gloo(runner, gloo):
+    return runner(gloo)
+
+
+@pytest.fixture
+def run_nccl(runner, nccl):
+    return runner(nccl)
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def run(runner, request):
+    return runner(request.getfixturevalue(request.param))

@@ -1,0 +1,25 @@
+"""Runs a function as the ranks of a real job.
+
+def test_something(run):
+    def job(rank): ...
+
+    ranks = run(job)
+"""
+
+from .checks import assert_healthy, assert_verdict
+from .launch import Backend, Launcher, Rank, free_port
+from .within import at_line, check_sum, folder, ones, warm_up
+
+__all__ = [
+    "Backend",
+    "Launcher",
+    "Rank",
+    "assert_healthy",
+    "assert_verdict",
+    "at_line",
+    "check_sum",
+    "folder",
+    "free_port",
+    "ones",
+    "warm_up",
+]

@@ -1,0 +1,20 @@
+"""What every job's ending is held to."""
+
+MOST_LINES = 40
+
+
+def assert_healthy(ranks):
+    """Every rank finished, and the watchdog had no fault of its own."""
+    assert [(rank.code, rank.error) for rank in ranks] == [(0, None)] * len(ranks)
+    assert not any("internal error" in rank.log for rank in ranks)
+
+
+def assert_verdict(ranks, error, *, says=(), **fields):
+    """Each of these ranks raised `error` with one and the same report, which is returned."""
+    assert [(rank.error, rank.code) for rank in ranks] == [(error, 1)] * len(ranks)
+    report = ranks[0].report
+    assert all(rank.report == report and rank.message == report["message"] for rank in ranks)
+    assert {name: report[name] for name in fields} == fields
+    assert [words for words in says if words not in report["message"]] == []
+    assert len(report["message"].splitlines()) < MOST_LINES
+    return report

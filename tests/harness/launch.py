@@ -1,0 +1,146 @@
+"""Starts the ranks of a job, waits for them under a time limit, and always reaps them."""
+
+import contextlib
+import json
+import marshal
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+STANDIN = ROOT / "build" / "standin" / "libcuda.so.1"
+# Lets real NCCL ranks share one GPU, by looking like different hosts.
+SHARED_GPU = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # "gloo" or "nccl"
+    gpus: int = 0  # real ones; NCCL without any runs over the stand-in
+
+    @property
+    def is_standin(self):
+        return self.name == "nccl" and not self.gpus
+
+    def environment(self):
+        """For a new process that is to use this backend."""
+        paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        if self.is_standin:
+            env |= {"LD_PRELOAD": str(STANDIN), "LD_LIBRARY_PATH": str(STANDIN.parent)}
+        elif self.name == "gloo":
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        return env
+
+
+@dataclass
+class Rank:
+    """How one rank ended."""
+
+    code: int | None  # None: it was still running, and was killed
+    log: str = field(repr=False)
+    value: object = None  # what the job returned, through JSON
+    error: str | None = None  # the name of the exception's class
+    message: str = field(default="", repr=False)
+    report: dict | None = field(default=None, repr=False)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Launcher:
+    def __init__(self, backend):
+        self.backend = backend
+        self._zygote = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("zygote.py")],
+            env=backend.environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def close(self):
+        self._zygote.kill()
+        self._zygote.communicate()
+
+    def run(self, job, folder, ranks=3, *, enable=(), init=(), env=(), gone=(), limit=60):
+        """Runs `job(rank)` on each rank, and returns a Rank for each.
+
+        `job` may be a nested function whose free variables can be pickled. `enable` and `init` are
+        arguments for watchdog.enable and init_process_group; None leaves that call to the job.
+        Ranks in `gone` are not waited for.
+        """
+        folder.mkdir(parents=True)
+        options = {
+            "enable": None if enable is None else dict(enable),
+            "init": None if init is None else {"backend": self.backend.name} | dict(init),
+        }
+        cells = [cell.cell_contents for cell in job.__closure__ or ()]
+        packed = marshal.dumps(job.__code__), job.__defaults__, cells, options
+        (folder / "job.pickle").write_bytes(pickle.dumps(packed))
+        shared = self._variables(folder, ranks) | dict(env)
+        pids, codes = [], {}
+        try:
+            for rank in range(ranks):
+                own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                if 0 < self.backend.gpus < ranks:
+                    own |= SHARED_GPU | {"NCCL_HOSTID": f"rank{rank}"}
+                pids.append(self._ask(do="fork", env=shared | own, limit=limit + 30))
+            awaited = [pid for rank, pid in enumerate(pids) if rank not in gone]
+            self._wait(awaited, codes, time.monotonic() + limit)
+            self._wait(pids, codes, 0)
+            ended = dict(codes)
+        finally:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            self._wait(pids, codes, time.monotonic() + 30)
+        return [_read_rank(folder, rank, ended.get(pid)) for rank, pid in enumerate(pids)]
+
+    def _variables(self, folder, ranks):
+        return {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "WORLD_SIZE": str(ranks),
+            "JOB_FOLDER": str(folder),
+            "JOB_DEVICE": "cuda" if self.backend.name == "nccl" else "cpu",
+            "FAKE_DIR": str(folder),
+            "COLLECTIVE_WATCHDOG_REPORT_DIR": str(folder / "reports"),
+        }
+
+    def _ask(self, **request):
+        print(json.dumps(request), file=self._zygote.stdin, flush=True)
+        return json.loads(self._zygote.stdout.readline())
+
+    def _wait(self, pids, codes, deadline):
+        while True:
+            for pid in set(pids) - set(codes):
+                if (code := self._ask(do="poll", pid=pid)) is not None:
+                    codes[pid] = code
+            if set(pids) <= set(codes) or time.monotonic() > deadline:
+                return
+            time.sleep(0.03)
+
+
+def _read_rank(folder, rank, code):
+    log, outcome = (folder / f"{rank}.{suffix}" for suffix in ("log", "json"))
+    text = log.read_text(errors="replace") if log.exists() else ""
+    print(f"---- rank {rank}: exit code {code}\n{text}")  # pytest shows it if the test fails
+    return Rank(code, text, **json.loads(outcome.exists() and outcome.read_text() or "{}"))

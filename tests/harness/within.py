@@ -1,0 +1,38 @@
+"""Helpers for the code of a job. They work on every backend."""
+
+import inspect
+import os
+from pathlib import Path
+
+
+def folder():
+    """The job's own folder, which is also its working directory."""
+    return Path(os.environ["JOB_FOLDER"])
+
+
+def ones(*size, dtype=None):
+    """Made on the CPU, because the stand-in runs no kernels."""
+    import torch
+
+    return torch.ones(*size or (4,), dtype=dtype).to(os.environ["JOB_DEVICE"])
+
+
+def check_sum(group=None):
+    import torch.distributed as dist
+
+    total = ones()
+    dist.all_reduce(total, group=group)
+    assert total.tolist() == [dist.get_world_size(group)] * 4
+
+
+def warm_up(group=None):
+    """Collectives 1 to 3 of the group."""
+    for _ in range(3):
+        check_sum(group)
+
+
+def at_line(job, text):
+    """The "file.py:line" of the one line of `job` that holds `text`."""
+    lines, first = inspect.getsourcelines(job)
+    (number,) = [first + offset for offset, line in enumerate(lines) if text in line]
+    return f"{Path(inspect.getfile(job)).name}:{number}"

@@ -1,0 +1,87 @@
+"""Imports torch once, and forks each rank from that. A rank then ends as any Python program does."""
+
+import builtins
+import json
+import marshal
+import os
+import pickle
+import runpy
+import signal
+import sys
+import time
+import types
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from _pytest.assertion import rewrite
+
+
+def serve():
+    """Answers the launcher. Returns only in a child, with that rank's request."""
+    for line in sys.stdin:
+        request = json.loads(line)
+        if request["do"] == "fork":
+            if (answer := os.fork()) == 0:
+                return request
+        else:
+            pid, status = os.waitpid(request["pid"], os.WNOHANG)
+            answer = os.waitstatus_to_exitcode(status) if pid else None
+        print(json.dumps(answer), flush=True)
+    sys.exit()
+
+
+def detach(request):
+    os.setsid()
+    signal.alarm(request["limit"])  # In case the launcher itself is killed.
+    os.chdir(request["env"]["JOB_FOLDER"])
+    os.environ.update(request["env"])
+    log = os.open(f"{os.environ['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.dup2(os.pipe()[0], 0)  # A prompt waits for ever.
+    sys.stdout.reconfigure(line_buffering=True)
+
+
+def load_job():
+    """The test's function, with its own file and line numbers."""
+    code, defaults, cells, options = pickle.loads(Path("job.pickle").read_bytes())
+    code = marshal.loads(code)
+    sys.path.insert(0, os.path.dirname(code.co_filename))
+    names = runpy.run_path(code.co_filename) | {"@py_builtins": builtins, "@pytest_ar": rewrite}
+    closure = tuple(types.CellType(value) for value in cells)
+    return types.FunctionType(code, names, None, defaults, closure), options
+
+
+def run_rank():
+    import watchdog
+
+    job, options = load_job()
+    rank = int(os.environ["RANK"])
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if os.environ["JOB_DEVICE"] == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    if options["enable"] is not None:
+        watchdog.enable(**options["enable"])
+    outcome = {}
+    try:
+        if options["init"] is not None:
+            dist.init_process_group(**options["init"])
+        outcome["value"] = job(rank)
+        time.sleep(0.05)  # Stock Gloo aborts if its worker frees a tensor while Python shuts down.
+    except BaseException as error:
+        outcome.update(error=type(error).__name__, message=str(error))
+        if isinstance(error, watchdog.HangError):
+            outcome["report"] = error.report.to_dict()
+        raise
+    finally:
+        Path(os.environ["JOB_FOLDER"], f"{rank}.json").write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # DDP and optimizers import it, which takes seconds.
+
+    detach(serve())
+    run_rank()
