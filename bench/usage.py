@@ -1,0 +1,40 @@
+"""What this process uses, from /proc."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def memory_mb(kind: str = "VmRSS") -> float:
+    """`kind` is a line of /proc/self/status. RssAnon leaves out code, which ranks share."""
+    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(lines[kind].split()[0]) * 1024 / 1e6
+
+
+def thread_count() -> int:
+    return len(os.listdir("/proc/self/task"))
+
+
+def descriptor_count() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
+class BackgroundClock:
+    """CPU time of the watchdog's threads from now on. It misses a thread that has ended."""
+
+    def __init__(self) -> None:
+        self._start = self._read()
+
+    def seconds(self) -> float:
+        if not (now := self._read()):
+            raise RuntimeError("found no thread of the watchdog, so it is not running")
+        return sum(ns - self._start.get(thread, 0) for thread, ns in now.items()) / 1e9
+
+    @staticmethod
+    def _read() -> dict[str, int]:
+        used = {}
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if (task / "comm").read_text().startswith("watchdog"):
+                    used[task.name] = int((task / "schedstat").read_text().split()[0])
+        return used
