@@ -66,10 +66,11 @@ def free_port():
 
 
 class Launcher:
-    def __init__(self, backend):
+    def __init__(self, backend, preload=()):
+        """`preload` names slow modules to import once, before the ranks are forked."""
         self.backend = backend
         self._zygote = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("zygote.py")],
+            [sys.executable, Path(__file__).with_name("zygote.py"), *preload],
             env=backend.environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

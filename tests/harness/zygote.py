@@ -83,5 +83,7 @@ def run_rank():
 if __name__ == "__main__":
     import torch._dynamo  # DDP and optimizers import it, which takes seconds.
 
+    while sys.argv[1:]:
+        __import__(sys.argv.pop())
     detach(serve())
     run_rank()
