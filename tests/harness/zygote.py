@@ -34,6 +34,7 @@ def serve():
 def detach(request):
     os.setsid()
     signal.alarm(request["limit"])  # In case the launcher itself is killed.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell job ignores it.
     os.chdir(request["env"]["JOB_FOLDER"])
     os.environ.update(request["env"])
     log = os.open(f"{os.environ['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
