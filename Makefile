@@ -113,8 +113,9 @@ format: $(call needs,lint) ## Reformat all Python and C++
 	ruff format .
 	@clang-format -i $(CPP_FILES)
 
-bench: native ## Run the benchmarks
-	$(PYTHON) -m bench
+bench: $(call needs,bench) native core ## Run the benchmarks; BENCH_ARGS=--help lists the options
+	@if $(HAS_CUDA_13); then $(MAKE) --no-print-directory standin; fi
+	$(PYTHON) -m bench $(BENCH_ARGS)
 
 clean: ## Remove build products, but not the environment or the cache
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis

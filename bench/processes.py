@@ -90,7 +90,7 @@ def run_in_background(function: Callable[[], None], limit: float) -> Iterator[No
 
 
 class Job:
-    """Forked ranks. Each makes an object with `make()`, and then runs the methods it is asked to."""
+    """Forked ranks. Each makes an object with `make()`, and runs its methods on request."""
 
     def __init__(
         self,

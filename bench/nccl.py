@@ -1,0 +1,32 @@
+"""Where NCCL is measured: on a GPU, or else over the stand-in for one."""
+
+import ctypes
+from dataclasses import dataclass, field
+
+import torch
+
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Nccl:
+    kind: str  # "real", "stand-in" or "absent"
+    env: dict[str, str] = field(default_factory=dict)  # for a new interpreter
+
+
+ABSENT = "needs a GPU, or a CUDA 13 build of torch and `make standin`"
+
+
+def find_nccl(options: Options) -> Nccl:
+    if is_standin_loaded():
+        return Nccl("stand-in")
+    if torch.cuda.device_count():
+        return Nccl("real")
+    if str(torch.version.cuda).startswith("13.") and options.standin.exists():
+        paths = {"LD_PRELOAD": options.standin, "LD_LIBRARY_PATH": options.standin.parent}
+        return Nccl("stand-in", {name: str(path) for name, path in paths.items()})
+    return Nccl("absent")
+
+
+def is_standin_loaded() -> bool:
+    return hasattr(ctypes.CDLL(None), "standinStall")

@@ -1,0 +1,67 @@
+"""Many real processes, and many more simulated ranks."""
+
+import json
+from typing import Any
+
+from . import faults
+from .figures import Findings
+from .options import Options
+from .processes import ChildFailed, Job, run_program
+
+MOST_LINES = 40
+_INCIDENTS = ("mismatch", "stall")
+
+
+def measure(options: Options) -> Findings:
+    found = Findings()
+    try:
+        _run_real(found, 6 if options.quick else 64)
+    except (ChildFailed, faults.WrongVerdict) as error:
+        found.failures.append(f"real processes: {error}")
+    if not options.simulator.exists():
+        found.omit("simulated ranks", f"{options.simulator} is missing: run `make core`")
+        return found
+    runs = found.details["simulated"] = []
+    for ranks in (192,) if options.quick else (1024, 16384):
+        try:
+            # Started straight from here, it would report this process's peak memory as its own.
+            command = ["timeout", "600", str(options.simulator), str(ranks)]
+            runs.append(json.loads(run_program(command, limit=610)))
+        except ChildFailed as error:
+            found.failures.append(f"{ranks:,} simulated ranks: {error}")
+        else:
+            _add_simulated(found, runs[-1])
+    if len(runs) == 2:
+        _add_growth(found, *runs)
+    return found
+
+
+def _run_real(found: Findings, ranks: int) -> None:
+    with Job(faults.Rank, ranks) as job:
+        if not all(job.call("reduce", 20)):
+            raise faults.WrongVerdict(f"the healthy job was not left alone:\n{job.output()}")
+        seconds, report = faults.provoke(job, ranks, faults.FAULTS["mismatch"], delay=0.5)
+    name = f"{ranks} real processes"
+    found.add(f"{name}: mismatch to last exception", 1000 * seconds, "ms", note="right verdict")
+    found.add(f"{name}: message", len(report.message.splitlines()), "lines", MOST_LINES)
+    found.details["real"] = {"ranks": ranks, "message": report.message}
+
+
+def _add_simulated(found: Findings, run: dict[str, Any]) -> None:
+    """The simulator has checked its verdicts. All figures are the coordinator's."""
+    name = f"{run['ranks']:,} simulated ranks"
+    found.add(f"{name}: CPU to join", run["join_cpu_s"], "s")
+    found.add(f"{name}: steady state, of a core", 100 * run["steady_cpu_share"], "%", 5)
+    for incident in _INCIDENTS:
+        found.add(f"{name}: CPU for a {incident} verdict", run[incident]["cpu_s"], "s", 2)
+    lines = max(run[incident]["message_lines"] for incident in _INCIDENTS)
+    found.add(f"{name}: longest message", lines, "lines", MOST_LINES)
+    found.add(f"{name}: peak memory", run["peak_rss_mb"], "MB")
+
+
+def _add_growth(found: Findings, small: dict[str, Any], large: dict[str, Any]) -> None:
+    factor = large["ranks"] / small["ranks"]
+    growth = {"steady state": large["steady_cpu_share"] / small["steady_cpu_share"]}
+    growth |= {f"a {each}": large[each]["cpu_s"] / small[each]["cpu_s"] for each in _INCIDENTS}
+    for name, ratio in growth.items():
+        found.add(f"{factor:.0f} times the simulated ranks: CPU for {name}", ratio, "times", factor)
