@@ -82,8 +82,8 @@ def _families(status: dict[str, Any] | None) -> Iterator[Any]:
         if straggler:
             cost.add_metric([str(straggler["rank"])], straggler["share"])
         for each in _sample(status["ranks"], straggler["rank"] if straggler else None):
-            if each["state"] in ("lost", "unknown"):
-                continue  # Its count may be 0, which would read as a restart.
+            if each["collectives"] is None:
+                continue
             calls.add_metric([str(each["rank"])], each["collectives"])
             if each["wait_share"] is not None:
                 waits.add_metric([str(each["rank"])], each["wait_share"])

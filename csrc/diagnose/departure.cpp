@@ -63,8 +63,15 @@ std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
   const Wait& wait = meeting.wait();
   const bool unawaited = wait.kind == WaitKind::Transfer && wait.hold == Hold::None &&
                          wait.error.empty() && meeting.waiters.size() == 1;
+  // Gloo drops such a call without a word once the peer has gone.
+  const auto hasAbandoned = [&](const Waiter& each) {
+    const Member& member = job[each.rank];
+    return each.wait->hold == Hold::None && !meeting.onDevice() &&
+           (hasClosed(member, wait.lane) || member.snapshot.life == Life::Exiting);
+  };
   std::vector<Rank> departed;
-  if (wait.kind == WaitKind::Destroy || unawaited) {
+  if (wait.kind == WaitKind::Destroy || unawaited ||
+      std::all_of(meeting.waiters.begin(), meeting.waiters.end(), hasAbandoned)) {
     return departed;
   }
   for (const Rank rank : meeting.missing) {

@@ -94,9 +94,12 @@ std::string mismatch(const Scene& scene) {
                          sides.back().first->call->signature.describe();
   const auto called = [&](const Side& side) {
     const Signature& call = side.first->call->signature;
+    const std::string name = nameOf(scene.job, *side.first);
+    const bool namesDiffer =
+        nameOf(scene.job, *sides.front().first) != nameOf(scene.job, *sides.back().first);
+    const bool byName = !sameOp || (namesDiffer && name != opName(call.op));
     return cat(
-        RankSet(side.ranks).describe(), " called ",
-        sameOp ? call.describe() : nameOf(scene.job, *side.first),
+        RankSet(side.ranks).describe(), " called ", byName ? name : call.describe(),
         readAlike ? cat(" on ", call.bytes, " bytes") : "");
   };
   const std::string odd = called(sides.front());
@@ -155,8 +158,7 @@ std::string departure(const Scene& scene) {
   return cat(scene.suspects.describe(), how, ", while ", scene.waiting());
 }
 
-std::string whereItIs(const Scene& scene) {
-  const Snapshot& own = scene.firstSuspect().snapshot;
+std::string whereItIs(const Scene& scene, const Snapshot& own) {
   if (own.inDebugger) {
     return "stopped in a debugger";
   }
@@ -187,8 +189,14 @@ std::string stall(const Scene& scene) {
   if (suspects.empty()) {
     return cat(scene.waited(), ", and nothing is known of ", unheard(scene).describe());
   }
-  const std::string who =
-      cat(suspects.describe(), agree(suspects, " is ", " are "), whereItIs(scene));
+  const std::string where = whereItIs(scene, scene.firstSuspect().snapshot);
+  const bool together = std::all_of(
+      finding.suspects.begin(), finding.suspects.end(),
+      [&](Rank rank) { return whereItIs(scene, scene.job[rank].snapshot) == where; });
+  const std::string who = together
+                              ? cat(suspects.describe(), agree(suspects, " is ", " are "), where)
+                              : cat(suspects.describe(), " are elsewhere (rank ", suspects.lowest(),
+                                    " is ", where, ')');
   return finding.stuck.wait != nullptr ? cat(who, ", and ", scene.waited())
                                        : cat(who, " after ", duration(finding.trigger.wait->age));
 }

@@ -183,7 +183,8 @@ std::string statusJson(const Job& job, const Finding* finding, const StragglerWa
          {"state", quoted(parties[at].state)},
          {"host", textOrNull(member.identity.host)},
          {"pid", numberOrNull(member.identity.pid)},
-         {"collectives", cat(collectives)},
+         {"collectives",
+          member.snapshot.lanes.empty() && !member.isActive() ? "null" : cat(collectives)},
          {"wait_share", share ? fraction(*share) : "null"},
          {"party", cat(at)}});
   };

@@ -168,6 +168,17 @@ std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
   return steps;
 }
 
+// By the user's frames alone: in a large job, most ranks send few others.
+uint64_t placeKey(const Stack& stack) {
+  constexpr size_t kMostFrames = 8;
+  Stack own;
+  std::copy_if(stack.begin(), stack.end(), std::back_inserter(own), [&](const Frame& frame) {
+    return frame.user && own.size() < kMostFrames;
+  });
+  const Frame* fallback = own.empty() ? userFrame(stack) : nullptr;
+  return stackKey(fallback != nullptr ? Stack{*fallback} : own);
+}
+
 class Folder {
  public:
   Folder(const Job& job, const Involved& stuck, bool numbersAll)
@@ -183,8 +194,10 @@ class Folder {
     }
     const Stack& stack = stackOf(member, involved, stuck_.lane);
     uint64_t key =
-        mix(mixText(static_cast<uint64_t>(involved.role), party.detail), stackKey(stack));
-    const bool crowded = !byKey_.contains(key) && parties_.size() >= kMostParties;
+        mix(mixText(static_cast<uint64_t>(involved.role), party.detail), placeKey(stack));
+    // Ranks that are elsewhere come first, and must leave room for those that wait for them.
+    const size_t room = involved.role == Role::Missing ? kMostParties / 2 : kMostParties;
+    const bool crowded = !byKey_.contains(key) && parties_.size() >= room;
     if (crowded) {
       key = mixText(0, party.state);
       party = {.state = party.state, .detail = cat(party.state, " in other places")};

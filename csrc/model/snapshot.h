@@ -44,7 +44,7 @@ struct LaneState {
   uint64_t base = 0; // the backend's count when watching began
   uint64_t issued = 0; // the highest slot
   std::vector<Call> calls; // some recent ones, by slot
-  std::vector<Stream> streams;
+  std::vector<Stream> streams; // each one's last transfer comes before its earlier ones
   std::vector<SiteCount> siteCounts;
 
   const Call* callAt(uint64_t slot) const;

@@ -35,7 +35,7 @@ def status(size, straggler=None):
 
 def test_a_scrape_shows_each_rank_and_the_straggler(metrics, scrape):
     job = status(4, straggler=1)
-    job["ranks"][3]["state"] = "lost"
+    job["ranks"][3] |= {"state": "lost", "collectives": None}
     job["ranks"][2]["wait_share"] = None
     metrics.export(lambda: job)
     assert {name: value for name, value in scrape().items() if "hangs" not in name} == {

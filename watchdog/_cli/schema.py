@@ -78,7 +78,7 @@ class RankStatus(TypedDict):
     state: str
     host: str | None
     pid: int | None
-    collectives: int
+    collectives: int | None
     wait_share: float | None
 
 

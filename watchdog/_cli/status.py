@@ -107,7 +107,7 @@ def _print_ranks(ranks: list[RankStatus]) -> None:
     say(row("rank", "host", "pid", "collectives", "waiting"), Style.DIM)
     for rank in shown:
         share = "-" if rank["wait_share"] is None else f"{rank['wait_share']:.0%}"
-        calls = "-" if rank["state"] in ("lost", "unknown") else rank["collectives"]
+        calls = "-" if rank["collectives"] is None else rank["collectives"]
         say(row(rank["rank"], rank["host"] or "-", rank["pid"] or "-", calls, share))
     if len(shown) < len(ranks):
         say(f"  These {len(shown)} ranks wait least. --json lists all {len(ranks):,}.")
