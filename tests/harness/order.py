@@ -36,7 +36,10 @@ def job_log():
 
 
 def wait_for_log(words, times=1):
-    wait_until(lambda: job_log().count(words) >= times)
+    def count():  # A report may quote the very line that waits.
+        return sum(words in line for line in job_log().splitlines() if "wait_for_log(" not in line)
+
+    wait_until(lambda: count() >= times)
 
 
 def hang():

@@ -1,6 +1,7 @@
 """Imports torch once, and forks each rank from that. A rank then ends as any Python program does."""
 
 import builtins
+import gc
 import json
 import marshal
 import os
@@ -86,5 +87,6 @@ if __name__ == "__main__":
 
     while sys.argv[1:]:
         __import__(sys.argv.pop())
+    gc.freeze()  # Or each rank would copy and sweep torch's objects as it ends, for a second.
     detach(serve())
     run_rank()
