@@ -7,9 +7,13 @@ gives the median of its rounds. The watchdog is switched on and off within the d
 
 import contextlib
 import functools
+import os
 import pickle
 import statistics
+import sys
+import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +84,8 @@ def _compare(backend: str, label: str, options: Options) -> Findings:
 def _run_set(backend: str, size: Size, seed: int) -> list[Round]:
     def make() -> Rank:
         pin(-1)
+        # Gloo's worker then never preempts the caller, so each call makes just two task switches.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         return Rank(backend)
 
     with contextlib.ExitStack() as stack:
@@ -157,6 +163,8 @@ class Rank(PairedRank):
         self._cases = CASES[backend]
         self._values = torch.zeros(4).to(self.device)
         self._group = dist.new_subgroups(1)[0] if alone else None
+        # This thread is 20 frames deep in the benchmark itself. That one calls from 8 frames.
+        self._caller = ThreadPoolExecutor(1, initializer=self.use_device)
 
     def blocks(self, warm_up: int, calls: int) -> dict[str, Block]:
         self._block(self._cases[0], warm_up)
@@ -173,7 +181,8 @@ class Rank(PairedRank):
         depth = _DEPTH if case == "60 frames" else 0
         bursts = []
         for _ in range(calls // burst):
-            bursts.append(_nested(depth, functools.partial(timed, loop, burst)))
+            timing = self._caller.submit(_deepened, depth, functools.partial(timed, loop, burst))
+            bursts.append(timing.result())
             self.synchronize()
         return {clock: statistics.fmean(each[clock] for each in bursts) for clock in bursts[0]}
 
@@ -188,5 +197,7 @@ class Rank(PairedRank):
             dist.all_reduce(values, group=group, async_op=True).wait()
 
 
-def _nested(depth: int, work: Callable[[], Block]) -> Block:
-    return _nested(depth - 1, work) if depth else work()
+def _deepened(depth: int, work: Callable[[], Block]) -> Block:
+    """Recurses until the loop, two frames further in, is at least `depth` frames deep."""
+    frames = sum(1 for _ in traceback.walk_stack(sys._getframe())) + 2
+    return _deepened(depth, work) if frames < depth else work()

@@ -28,10 +28,14 @@ class PairedRank:
         if backend == "nccl":
             index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
             self.device = torch.device("cuda", index)
-            torch.cuda.set_device(self.device)
+        self.use_device()
         if not dist.is_initialized():
             dist.set_debug_level_from_env()  # Torch read it on import, before the fork.
             dist.init_process_group(backend)
+
+    def use_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def switch(self, on: bool) -> None:
         if watchdog.last_report() is not None:

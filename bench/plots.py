@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 _OURS, _THEIRS, _FAINT, _TARGET = "#0072b2", "#e69f00", "#999999", "#b22222"
 
@@ -57,6 +57,7 @@ def _latency(figure: Figure, details: dict[str, Any]) -> bool:
     axes.set_yticks(range(len(details)), list(details))
     axes.invert_yaxis()
     axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     _use_plain_numbers(axes)
     axes.set_xlabel("ms")
     axes.set_title("From the fault to the exception on the last rank")

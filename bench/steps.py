@@ -11,7 +11,6 @@ import os
 import statistics
 import time
 
-
 import torch
 import torch._dynamo  # DDP imports it, which takes seconds in each rank.
 import torch.distributed as dist
