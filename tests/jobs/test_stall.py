@@ -1,0 +1,162 @@
+"""Ranks that are alive but elsewhere."""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import watchdog
+from harness import assert_healthy, assert_verdict, at_line, check_sum, folder, ones, warm_up
+from harness.order import hang, meet, wait_for_log
+
+SOON = {"timeout": 1.5}
+
+
+def test_the_stalled_rank_is_shown_with_its_chain_of_user_frames(run):
+    def job(rank):
+        def tokenise():
+            time.sleep(600)
+
+        warm_up()
+        if rank == 2:
+            tokenise()  # the caller
+        check_sum()
+
+    says = [f"rank 2 is stuck at {at_line(job, 'time.sleep')}", at_line(job, "the caller")]
+    assert_verdict(run(job, enable=SOON), "StallError", suspects=[2], seq=4, says=says)
+
+
+def spin():
+    while True:
+        pass
+
+
+def lock_twice():
+    lock = threading.Lock()
+    with lock, lock:
+        pass
+
+
+ACTIVITIES = {
+    "spinning or computing": spin,
+    "asleep": hang,
+    "waiting on a lock": lock_twice,
+    "reading stdin": lambda: sys.stdin.readline(),
+    "waiting on a socket or pipe": lambda: os.read(os.pipe()[0], 1),
+    "keeping the GIL in native code": lambda: ctypes.PyDLL(None).sleep(600),
+}
+
+
+def test_each_stalled_rank_is_shown_with_what_it_does(run_gloo):
+    def job(rank):
+        warm_up()
+        meet()
+        watchdog.enable(timeout=2)
+        [check_sum, *ACTIVITIES.values()][rank]()
+
+    report = assert_verdict(run_gloo(job, 7), "StallError", suspects=[1, 2, 3, 4, 5, 6])
+    details = [report["parties"][rank["party"]]["detail"] for rank in report["ranks"][1:]]
+    assert details == list(ACTIVITIES)
+
+
+def test_a_rank_that_cannot_be_interrupted_prints_the_report_and_exits(run_gloo):
+    def job(rank):
+        warm_up()
+        sum(range(10**15)) if rank else check_sum()
+
+    waiter, stuck = run_gloo(job, 2, enable=SOON)
+    report = assert_verdict([waiter], "StallError", says=[at_line(job, "sum(range")])
+    assert stuck.code == 75
+    assert report["message"] in stuck.log
+
+
+def test_a_chain_through_three_groups_ends_at_one_rank(run):
+    def job(rank):
+        links = [dist.new_group([first, first + 1]) for first in range(3)]
+        for link in links[max(rank - 1, 0) : rank + 1]:
+            check_sum(link)
+        meet()
+        watchdog.enable(timeout=2)
+        hang() if rank == 3 else check_sum(links[rank])
+
+    report = assert_verdict(run(job, 4), "StallError", suspects=[3])
+    waits = {party["ranks"][0]: party["waits_for"] for party in report["parties"]}
+    assert waits == {0: [1], 1: [2], 2: [3], 3: []}
+
+
+DATASET = """\
+import time
+
+class Photos:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        if index == 13:
+            time.sleep(600)
+        return index
+"""
+
+
+def photos(**options):
+    """From a module of its own, so that a spawned worker can import it."""
+    path = folder() / f"photos{os.getpid()}.py"
+    path.write_text(DATASET)
+    sys.path.insert(0, str(folder()))
+    return torch.utils.data.DataLoader(__import__(path.stem).Photos(), **options)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_loader_worker_is_shown_with_its_line_and_sample(run_gloo, start):
+    def job(rank):
+        if rank == 1:
+            del sys.modules["__main__"].__file__  # A spawned worker need not run the zygote.
+            batches = iter(photos(num_workers=1, multiprocessing_context=start))
+            next(batches)
+        warm_up()
+        watchdog.enable(**SOON)
+        list(batches) if rank else check_sum()
+
+    says = ["rank 1 is stuck in a DataLoader", "loading sample 13", ".py:9 in __getitem__"]
+    assert_verdict(run_gloo(job, 2), "StallError", suspects=[1], says=says)
+
+
+def test_all_ranks_stuck_in_their_loaders_are_reported_without_a_call(run_gloo):
+    def job(rank):
+        warm_up()
+        list(photos())
+
+    nothing = {"group": None, "seq": None, "op": None}
+    assert_verdict(run_gloo(job, 2, enable=SOON), "StallError", suspects=[0, 1], **nothing)
+
+
+def test_a_single_process_without_a_group_has_its_loader_watched(run_gloo):
+    def job(rank):
+        list(photos(num_workers=2))
+
+    ranks = run_gloo(job, 1, enable=SOON, init=None)
+    assert_verdict(ranks, "StallError", suspects=[0], says=["loading sample 13"])
+
+
+def test_a_rank_in_a_debugger_is_reported_and_does_not_time_out(run):
+    def job(rank):
+        def resume():
+            wait_for_log("rank 1 is stopped in a debugger", 3)  # well past the timeout
+            os.write(keyboard, b"continue\n")
+
+        warm_up()
+        watchdog.enable(timeout=1, warn_after=0.6)
+        if rank == 1:
+            prompt, keyboard = os.pipe()
+            os.dup2(prompt, 0)
+            threading.Thread(target=resume).start()
+            breakpoint()
+        dist.all_reduce(ones())
+        warm_up()
+
+    assert_healthy(run(job, 2))

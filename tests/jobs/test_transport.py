@@ -1,0 +1,53 @@
+"""Calls that match and still do not complete."""
+
+import contextlib
+import os
+import socket
+
+import torch.distributed as dist
+
+from harness import assert_verdict, check_sum, ones, warm_up
+from harness.order import meet
+
+
+def own_sockets():
+    found = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if (name := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:"):
+                found[name] = fd
+    return found
+
+
+def deaf_group():
+    """A group whose connections stay open, but never wake their reader for a small message."""
+    warm_up()
+    meet("connected")
+    older = own_sockets()
+    group = dist.new_group(group_desc="deaf")
+    check_sum(group)
+    meet("checked")
+    for name, fd in own_sockets().items():
+        if name not in older:
+            with socket.socket(fileno=os.dup(fd)) as link:
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 30_000)
+    meet("deaf")
+    return group
+
+
+def test_a_collective_that_all_made_blames_no_rank_and_names_the_hosts(run_gloo):
+    def job(rank):
+        check_sum(deaf_group())
+
+    says = ["The program is not at fault", f"Hosts: {socket.gethostname()}", "doctor"]
+    ranks = run_gloo(job, enable={"timeout": 2})
+    assert_verdict(ranks, "TransportError", suspects=[], group="deaf", seq=2, says=says)
+
+
+def test_a_message_that_does_not_arrive_is_no_deadlock(run_gloo):
+    def job(rank):
+        group = deaf_group()
+        dist.recv(ones(), 0, group) if rank else dist.send(ones(), 1, group)
+
+    ranks = run_gloo(job, 2, enable={"timeout": 2})
+    assert_verdict(ranks, "TransportError", says=["from rank 0 to rank 1 has not arrived"])
