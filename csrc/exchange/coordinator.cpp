@@ -63,7 +63,7 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
     return;
   }
   if (auto* status = std::get_if<Status>(&message)) {
-    onStatus(rank, std::move(*status));
+    onStatus(rank, std::move(*status), now);
   } else if (const auto* ready = std::get_if<Ready>(&message)) {
     verdicts.onReady(rank, ready->verdict);
   } else if (const auto* query = std::get_if<Query>(&message)) {
@@ -71,7 +71,7 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
   }
 }
 
-void Coordinator::onStatus(Rank rank, Status status) {
+void Coordinator::onStatus(Rank rank, Status status, Millis now) {
   Snapshot& snapshot = status.snapshot;
   for (const Digest& digest : status.digests) {
     if (const LaneState* lane = snapshot.lane(digest.lane); lane != nullptr && !lane->failed) {
@@ -89,7 +89,7 @@ void Coordinator::onStatus(Rank rank, Status status) {
     verdicts.onCrashedWith(snapshot.verdict);
   }
   if (status.wantsReceipt) {
-    roster.send(rank, Receipt{});
+    verdicts.acknowledge(rank, snapshot, now);
   }
   alarmed_ = alarmed_ || isAlarming(snapshot);
   changed_ = changed_ || alarmed_ || mayShowSomething(snapshot);

@@ -49,7 +49,7 @@ class Coordinator {
     std::vector<std::pair<Rank, Query>> queries;
   };
 
-  void onStatus(Rank rank, Status status);
+  void onStatus(Rank rank, Status status, Millis now);
   Diagnosis look(Millis now);
   Urgency urgencyOf(const Finding& finding) const;
   bool isWorthAsking(const Finding& finding, Millis now) const;

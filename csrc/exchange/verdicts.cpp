@@ -126,7 +126,7 @@ void Verdicts::spread(const Verdict& verdict) {
 void Verdicts::remember(const Verdict& verdict, Millis now) {
   const auto isIt = [&](const Past& each) { return each.verdict.id == verdict.id; };
   if (std::none_of(past_.begin(), past_.end(), isIt)) {
-    past_.push_back({verdict, now});
+    past_.push_back({.verdict = verdict, .at = now});
   }
   if (past_.size() > kMostRemembered) {
     past_.pop_front();
@@ -159,7 +159,38 @@ void Verdicts::onCrashedWith(uint64_t verdict) {
   }
 }
 
+void Verdicts::acknowledge(Rank rank, const Snapshot& snapshot, Millis now) {
+  const auto past = std::find_if(past_.begin(), past_.end(), [&](const Past& each) {
+    return each.verdict.id == snapshot.verdict;
+  });
+  if (past == past_.end() || (snapshot.life != Life::Crashed && snapshot.life != Life::Exiting)) {
+    roster_.send(rank, Receipt{});
+    return;
+  }
+  past->firstEndingAt = std::min(past->firstEndingAt, now);
+  past->ending.insert(rank);
+}
+
+void Verdicts::dismissEnding(Past& past, Millis now) {
+  const Job& job = roster_.job();
+  for (Rank rank = 0; rank < job.size() && now - past.firstEndingAt < kExitPatience; ++rank) {
+    if (job[rank].isActive() && job[rank].snapshot.life == Life::Running &&
+        job[rank].snapshot.raises &&
+        (past.verdict.scope.contains(rank) || past.verdict.spared.contains(rank))) {
+      return;
+    }
+  }
+  for (const Rank rank : std::exchange(past.ending, {})) {
+    roster_.send(rank, Receipt{});
+  }
+}
+
 void Verdicts::tick(Millis now) {
+  for (Past& past : past_) {
+    if (!past.ending.empty()) {
+      dismissEnding(past, now);
+    }
+  }
   if (!spreading_) {
     return;
   }

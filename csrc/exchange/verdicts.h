@@ -12,6 +12,8 @@ namespace watchdog {
 // rescue, because a launcher kills the rest as soon as one exits.
 class Verdicts {
  public:
+  static constexpr Millis kExitPatience = 2000;
+
   explicit Verdicts(Roster& roster) : roster_(roster) {}
 
   void issue(const Finding& finding, Millis now);
@@ -21,6 +23,9 @@ class Verdicts {
   void onJoined(Rank rank);
   void onReady(Rank rank, uint64_t verdict);
   void onCrashedWith(uint64_t verdict);
+  // Sends a receipt, without which the rank does not exit. One that is ending with a verdict gets
+  // it once the others have raised too, or after kExitPatience: its launcher will kill them.
+  void acknowledge(Rank rank, const Snapshot& snapshot, Millis now);
   void tick(Millis now);
 
   bool isSpreading() const {
@@ -31,6 +36,8 @@ class Verdicts {
   struct Past {
     Verdict verdict;
     Millis at = 0;
+    Millis firstEndingAt = kNever;
+    std::set<Rank> ending; // ranks that wait for a receipt
   };
   struct Spreading {
     uint64_t verdict = 0;
@@ -40,6 +47,7 @@ class Verdicts {
 
   const Report* earlierReport(const Finding& finding, Millis now) const;
   void spread(const Verdict& verdict);
+  void dismissEnding(Past& past, Millis now);
 
   Roster& roster_;
   std::deque<Past> past_;

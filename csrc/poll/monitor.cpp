@@ -206,7 +206,12 @@ bool Monitor::runOnMonitor(Millis limit, std::function<bool()> step) {
 }
 
 void Monitor::flush() {
-  runOnMonitor(kFarewellTime, [this, sent = false]() mutable {
+  // Only once: a rank says several farewells, and its coordinator may be frozen.
+  const auto incident = delivery_.latest();
+  const uint64_t verdict = incident ? incident->verdict.id : 0;
+  const bool awaitsPeers = peersAwaitedFor_.exchange(verdict) != verdict;
+  const Millis limit = kFarewellTime + (awaitsPeers ? Verdicts::kExitPatience : 0);
+  runOnMonitor(limit, [this, sent = false]() mutable {
     if (!std::exchange(sent, true)) {
       wantsReceipt_ = true;
       sampler_.sample(now_);

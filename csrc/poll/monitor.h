@@ -88,6 +88,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   std::condition_variable taskDone_;
   std::list<std::shared_ptr<Task>> tasks_;
   std::atomic<bool> hasTasks_{false};
+  std::atomic<uint64_t> peersAwaitedFor_{0}; // a verdict
   std::set<WaitId> clearedFences_;
   bool ended_ = false;
 };
