@@ -11,23 +11,59 @@ import struct
 
 _LOOPBACK = "127.0.0.1"
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+_ESTABLISHED = "01"
+# Slurm's is a plain number only on one host. On more it reads like "8(x2),4".
+_RANKS_ON_THIS_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 
 
-def choose_address(store_host: str | None, world_size: int) -> str:
-    """Loopback for a job on one host; else an address by which the others already reach this one."""
-    on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
-    if on_one_host or (store_host is not None and _is_loopback(store_host)):
+def choose_address(store: tuple[str, int] | None, world_size: int) -> str:
+    """Loopback for a job on one host; else an address by which the others already reach this one.
+
+    `store` is the host and port of the job's store, if it has them.
+    """
+    if _launcher_says_one_host(world_size):
+        return _LOOPBACK
+    host, port = store or ("", 0)
+    # The store's own host may call it localhost, while the others use its true name.
+    if _is_loopback(host) and _address_reached_from_afar(port) is None:
         return _LOOPBACK
     if address := _address_of_interface(os.environ.get("GLOO_SOCKET_IFNAME", "")):
         return address
+    if host and (address := _source_address_for(host)):
+        return address
     # A host's own name often resolves to loopback there, and to its true address elsewhere.
-    for host in filter(None, (store_host, socket.gethostname())):
-        if (address := _source_address_for(host)) and not _is_loopback(address):
-            return address
-    if store_host is None:
+    if address := _address_reached_from_afar(port) or _source_address_for(socket.gethostname()):
+        return address
+    if store is None:
         return _LOOPBACK  # Gloo will use the same.
     named = _address_of_interface(os.environ.get("NCCL_SOCKET_IFNAME", ""))
     return named or _address_of_interface(_interface_of_default_route()) or _LOOPBACK
+
+
+def _launcher_says_one_host(world_size: int) -> bool:
+    """The innermost launcher knows best: srun may start one torchrun on each host."""
+    counts = (os.environ[name] for name in _RANKS_ON_THIS_HOST if name in os.environ)
+    return next(counts, None) == str(world_size)
+
+
+def _address_reached_from_afar(port: int) -> str | None:
+    """This host's end of a connection that another host has made to `port`."""
+    for table in ("tcp", "tcp6") if port else ():
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/net/{table}") as sockets:
+            for _, here, there, state, *_ in map(str.split, sockets):
+                if state == _ESTABLISHED and here.endswith(f":{port:04X}"):
+                    own, peer = _decode_address(here), _decode_address(there)
+                    if own != peer and not _is_loopback(own):
+                        return own
+    return None
+
+
+def _decode_address(field: str) -> str:
+    """The kernel prints an address as 32-bit words in its own byte order."""
+    words = bytes.fromhex(field.partition(":")[0])
+    count = len(words) // 4
+    address = ipaddress.ip_address(struct.pack(f"={count}I", *struct.unpack(f">{count}I", words)))
+    return str(getattr(address, "ipv4_mapped", None) or address)
 
 
 def _is_loopback(host: str) -> bool:
@@ -38,13 +74,14 @@ def _is_loopback(host: str) -> bool:
 
 
 def _source_address_for(host: str) -> str | None:
-    """Connecting a UDP socket picks a route and sends nothing."""
+    """Never loopback. Connecting a UDP socket picks a route and sends nothing."""
     with contextlib.suppress(OSError, UnicodeError):
         for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(target)
                 address = str(probe.getsockname()[0])
-                if not ipaddress.ip_address(address).is_link_local or family == socket.AF_INET:
+                is_scoped = family != socket.AF_INET and ipaddress.ip_address(address).is_link_local
+                if not is_scoped and not _is_loopback(address):
                     return address
     return None
 

@@ -19,7 +19,8 @@ from . import _state
 from ._address import choose_address
 
 _KEY = "collective_watchdog/1"
-_MOST_TRIES = 4
+_MOST_ROUNDS = 4
+_MOST_DIALS = 3  # A few lost packets must not split the job for good.
 _JOIN_TIME = 0.5  # seconds for which the job waits; the join goes on without it
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SCHEDULER_VARIABLES = ("GROUP_RANK", "SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
@@ -77,7 +78,8 @@ class World:
         self.rank, self.size, self.endpoint, self.pid = rank, size, endpoint, os.getpid()
         self.has_connected = False  # whether its backends have been tried
         self._nonce, self._late = nonce, late
-        self._claimed = threading.Lock()
+        self._address, self._life = "", 0
+        self._joining = threading.Lock()
         self._opening = threading.Lock()
         self._cancelled = False
         _state.native.open_world(rank, size, nonce, "", late)  # Local timeouts hold from now on.
@@ -87,7 +89,7 @@ class World:
             self._cancelled = True
 
     def join(self, store: dist.Store) -> None:
-        if self.size > 1 and self._claimed.acquire(blocking=False):
+        if self.size > 1:
             # A call to a frozen store never returns, so the thread has to be expendable. We wait a
             # little because Gloo is about to block the store's one connection.
             thread = threading.Thread(
@@ -121,20 +123,19 @@ class World:
                     timeout=timedelta(seconds=10),
                     wait_for_workers=False,
                 )
-                if self._claimed.acquire(blocking=False):
+                if not over.is_set():
                     self._join(dist.PrefixStore("default_pg", store))
                 return
 
     def _join(self, store: dist.Store) -> None:
         try:
-            address = choose_address(_host_of(store), self.size)
-            with self._opening:
-                if self._cancelled:
+            with self._joining:
+                # After an early join, the ranks that have come since may show a better address.
+                address = choose_address(_location_of(store), self.size)
+                if address == self._address:
                     return
-                own = _state.native.open_world(
-                    self.rank, self.size, self._nonce, address, self._late
-                )
-            problem = f"cannot listen at {address}" if own is None else self._meet(store, own)
+                self._address = address
+                problem = self._meet(store)
         except Exception as error:
             problem = f"cannot use the job's store ({str(error).partition(chr(10))[0]})"
         if problem and not self._cancelled and _state.is_running():
@@ -142,26 +143,46 @@ class World:
                 "watchdog: rank %d %s, so it has only its own timeouts", self.rank, problem
             )
 
-    def _meet(self, store: dist.Store, own: object) -> str | None:
+    def _listen(self) -> object:
+        """Opens a new channel, and returns the invitation to it."""
+        with self._opening:
+            if self._cancelled:
+                return None
+            return _state.native.open_world(
+                self.rank, self.size, self._nonce, self._address, self._late
+            )
+
+    def _meet(self, store: dist.Store) -> str | None:
         """The first rank to claim a round leads it. A round from an earlier life is passed over.
 
         Only `add`, `set` and `get` are used, which every store has, and no `get` has to wait.
         """
+        if (own := self._listen()) is None:
+            return f"cannot listen at {self._address}"
+        # A store can outlive a restart. Ranks of one life have nearly always come equally often.
+        self._life = self._life or store.add(f"{_KEY}/lives/{self.rank}", 1)
+        is_cut_off = False
         first = max(store.add(f"{_KEY}/rounds", 0), 1)
-        for round_ in range(first, first + _MOST_TRIES):
+        for round_ in range(first, first + _MOST_ROUNDS):
             key = f"{_KEY}/{round_}"
             if self._cancelled:
                 return None
             if store.add(f"{key}/claims", 1) == 1:
-                store.set(f"{key}/invitation", json.dumps(own))
+                # Only a channel that has followed nobody names the ranks that it does not hear.
+                if round_ > first and not is_cut_off and (own := self._listen()) is None:
+                    return f"cannot listen at {self._address}"
+                store.set(f"{key}/invitation", json.dumps([self._life, own]))
                 store.add(f"{key}/ready", 1)
                 store.add(f"{_KEY}/rounds", 1)
                 return None
             if _becomes_set(store, f"{key}/ready"):
-                invitation = json.loads(store.get(f"{key}/invitation"))
-                if self._cancelled or _state.native.follow(*invitation):
-                    return None
-        return "cannot reach the other ranks' watchdogs"
+                life, invitation = json.loads(store.get(f"{key}/invitation"))
+                for _ in range(_MOST_DIALS if life == self._life else 1):
+                    if self._cancelled or _state.native.follow(*invitation):
+                        return None
+                is_cut_off = is_cut_off or life == self._life
+        # The first coordinator names all who are cut off, in one warning.
+        return None if is_cut_off else "cannot reach the other ranks' watchdogs"
 
 
 def _becomes_set(store: dist.Store, key: str) -> bool:
@@ -172,7 +193,7 @@ def _becomes_set(store: dist.Store, key: str) -> bool:
     return False
 
 
-def _host_of(store: object) -> str | None:
+def _location_of(store: object) -> tuple[str, int] | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None

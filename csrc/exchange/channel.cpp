@@ -44,6 +44,7 @@ Channel::~Channel() {
 }
 
 void Channel::follow(const Address& coordinator, const Token& token, Millis now) {
+  coordinator_->herald.ignoreStrangers();
   uplink_.dial(coordinator, token, now);
   uplink_.tick(now);
 }
@@ -186,6 +187,7 @@ void Channel::stepDown() {
   toSelf_.clear();
   leads_ = false;
   coordinator_ = std::make_unique<Coordinator>(static_cast<Transport&>(*this), self_);
+  coordinator_->herald.ignoreStrangers();
 }
 
 void Channel::onCoordinatorSays(Message message, Millis now) {

@@ -25,6 +25,10 @@ class Herald {
   void tick(Millis now);
   // For a job that ends before it was time to name the ranks that never joined.
   void finish();
+  // For all but a job's first coordinator, so that those ranks are named once.
+  void ignoreStrangers() {
+    strangersSettled_ = true;
+  }
 
   const StragglerWatch& stragglers() const {
     return stragglers_;
