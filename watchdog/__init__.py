@@ -47,7 +47,9 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'watchdog' has no attribute {name!r}")
     home = {"Report": "_report", "section": "_section"}.get(name, "_control")
-    home = "_errors" if name.endswith("Error") else home
+    if name.endswith("Error"):
+        __import__("torch")  # First: under COLLECTIVE_WATCHDOG=1, its import needs the errors.
+        home = "_errors"
     value = globals()[name] = getattr(__import__(home, globals(), level=1, fromlist=[name]), name)
     return value
 
