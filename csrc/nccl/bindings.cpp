@@ -3,9 +3,11 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "base/errand.h"
 #include "intercept/groups.h"
 #include "nccl/graphs.h"
 #include "nccl/nccl_lane.h"
+#include "python/runtime.h"
 
 namespace watchdog {
 namespace {
@@ -58,6 +60,30 @@ void replay(const py::capsule& plan, py::handle launch) {
   });
 }
 
+// A verdict can come while the device is steps behind the host, and still changing the weights.
+void awaitStuckCall() {
+  constexpr Millis kLongestWait = 10'000;
+  const auto recorder = Runtime::current().recorder;
+  const auto incident = Runtime::latestIncident();
+  if (!recorder || !incident) {
+    return;
+  }
+  const Report& report = incident->verdict.report;
+  if (report.op == opName(Op::Send) || report.op == opName(Op::Recv)) {
+    return; // these are numbered apart
+  }
+  const py::gil_scoped_release release;
+  const auto isBehind = [&](const std::shared_ptr<Lane>& lane) {
+    const auto* nccl = dynamic_cast<const NcclLane*>(lane.get());
+    return nccl != nullptr && !lane->closed && lane->info.label == report.group &&
+           !nccl->hasReached(report.seq);
+  };
+  const auto lanes = recorder->lanes();
+  pollUntil(std::min(kLongestWait, recorder->standing().settings.rescueTime / 4), [&] {
+    return std::none_of(lanes.begin(), lanes.end(), isBehind);
+  });
+}
+
 // One of torch's pooled streams might be the very one that is stuck.
 uintptr_t spareStream(int device) {
   static auto* const streams = new std::map<int, cudaStream_t>;
@@ -78,6 +104,8 @@ void bindNccl(py::module_& module) {
   module.def("begin_capture", GraphPlan::begin);
   module.def("end_capture", endCapture);
   module.def("replay", replay);
+  module.def("set_estimating", [](bool estimating) { NcclLane::isEstimating = estimating; });
+  module.def("await_stuck_call", awaitStuckCall);
   module.def("spare_stream", spareStream);
 }
 

@@ -4,7 +4,7 @@
 
 namespace watchdog {
 
-// What watchdog/_cuda.py needs, to show us what passes no c10d operator.
+// What watchdog/_hooks/cuda.py needs, to show us what passes no c10d operator.
 void bindNccl(pybind11::module_& module);
 
 } // namespace watchdog

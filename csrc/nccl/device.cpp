@@ -82,6 +82,8 @@ bool hasHappened(cudaEvent_t event) {
 uint64_t captureOf(const c10::cuda::CUDAStream& stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
+  const c10::cuda::CUDAGuard guard(
+      stream.device_index()); // the null stream is the current device's
   if (!succeeded(cudaStreamGetCaptureInfo(stream.stream(), &status, &id))) {
     return UINT64_MAX; // as if captured, so that we keep off the stream
   }
@@ -107,6 +109,12 @@ void setLastCallOn(const c10::cuda::CUDAStream& stream, Ticket ticket) {
   LastCall& last = lastCalls[key % lastCalls.size()];
   last.ticket.store(ticket.bits, std::memory_order_relaxed);
   last.stream.store(key, std::memory_order_release);
+}
+
+void forgetLastCalls() {
+  for (LastCall& last : lastCalls) {
+    last.stream = 0;
+  }
 }
 
 } // namespace watchdog

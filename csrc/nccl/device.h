@@ -29,7 +29,8 @@ class PooledEvent {
   c10::DeviceIndex device_ = 0;
 };
 
-// While one lives, this thread's CUDA calls cannot break another thread's graph capture.
+// While one lives, this thread's CUDA calls cannot break another thread's graph capture. Like most
+// CUDA calls, it takes memory on the current device, so that must be one that the job uses.
 class RelaxedCapture {
  public:
   RelaxedCapture();
@@ -55,5 +56,7 @@ std::string busIdOf(c10::DeviceIndex device);
 // The last call that a stream was made to wait for.
 Ticket lastCallOn(const c10::cuda::CUDAStream& stream);
 void setLastCallOn(const c10::cuda::CUDAStream& stream, Ticket ticket);
+// Tickets mean nothing to another recorder.
+void forgetLastCalls();
 
 } // namespace watchdog

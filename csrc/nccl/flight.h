@@ -12,15 +12,24 @@ namespace watchdog {
 
 class NcclLane;
 
+// A point in a graph. On passing it, the device writes `value` to a word of host memory.
+struct Milestone {
+  bool isPassed() const {
+    return word != nullptr && *word >= value;
+  }
+
+  const volatile uint32_t* word = nullptr;
+  uint32_t value = 0;
+};
+
 // Calls that the device runs as one: a single call, a coalesced block, or the replay of a graph.
 // The launching thread fills it in, and then the poller marks its calls.
 struct Flight {
   struct Call {
     std::shared_ptr<NcclLane> lane;
     Batch batch;
-    // In a replay, the values of the progress word from which it has started, and has ended.
-    uint32_t startsAt = 0;
-    uint32_t endsAt = UINT32_MAX;
+    Milestone start; // these two only in a replay
+    Milestone end;
   };
 
   // Publishes the end. A null event means that there is nothing more to wait for.
@@ -33,15 +42,15 @@ struct Flight {
   c10::DeviceIndex device = 0;
   uint64_t queue = 0; // flights of one queue run in order
   Millis torchTimeout = kNever;
-  const volatile uint32_t* progress = nullptr;
   cudaEvent_t start = nullptr;
   cudaEvent_t end = nullptr;
   std::atomic<bool> launched{false}; // the host may block in a launch, so the end comes later
 
-  // Owners of the events. The Work itself is not kept, because it keeps tensors alive.
+  // Owners of the events and words. The Work itself is not kept, because it keeps tensors alive.
   PooledEvent ownStart;
   PooledEvent ownEnd;
   std::shared_ptr<void> torchEnd;
+  std::shared_ptr<const void> graph;
 
   int64_t startedNanos = 0; // the poller's
 };

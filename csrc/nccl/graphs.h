@@ -1,7 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "intercept/backend_lane.h"
@@ -10,17 +13,27 @@
 namespace watchdog {
 
 // The calls in one CUDA graph. A replay passes no operator, so we record them again from here, and
-// the graph itself writes how far it has got into a word of host memory.
-class GraphPlan {
+// the graph itself writes how far it has got into host memory.
+class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
  public:
   // Around a capture on the current stream: `prepare` before it begins, `begin` once it has, and
   // `end` before it ends, which returns null for a graph without calls.
   static void prepare();
   static void begin();
   static std::shared_ptr<GraphPlan> end();
+  // The plan that is being captured on this stream, if any.
+  static std::shared_ptr<GraphPlan> on(const c10::cuda::CUDAStream& stream);
+
+  GraphPlan() = default;
+  ~GraphPlan();
+  GraphPlan(const GraphPlan&) = delete;
+  GraphPlan& operator=(const GraphPlan&) = delete;
 
   void add(std::shared_ptr<NcclLane> lane, Invocation& call, const c10::cuda::CUDAStream& stream);
-  void markEnd(const c10::cuda::CUDAStream& stream);
+  // The calls added for this lane have been launched. Returns the Work that the caller should get.
+  WorkPtr launched(const NcclLane& lane, WorkPtr work, const c10::cuda::CUDAStream& stream);
+  // From here on, the stream waits for these calls.
+  void markEnd(const std::vector<size_t>& calls, const c10::cuda::CUDAStream& stream);
   void replay(const std::function<void()>& launch) const;
 
  private:
@@ -28,21 +41,24 @@ class GraphPlan {
     std::weak_ptr<NcclLane> lane;
     Request request;
     SiteId site = 0;
-    bool endIsMarked = false;
+    std::optional<size_t> behind;
+    Milestone start;
+    Milestone end;
+  };
+  // What was captured on one stream. Branches run side by side, so each has a word of its own.
+  struct Branch {
+    uint32_t* word = nullptr; // null where the device cannot write one
+    uint32_t steps = 0;
+    std::optional<size_t> lastAwaited;
   };
 
-  void write(const c10::cuda::CUDAStream& stream, uint32_t value) const;
+  Milestone addMilestone(const c10::cuda::CUDAStream& stream);
 
+  std::mutex mutex_; // autograd's threads take part in a capture
   std::vector<Planned> calls_;
+  std::map<c10::StreamId, Branch> branches_;
+  std::map<const NcclLane*, std::vector<size_t>> unlaunched_;
   c10::DeviceIndex device_ = 0;
-  uint32_t* progress_ = nullptr; // null where the device cannot write one
 };
-
-// Makes a call that is being captured. It meets no peer until the graph is replayed.
-WorkPtr runCaptured(
-    uint64_t capture,
-    std::shared_ptr<NcclLane> lane,
-    Invocation& call,
-    const c10::cuda::CUDAStream& stream);
 
 } // namespace watchdog

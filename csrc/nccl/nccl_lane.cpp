@@ -27,13 +27,22 @@ NcclLane::NcclLane(Origin origin, c10d::ProcessGroupNCCL& backend)
   }
 }
 
-void NcclLane::admit(const Signature& call, SiteId site, c10::DeviceIndex device) {
-  if (device_.load(std::memory_order_relaxed) < 0 && device_.exchange(device) < 0) [[unlikely]] {
-    recorder->update([gpu = busIdOf(device), device](auto& standing) {
-      standing.gpu = gpu;
-      standing.device = device;
-    });
+void NcclLane::useDevice(c10::DeviceIndex device) {
+  const bool isFirst = device_.exchange(device) < 0;
+  recorder->update([gpu = busIdOf(device), device](auto& standing) {
+    standing.gpu = gpu;
+    standing.device = device;
+  });
+  if (isFirst) {
     poller->add(self());
+  }
+}
+
+void NcclLane::admit(const Signature& call, SiteId site, c10::DeviceIndex device) {
+  // A barrier has no tensors, so its device is only a guess.
+  if (const c10::DeviceIndex known = device_.load(std::memory_order_relaxed);
+      known != device && (known < 0 || call.op != Op::Barrier)) [[unlikely]] {
+    useDevice(device);
   }
   if (recorder->devicesPaused.load(std::memory_order_acquire)) [[unlikely]] {
     pollUntil(kNever, [&] { return !recorder->devicesPaused || !recorder->active; });
@@ -95,6 +104,16 @@ WorkPtr NcclLane::land(
   return c10::make_intrusive<StreamWork>(std::move(work), flight, call, site);
 }
 
+// The call meets no peer until the graph is replayed.
+WorkPtr NcclLane::runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream) {
+  const auto plan = GraphPlan::on(stream);
+  if (!plan) {
+    return call.proceed();
+  }
+  plan->add(self(), call, stream);
+  return isCoalescing() ? call.proceed() : plan->launched(*this, call.proceed(), stream);
+}
+
 WorkPtr NcclLane::run(Invocation& call) {
   Request& request = call.request;
   request.tag = 0; // NCCL pairs transfers by their order alone
@@ -103,8 +122,11 @@ WorkPtr NcclLane::run(Invocation& call) {
   const bool transfers = isTransfer(signature.op);
   const auto stream = c10::cuda::getCurrentCUDAStream(request.device);
   admit(signature, call.site, stream.device_index());
-  if (const uint64_t capture = captureOf(stream)) {
-    return runCaptured(capture, self(), call, stream);
+  if (isEstimating) [[unlikely]] {
+    return call.proceed();
+  }
+  if (captureOf(stream) != 0) {
+    return runCaptured(call, stream);
   }
   const bool coalescing = isCoalescing();
   const Rank queueKey =
@@ -151,10 +173,14 @@ WorkPtr NcclLane::closeBlock(const std::function<WorkPtr()>& endCoalescing) {
   auto calls = std::exchange(block_, {});
   const auto first = calls.empty() ? std::nullopt : read(calls.front().batch.first);
   lock.unlock();
-  if (!first) {
+  if (device_ < 0) {
     return endCoalescing();
   }
   const auto stream = c10::cuda::getCurrentCUDAStream(device_);
+  if (!first) {
+    const auto plan = GraphPlan::on(stream);
+    return plan ? plan->launched(*this, endCoalescing(), stream) : endCoalescing();
+  }
   const auto flight = takeOff(std::move(calls), stream, kSharedQueue, backend_.coalescedAsync_);
   WorkPtr work;
   try {

@@ -36,12 +36,17 @@ class NcclLane final : public BackendLane {
   }
   WorkPtr closeBlock(const std::function<WorkPtr()>& endCoalescing);
 
+  // While torch estimates how long calls would take, this thread's calls meet no peer.
+  static inline thread_local bool isEstimating = false;
+
   // Raises if the call may not be made, and waits while a verdict is under way.
   void admit(const Signature& call, SiteId site, c10::DeviceIndex device);
   // Records a call of a graph that is about to be replayed.
   Batch beginReplayed(Request request, const Record& base);
   // The poller's routine work. Returns false once the lane needs no more of it.
   bool tend();
+  // Whether the device has nothing left to do before the group's collective of this number.
+  bool hasReached(uint64_t seq) const;
   c10::DeviceIndex device() const {
     return device_;
   }
@@ -60,7 +65,9 @@ class NcclLane final : public BackendLane {
   static constexpr Rank kSharedQueue = kNoRank;
 
   WorkPtr run(Invocation& call) override;
+  WorkPtr runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream);
   WorkPtr enter(Invocation& call, Batch batch);
+  void useDevice(c10::DeviceIndex device);
   std::shared_ptr<Flight> takeOff(
       decltype(Flight::calls) calls, const c10::cuda::CUDAStream& stream, Rank queue, bool async);
   WorkPtr land(

@@ -23,6 +23,12 @@ void NcclLane::release() {
   }
   if (backend) {
     torchWatchdog_.silenceForGood(*backend);
+    for (const auto& lane : recorder->lanes()) {
+      auto* other = dynamic_cast<NcclLane*>(lane.get());
+      if (const auto its = other != nullptr ? other->lockNccl() : nullptr) {
+        TorchWatchdog::surviveDumpSignal(*its);
+      }
+    }
     try {
       succeeded(device_ >= 0 ? cudaSetDevice(device_) : cudaSuccess);
       backend->abort();
@@ -60,13 +66,25 @@ Ticket NcclLane::oldestPending() const {
   return open.empty() ? oldest : Ticket::of(info.number, true, open.front().index);
 }
 
+bool NcclLane::hasReached(uint64_t seq) const {
+  for (uint64_t index = ring.newest(); index >= ring.oldest(); --index) {
+    const auto record = ring.read(index);
+    if (record && record->isPending() &&
+        (record->seq < seq || (record->seq == seq && !record->has(kStarted)))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 void NcclLane::reportAsyncError(c10d::ProcessGroupNCCL& backend, Ticket ticket) {
   std::unique_lock lock(backend.mutex_, std::try_to_lock);
   auto communicators = lock ? backend.devNCCLCommMap_ : decltype(backend.devNCCLCommMap_){};
   lock = {};
   for (auto& [key, communicator] : communicators) {
-    // A communicator that the job itself has aborted is no news to it.
-    const auto error = communicator->aborted_
+    // Its lock keeps it from being destroyed. One that the job itself has ended is no news to it.
+    const std::unique_lock alive(communicator->mutex_, std::try_to_lock);
+    const auto error = !alive || communicator->aborted_
                            ? nullptr
                            : c10d::ProcessGroupNCCL::checkForNCCLErrorsInternal(communicator);
     if (error) {
@@ -79,6 +97,9 @@ bool NcclLane::tend() {
   const auto backend = lockNccl();
   const Ticket oldest = oldestPending();
   if (!backend || !recorder->active || aborted_ || (closed && !oldest)) {
+    standDown(); // our last turn may have come after somebody else's standDown()
+    const std::lock_guard lock(callersMutex_);
+    block_.clear(); // a block that an exception left open owns this lane
     return false;
   }
   const bool keeps =

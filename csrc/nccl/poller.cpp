@@ -1,5 +1,7 @@
 #include "nccl/poller.h"
 
+#include <c10/cuda/CUDAGuard.h>
+
 #include <algorithm>
 
 #include "base/errand.h"
@@ -19,6 +21,7 @@ std::shared_ptr<Poller> Poller::of(const std::shared_ptr<Recorder>& recorder) {
   static auto* const latest = new std::weak_ptr<Poller>; // guarded by the lock of Groups
   auto poller = latest->lock();
   if (!poller || poller->recorder_ != recorder) {
+    forgetLastCalls();
     *latest = poller = std::make_shared<Poller>(recorder);
   }
   return poller;
@@ -27,8 +30,14 @@ std::shared_ptr<Poller> Poller::of(const std::shared_ptr<Recorder>& recorder) {
 void Poller::add(std::shared_ptr<NcclLane> lane) {
   const std::lock_guard lock(mutex_);
   lanes_.push_back(std::move(lane));
-  if (!std::exchange(running_, true)) {
-    startErrand(kPollerName, [self = shared_from_this()] { self->run(); });
+  try {
+    if (!running_) {
+      startErrand(kPollerName, [self = shared_from_this()] { self->run(); });
+      running_ = true;
+    }
+  } catch (const std::system_error& error) {
+    lanes_.clear();
+    reportFault(kPollerName, error.what());
   }
 }
 
@@ -49,20 +58,23 @@ bool Poller::advance(Flight& flight, std::vector<uint64_t>& busyQueues) {
     return false;
   }
   setBlindSince(steadyMillis());
-  if (flight.launched.load(std::memory_order_acquire) && hasHappened(flight.end)) {
+  const bool launched = flight.launched.load(std::memory_order_acquire);
+  if (launched && hasHappened(flight.end)) {
     for (const Flight::Call& call : flight.calls) {
       call.lane->finish(call.batch, flight.startedNanos != 0 ? flight.startedNanos : INT64_MAX);
     }
     return true;
   }
-  busyQueues.push_back(flight.queue);
+  // While its thread is blocked in set-up, other threads' calls can overtake it.
+  if (launched) {
+    busyQueues.push_back(flight.queue);
+  }
   if (flight.startedNanos == 0 && hasHappened(flight.start)) {
     flight.startedNanos = steadyNanos();
   }
-  const uint32_t progress = flight.progress != nullptr ? *flight.progress : 0;
   for (const Flight::Call& call : flight.calls) {
-    if (flight.startedNanos != 0 && progress >= call.startsAt) {
-      call.lane->mark(call.batch, progress >= call.endsAt ? kDone : kStarted);
+    if (flight.startedNanos != 0 && (call.start.word == nullptr || call.start.isPassed())) {
+      call.lane->mark(call.batch, call.end.isPassed() ? kDone : kStarted);
     }
   }
   return false;
@@ -81,16 +93,18 @@ void Poller::poll() {
   if (flights_.empty()) {
     return;
   }
-  const RelaxedCapture relaxed;
-  std::vector<uint64_t> busyQueues;
-  std::erase_if(flights_, [&](const auto& flight) { return advance(*flight, busyQueues); });
-  setBlindSince(kNever);
   // A lane's oldest call comes last, and its timeout is the one that counts.
   for (auto flight = flights_.rbegin(); flight != flights_.rend(); ++flight) {
     if ((*flight)->torchTimeout != kNever) {
       (*flight)->calls.front().lane->torchTimeout = (*flight)->torchTimeout;
     }
   }
+  setBlindSince(steadyMillis());
+  const c10::cuda::CUDAGuard guard(flights_.front()->device);
+  const RelaxedCapture relaxed;
+  std::vector<uint64_t> busyQueues;
+  std::erase_if(flights_, [&](const auto& flight) { return advance(*flight, busyQueues); });
+  setBlindSince(kNever);
 }
 
 bool Poller::tendLanes() {
@@ -118,18 +132,30 @@ void Poller::run() {
     lock.unlock();
     succeeded(cudaSetDevice(device));
   }
-  for (int turn = 0; turn % kPollsPerTending != 0 || tendLanes(); ++turn) {
-    failIfInjected(kPollerName);
-    sleepFor(kPollEvery);
-    if (recorder_->active) {
-      poll();
+  try {
+    for (int turn = 0; turn % kPollsPerTending != 0 || tendLanes(); ++turn) {
+      failIfInjected(kPollerName);
+      sleepFor(kPollEvery);
+      if (recorder_->active) {
+        poll();
+      }
     }
+  } catch (const std::exception& error) {
+    reportFault(kPollerName, error.what()); // the monitor then gives torch its deadlines back
+    const std::lock_guard lock(mutex_);
+    lanes_.clear();
+    running_ = false;
   }
-  // Flights own their lanes, which own this poller.
+  dropFlights();
+}
+
+// Flights own their lanes, which own this poller.
+void Poller::dropFlights() {
   const std::lock_guard polling(polling_);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!running_) {
-    arrivals_.clear();
+    const auto arrivals = std::exchange(arrivals_, {});
+    lock.unlock(); // destroying one of torch's events can block
     flights_.clear();
   }
 }

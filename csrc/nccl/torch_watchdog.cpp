@@ -1,13 +1,23 @@
 #include "nccl/torch_watchdog.h"
 
+#include <map>
+
 namespace watchdog {
 
+// Remembered, because after disable() and enable() the backend may still be silenced.
+TorchWatchdog::Settings TorchWatchdog::originalOf(const c10d::ProcessGroupNCCL& backend) {
+  static auto* const known = new std::map<size_t, Settings>; // guarded by the lock of Groups
+  const Settings present{
+      backend.asyncErrorHandling_, backend.heartbeatMonitor_->waitTimeoutDumpInMilSec_,
+      backend.heartbeatMonitor_->watchdogHeartbeatMonitorEnabled_};
+  return known->try_emplace(backend.local_id_, present).first->second;
+}
+
 TorchWatchdog::TorchWatchdog(const c10d::ProcessGroupNCCL& backend)
-    : handling_(backend.asyncErrorHandling_),
-      dumpTime_(backend.heartbeatMonitor_->waitTimeoutDumpInMilSec_) {}
+    : original_(originalOf(backend)) {}
 
 Millis TorchWatchdog::timeout(const c10d::ProcessGroupNCCL& backend) const {
-  const bool givesUp = handling_ != c10d::NoHandling || backend.blockingWait_;
+  const bool givesUp = original_.handling != c10d::NoHandling || backend.blockingWait_;
   return givesUp ? (backend.options_->timeout + backend.ephemeralTimeoutActive_).count() : kNever;
 }
 
@@ -21,8 +31,11 @@ void TorchWatchdog::silence(c10d::ProcessGroupNCCL& backend) {
 void TorchWatchdog::restore(c10d::ProcessGroupNCCL& backend) {
   const std::lock_guard lock(mutex_);
   if (!forGood_) {
-    backend.asyncErrorHandling_ = handling_;
-    backend.heartbeatMonitor_->waitTimeoutDumpInMilSec_ = dumpTime_;
+    backend.asyncErrorHandling_ = original_.handling;
+    backend.heartbeatMonitor_->waitTimeoutDumpInMilSec_ = original_.dumpTime;
+    if (!c10d::ProcessGroupNCCL::shouldDump_) {
+      backend.heartbeatMonitor_->watchdogHeartbeatMonitorEnabled_ = original_.monitors;
+    }
   }
 }
 
@@ -33,6 +46,12 @@ void TorchWatchdog::silenceForGood(c10d::ProcessGroupNCCL& backend) {
   }
   silence(backend);
   backend.heartbeatMonitor_->watchdogHeartbeatMonitorEnabled_ = false;
+}
+
+void TorchWatchdog::surviveDumpSignal(c10d::ProcessGroupNCCL& backend) {
+  if (backend.local_id_ == 0) {
+    backend.heartbeatMonitor_->watchdogHeartbeatMonitorEnabled_ = false;
+  }
 }
 
 std::optional<Millis> TorchWatchdog::visitCalls(c10d::ProcessGroupNCCL& backend, bool renew) {

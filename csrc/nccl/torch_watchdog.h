@@ -22,12 +22,21 @@ class TorchWatchdog {
   // For a backend that we are about to abort.
   void silenceForGood(c10d::ProcessGroupNCCL& backend);
 
+  // An NCCL error in any group makes the process's first group kill it some minutes later.
+  static void surviveDumpSignal(c10d::ProcessGroupNCCL& backend);
+
   // Returns the age of torch's oldest call, if it has one. `renew` puts off its deadlines.
   static std::optional<Millis> visitCalls(c10d::ProcessGroupNCCL& backend, bool renew);
 
  private:
-  const c10d::ErrorHandlingMode handling_;
-  const int dumpTime_;
+  struct Settings {
+    c10d::ErrorHandlingMode handling;
+    int dumpTime;
+    bool monitors;
+  };
+  static Settings originalOf(const c10d::ProcessGroupNCCL& backend);
+
+  const Settings original_;
   std::mutex mutex_;
   bool forGood_ = false;
 };

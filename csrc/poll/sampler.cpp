@@ -13,6 +13,17 @@ constexpr size_t kMostTransfers = 64;
 // After an NCCL error, how long the peer that caused it has to be found dead.
 constexpr Millis kDeviceErrorGrace = 1000;
 
+// The first pending call from `index` on that is no replay, or `index` if there is none.
+uint64_t pastReplays(const Ring& ring, uint64_t index) {
+  for (uint64_t at = index; at <= ring.newest(); ++at) {
+    if (const auto record = ring.read(at);
+        record && record->isPending() && !record->has(kReplayed)) {
+      return at;
+    }
+  }
+  return index;
+}
+
 } // namespace
 
 void Sampler::refresh() {
@@ -78,8 +89,12 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   const bool unawaited =
       ticket.isTransfer() && !record->has(kAwaited) && lane.info.device && record->has(kEntered);
   wait.torchLimit = standing_.settings.timeout == kNever || unawaited;
-  // Torch has no deadline for a replay or for set-up, and keeps that of a timed call itself.
-  const bool torchIsOurs = !wait.replayed && !wait.connecting && !record->signature.timed;
+  // Torch has no deadline for a replay, for set-up or for a launch that blocks, as NCCL's does when
+  // it first connects to a peer. It keeps that of a timed call itself.
+  const bool launching =
+      lane.info.device && !record->has(kEntered) && record->signature.op != Op::Barrier;
+  const bool torchIsOurs =
+      !wait.replayed && !wait.connecting && !launching && !record->signature.timed;
   const Millis torchTimeout = torchIsOurs ? lane.torchTimeout.load() : kNever;
   wait.limit = wait.torchLimit ? torchTimeout : standing_.settings.timeout;
   return &wait;
@@ -89,6 +104,10 @@ void Sampler::collectCalls(LaneScanner& scanner) {
   const Lane& lane = *scanner.lane;
   if (const uint64_t index = scanner.oldestPending()) {
     addCall(scanner, Ticket::of(lane.info.number, false, index));
+    // A replay has no deadline of torch's, but the first ordinary call behind it has.
+    if (lane.info.device) {
+      addCall(scanner, Ticket::of(lane.info.number, false, pastReplays(lane.ring, index)));
+    }
     // The oldest may have ended unseen. The newest shows whether a peer is missing.
     if (lane.info.device && blind_) {
       addCall(scanner, Ticket::of(lane.info.number, false, lane.ring.newest()));

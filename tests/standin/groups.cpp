@@ -149,3 +149,9 @@ ncclResult_t ncclGroupEnd() {
     closeGroupIfOutermost();
   });
 }
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* estimate) {
+  estimate->estimatedTime = static_cast<float>(openGroup.kernels.size());
+  openGroup.kernels.clear();
+  return ncclGroupEnd();
+}

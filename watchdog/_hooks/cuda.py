@@ -24,7 +24,12 @@ def install(patches: Patches) -> None:
     patches.wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
     patches.wrap(torch.cuda.CUDAGraph, "capture_end", _capture_end)
+    if "capture_end_pre" in vars(torch.cuda.CUDAGraph):
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end_pre", _capture_end)
     patches.wrap(torch.cuda.CUDAGraph, "replay", _replay)
+    backend = torch.distributed.ProcessGroupNCCL
+    patches.wrap(backend, "_start_time_estimate", _start_time_estimate)
+    patches.wrap(backend, "_end_time_estimate", _end_time_estimate)
 
 
 @contextlib.contextmanager
@@ -35,6 +40,7 @@ def unstuck_stream() -> Iterator[None]:
         yield
         return
     torch.cuda.set_device(device)
+    _state.native.await_stuck_call()
     stream = torch.cuda.ExternalStream(_state.native.spare_stream(device), device)  # type: ignore[no-untyped-call]
     with torch.cuda.stream(stream):
         yield
@@ -56,12 +62,23 @@ def _end_coalescing(
     return _state.native.close_block(group, functools.partial(original, group, *rest, **named))
 
 
+def _start_time_estimate(original: Callable[..., Any], backend: object, /) -> None:
+    original(backend)
+    _state.native.set_estimating(True)
+
+
+def _end_time_estimate(original: Callable[..., Any], backend: object, /) -> Any:
+    _state.native.set_estimating(False)
+    return original(backend)
+
+
 def _capture_begin(original: Callable[..., Any], graph: object, /, *rest: Any, **named: Any) -> Any:
     watches = _state.is_running() and torch.distributed.is_initialized()
     if watches:
         with harmless("a graph capture"):
             _state.native.prepare_capture()
     result = original(graph, *rest, **named)
+    vars(graph).pop(_PLAN, None)
     if watches:
         with harmless("a graph capture"):
             _state.native.begin_capture()
@@ -71,7 +88,8 @@ def _capture_begin(original: Callable[..., Any], graph: object, /, *rest: Any, *
 def _capture_end(original: Callable[..., Any], graph: object, /) -> Any:
     if _state.is_running() and torch.distributed.is_initialized():
         with harmless("a graph capture"):
-            setattr(graph, _PLAN, _state.native.end_capture())
+            if (plan := _state.native.end_capture()) is not None:
+                setattr(graph, _PLAN, plan)
     return original(graph)
 
 
