@@ -194,7 +194,8 @@ class Rank(PairedRank):
     def _start_and_wait(self, calls: int) -> None:
         values, group = self._values, self._group
         for _ in range(calls):
-            dist.all_reduce(values, group=group, async_op=True).wait()
+            work: Any = dist.all_reduce(values, group=group, async_op=True)
+            work.wait()
 
 
 def _deepened(depth: int, work: Callable[[], Block]) -> Block:

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import time
+from typing import Any
 
 import torch
 import torch._dynamo  # DDP imports it, which takes seconds in each rank.
@@ -93,7 +94,8 @@ class Reducer:
 
     def reduce(self, calls: int) -> dict[str, float]:
         # The group's own method skips the checks of dist.all_reduce, but not the dispatcher.
-        allreduce, values = dist.group.WORLD.allreduce, [torch.zeros(4)]
+        world: Any = dist.group.WORLD
+        allreduce, values = world.allreduce, [torch.zeros(4)]
         for _ in range(calls):
             allreduce(values).wait()
         if self._watched and not watchdog.is_enabled():

@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -30,7 +30,7 @@ class PairedRank:
             self.device = torch.device("cuda", index)
         self.use_device()
         if not dist.is_initialized():
-            dist.set_debug_level_from_env()  # Torch read it on import, before the fork.
+            torch._C._distributed_c10d.set_debug_level_from_env()  # Torch read it on import, before the fork.
             dist.init_process_group(backend)
 
     def use_device(self) -> None:
@@ -83,7 +83,7 @@ def switched(job: Caller, on: bool, run: Callable[[], Any]) -> Any:
     return result
 
 
-def interleave(variants: dict[str, Callable[[], Any]], rounds: int, seed: int = 0) -> list[Any]:
+def interleave(variants: Mapping[str, Callable[[], Any]], rounds: int, seed: int = 0) -> list[Any]:
     """Each round runs every variant once. The order is random, but the same on all ranks."""
     shuffler, names = random.Random(seed), list(variants)
     return [

@@ -75,7 +75,7 @@ class Rank:
         self._rank = dist.get_rank()
         row, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
         column, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-        self._groups = [dist.group.WORLD, row, column]
+        self._groups: list[Any] = [dist.group.WORLD, row, column]
         self._script = random.Random(0)  # the same on all ranks
         self._luck = random.Random(1 + self._rank)
 
@@ -113,7 +113,7 @@ class Rank:
         moves = [self._reduce, self._overlap, self._gather, self._exchange, self._ring, self._relay]
         for _ in range(10):
             self._dawdle()
-            move = self._script.choice([*moves, dist.barrier])
+            move: Any = self._script.choice([*moves, dist.barrier])
             move(self._script.choice(self._groups))
 
     def _dawdle(self) -> None:
@@ -140,7 +140,9 @@ class Rank:
         """Asynchronous calls on all groups, which each rank starts in an order of its own."""
         calls = [(self._values(), group) for group in self._groups]
         self._luck.shuffle(calls)
-        works = [dist.all_reduce(values, group=group, async_op=True) for values, group in calls]
+        works: list[Any] = [
+            dist.all_reduce(values, group=group, async_op=True) for values, group in calls
+        ]
         self._dawdle()
         for work, (values, group) in zip(works, calls, strict=True):
             work.wait()
@@ -164,9 +166,9 @@ class Rank:
         members, place = dist.get_process_group_ranks(group), group.rank()
         values = self._values()
         received = torch.zeros_like(values)
-        receiving = dist.irecv(received, members[place - 1], group)
+        receiving: Any = dist.irecv(received, members[place - 1], group)
         self._dawdle()
-        dist.isend(values, members[(place + 1) % len(members)], group).wait()
+        dist.send(values, members[(place + 1) % len(members)], group)
         receiving.wait()
         _expect(received, 1)
 
