@@ -1,0 +1,191 @@
+"""CUDA and NCCL themselves misbehave, and torch's own watchdog runs beside ours."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import watchdog
+from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
+from watchdog import _state
+
+# With these, torch kills a rank about a second after its timeout, not minutes after.
+HASTY_TORCH = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
+    "TORCH_NCCL_COORD_CHECK_MILSEC": "50",
+    "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "2",
+    "TORCH_NCCL_LOG_CPP_STACK_ON_UNCLEAN_SHUTDOWN": "0",
+}
+SHORT = {"timeout": timedelta(seconds=3)}
+
+
+def hang_by(kind, rank):
+    warm_up()
+    values = ones(9 if (kind, rank) == ("mismatch", 1) else 4)
+    if (kind, rank) == ("stalled", 1):
+        time.sleep(600)
+    dist.all_reduce(values)
+    values.tolist()
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("kind", "error"), [("mismatch", "MismatchError"), ("stalled", "StallError")]
+)
+def test_the_verdict_is_right_while_event_queries_block(run_nccl, kind, error):
+    def job(rank):
+        hang_by(kind, rank)
+
+    ranks = run_nccl(job, enable={"timeout": 2}, env={"FAKE_QUERY_BLOCKS": "1"})
+    assert_verdict(ranks, error, suspects=[1], seq=4)
+
+
+@pytest.mark.standin
+def test_calls_that_ended_unseen_prove_no_fault(run_nccl):
+    def job(rank):
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups:
+            warm_up(group)
+        works = [dist.all_reduce(ones(), group=groups[rank ^ at], async_op=True) for at in (0, 1)]
+        for work in works:
+            work.wait()
+        torch.cuda._sleep(2 * 10**9)
+        torch.cuda.synchronize()  # Meanwhile nobody can see that the calls above have ended.
+        warm_up()
+
+    assert_healthy(run_nccl(job, ranks=2, env={"FAKE_QUERY_BLOCKS": "1"}))
+
+
+@pytest.mark.standin
+def test_a_rank_whose_abort_hangs_prints_the_verdict_and_exits(run_nccl):
+    def job(rank):
+        hang_by("mismatch", rank)
+
+    ranks = run_nccl(job, env={"FAKE_ABORT_HANGS": "1"})
+    assert [rank.code for rank in ranks] == [75] * 3
+    assert all("rank 1 called all_reduce" in rank.log for rank in ranks)
+
+
+@pytest.mark.standin
+def test_no_rank_runs_on_with_the_garbage_of_a_peers_abort(run_nccl):
+    def job(rank):
+        hang_by("stalled", rank)
+        os._exit(99)
+
+    ranks = run_nccl(job, enable={"timeout": 2}, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
+    assert_verdict(ranks, "StallError", suspects=[1], tainted=False)
+
+
+@pytest.mark.standin
+def test_two_ranks_on_one_gpu_are_named(run_nccl):
+    def job(rank):
+        torch.cuda.set_device(min(rank, 1))
+        check_sum()
+
+    ranks = run_nccl(job, env={"FAKE_REJECT_SHARED_DEVICE": "1"})
+    assert_verdict(ranks, "RendezvousError", suspects=[1, 2], says=["same GPU", "set_device"])
+
+
+@pytest.mark.standin
+def test_an_nccl_error_about_a_dead_peer_blames_that_peer(run_nccl):
+    def job(rank):
+        warm_up()
+        if rank == 1:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        check_sum()
+
+    ranks = run_nccl(job, env=HASTY_TORCH | {"FAKE_REMOTE_ERROR": "1"})
+    assert_verdict([ranks[0], ranks[2]], "PeerError", cause="lost", suspects=[1])
+
+
+@pytest.mark.standin
+def test_an_nccl_error_without_a_known_cause_is_quoted_and_can_be_survived(run_nccl):
+    def job(rank):
+        group = dist.new_group()
+        warm_up(group)
+        if rank == 1:
+            watchdog.disable()  # So nothing is known of its end.
+            os._exit(0)
+        time.sleep(0.5)
+        try:
+            check_sum(group)
+        finally:
+            time.sleep(4)  # Torch's default group has heard of the error, and would kill us.
+
+    ranks = run_nccl(job, env=HASTY_TORCH | {"FAKE_REMOTE_ERROR": "1"})
+    says = ["NCCL failed on rank", "remote process exited"]
+    assert_verdict([ranks[0], ranks[2]], "TransportError", tainted=True, says=says)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_torch_does_not_kill_a_rank_that_is_handling_the_error(run_nccl, late):
+    def job(rank):
+        if late:
+            check_sum()
+            watchdog.enable()
+        try:
+            hang_by("stalled", rank)
+        except watchdog.StallError as error:
+            time.sleep(3)
+            return error.report.suspects
+
+    ranks = run_nccl(job, ranks=2, enable=None if late else {}, init=SHORT, env=HASTY_TORCH)
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[1], [1]]
+
+
+def test_a_longer_timeout_of_ours_holds_torchs_back(run_nccl):
+    def job(rank):
+        warm_up()
+        time.sleep(5 * rank)
+        warm_up()
+
+    assert_healthy(run_nccl(job, ranks=2, enable={"timeout": 60}, init=SHORT, env=HASTY_TORCH))
+
+
+@pytest.mark.parametrize(
+    ("how", "late"),
+    [
+        ("disable", False),
+        ("disable in flight", True),
+        ("enable twice", False),
+        ("warn", False),
+        ("watchdog", True),
+        ("watchdog-cuda", False),
+    ],
+)
+def test_torch_still_ends_a_hang_when_we_are_off(run_nccl, how, late):
+    def job(rank):
+        if late:
+            watchdog.enable()
+        warm_up()
+        time.sleep(0.3)  # By now torch has been silenced.
+        values = ones()
+        if rank == 1:
+            time.sleep(600)
+        if how == "disable in flight":
+            dist.all_reduce(values)
+            time.sleep(0.3)
+        if how == "enable twice":
+            watchdog.disable()
+            watchdog.enable()
+        if how == "warn":
+            watchdog.enable(action="warn")
+        elif how.startswith("watchdog"):
+            _state.native.inject_fault(how)
+        else:
+            watchdog.disable()
+        dist.all_reduce(values)
+        values.tolist()
+
+    enable = None if late else {}
+    rank, _ = run_nccl(job, ranks=2, enable=enable, init=SHORT, env=HASTY_TORCH, gone=[1])
+    assert rank.code == -signal.SIGABRT
+    assert "Watchdog caught collective operation timeout" in rank.log
+    assert rank.log.count("internal error") == how.startswith("watchdog")

@@ -1,0 +1,181 @@
+"""Collectives inside CUDA graphs."""
+
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import watchdog
+from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
+
+
+def reduce(tensor, group, form):
+    if form == "plain":
+        dist.all_reduce(tensor, group=group)
+    elif form == "async":
+        dist.all_reduce(tensor, group=group, async_op=True).wait()
+    elif form == "block":
+        with dist._coalescing_manager(group, tensor.device):
+            dist.all_reduce(tensor, group=group)
+    else:
+        side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            dist.all_reduce(tensor, group=group)
+        main.wait_stream(side)
+
+
+def captured_sum(tensor):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    return graph
+
+
+@pytest.mark.parametrize("form", ["plain", "async", "block", "side stream"])
+def test_the_stuck_call_of_several_in_a_graph_is_named(run_nccl, form):
+    def job(rank):
+        pair = dist.new_group([0, 1], group_desc="pair")
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        if rank == 2:
+            dist.all_reduce(values)
+            dist.all_reduce(values)
+            time.sleep(600)
+        warm_up(pair)
+        with torch.cuda.graph(graph):
+            reduce(values, pair, form)
+            reduce(values, None, form)  # stuck
+            reduce(values, pair, form)
+        for _ in range(3):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    ranks = run_nccl(job, enable={"timeout": 2})
+    says = [at_line(job, "# stuck")]
+    assert_verdict(ranks, "StallError", suspects=[2], group="default", seq=6, says=says)
+
+
+def test_ranks_that_replay_different_graphs_are_a_mismatch(run_nccl):
+    def job(rank):
+        warm_up()
+        tensors = [ones(11), ones(22)]
+        graphs = [captured_sum(tensor) for tensor in tensors]
+        graphs[rank == 2].replay()
+        torch.cuda.synchronize()
+        warm_up()
+
+    assert_verdict(run_nccl(job), "MismatchError", suspects=[2], seq=4, says=["11", "22"])
+
+
+def test_a_replay_may_meet_an_eager_call(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        graph = captured_sum(values) if rank == 0 else None
+        for _ in range(5):
+            graph.replay() if graph else dist.all_reduce(values)
+        watchdog.fence()
+        del graph
+        warm_up()
+        dist.destroy_process_group()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2, enable={"timeout": 5})
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[32] * 4] * 2
+
+
+def test_a_capture_survives_calls_in_flight_and_a_warning(run_nccl):
+    def job(rank):
+        other = dist.new_group()
+        warm_up()
+        warm_up(other)
+        values, early, graph = ones(), ones(), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        if rank == 1:
+            time.sleep(1)
+        work = dist.all_reduce(early, group=other, async_op=True)
+        with torch.cuda.stream(stream):  # torch.cuda.graph would first wait for that call.
+            graph.capture_begin()
+            dist.all_reduce(values)
+            time.sleep(1.5)
+            graph.capture_end()
+        work.wait()
+        graph.replay()
+        return values.tolist() + early.tolist()
+
+    ranks = run_nccl(job, ranks=2, enable={"warn_after": 0.3})
+    assert_healthy(ranks)
+    assert ranks[0].value == [2] * 8
+
+
+def test_a_graph_outlives_the_watchdog_and_can_be_captured_again(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        graph = captured_sum(values)
+        graph.replay()
+        torch.cuda.synchronize()
+        graph.reset()
+        with torch.cuda.graph(graph):
+            torch.cuda._sleep(1)
+        if rank == 0:
+            graph.replay()  # It holds no collective any more.
+        graph = captured_sum(values)
+        watchdog.fence()
+        watchdog.disable()
+        graph.replay()
+        watchdog.enable(timeout=5)
+        graph.replay()
+        check_sum()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2, enable={"timeout": 5})
+    assert_healthy(ranks)
+    assert ranks[0].value == [8] * 4
+
+
+def test_by_default_a_late_replay_only_warns(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        graph = captured_sum(values)
+        time.sleep(4.5 * rank)
+        graph.replay()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2, enable={"warn_after": 1}, init={"timeout": timedelta(seconds=3)})
+    assert_healthy(ranks)
+    assert any("rank 1" in rank.log for rank in ranks)
+
+
+def test_a_call_behind_a_stuck_replay_keeps_torchs_deadline(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        graph = captured_sum(values)
+        time.sleep(600 * rank)
+        graph.replay()
+        dist.all_reduce(values)
+        values.tolist()
+
+    ranks = run_nccl(job, ranks=2, init={"timeout": timedelta(seconds=3)})
+    assert_verdict(ranks, "StallError", suspects=[1])
+
+
+@pytest.mark.standin
+def test_a_graph_that_holds_up_the_abort_does_not_hold_up_the_error(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        graph = captured_sum(values)
+        time.sleep(600 * rank)
+        graph.replay()
+        values.tolist()
+
+    ranks = run_nccl(job, ranks=2, enable={"timeout": 2}, env={"FAKE_GRAPH_HOLDS_COMM": "1"})
+    assert [rank.error for rank in ranks] == ["StallError"] * 2
+    assert all(rank.code in (1, 75) for rank in ranks)

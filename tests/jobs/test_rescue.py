@@ -1,0 +1,160 @@
+"""enable(on_hang=...) saves what can be saved before anything is aborted."""
+
+import json
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import watchdog
+from harness import assert_verdict, check_sum, folder, ones, warm_up
+
+
+def note(rank, value):
+    (folder() / f"saved{rank}").write_text(json.dumps(value))
+
+
+def notes(run):
+    return {int(path.name[5:]): json.loads(path.read_text()) for path in run.folder.glob("saved*")}
+
+
+def stall(rank, values):
+    warm_up()
+    if rank == 1:
+        time.sleep(600)
+    dist.all_reduce(values)
+
+
+def test_every_rank_saves_the_buffer_from_before_the_stuck_call(run):
+    def job(rank):
+        weights, gradient = ones(), torch.full((4,), 7.0).to(ones().device)
+
+        def save(report):
+            time.sleep(0.4 * rank)  # Meanwhile no other rank may abort.
+            torch.save(weights, f"weights{rank}")
+            note(rank, [report.cause, report.tainted, torch.load(f"weights{rank}").tolist()])
+
+        watchdog.enable(timeout=1.5, on_hang=save)
+        stall(rank, gradient)
+        weights.copy_(gradient)  # The optimizer's step, which on a GPU is queued at once.
+        weights.tolist()
+
+    ranks = run(job, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
+    assert_verdict(ranks, "StallError", suspects=[1])
+    assert notes(run) == dict.fromkeys(range(3), ["stalled", False, [1] * 4])
+
+
+@pytest.mark.standin
+def test_it_waits_for_a_gpu_that_is_still_in_the_step_before(run_nccl):
+    def job(rank):
+        weights, stepped, gradient = ones(), torch.full((4,), 2.0).cuda(), ones(4 + rank)
+        watchdog.enable(on_hang=lambda: note(rank, weights.tolist()))
+        warm_up()
+        torch.cuda._sleep(2 * 10**9)
+        weights.copy_(stepped)
+        dist.all_reduce(gradient)
+        torch.cuda.synchronize()
+
+    assert_verdict(run_nccl(job, ranks=2), "MismatchError", tainted=False)
+    assert notes(run_nccl) == {0: [2] * 4, 1: [2] * 4}
+
+
+def test_no_rank_raises_until_the_slowest_callback_is_done(run):
+    def job(rank):
+        def save():
+            time.sleep(2 if rank == 2 else 0)
+            note(rank, True)
+
+        watchdog.enable(on_hang=save)
+        warm_up()
+        try:
+            values = ones()
+            dist.broadcast(values, 0) if rank == 0 else dist.all_reduce(values)
+            values.tolist()
+            warm_up()
+        except watchdog.MismatchError:
+            return len(list(folder().glob("saved*")))
+
+    assert [rank.value for rank in run(job)] == [3, 3, 3]
+
+
+def test_the_survivors_of_a_killed_rank_run_it(run):
+    def job(rank):
+        watchdog.enable(on_hang=lambda report: note(rank, report.suspects))
+        warm_up()
+        if rank == 0:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        check_sum()
+
+    assert_verdict(run(job)[1:], "PeerError", cause="lost")
+    assert notes(run) == {1: [0], 2: [0]}
+
+
+def test_a_rank_that_crashes_stays_until_the_others_have_saved(run):
+    def job(rank):
+        def save():
+            time.sleep(1.5)
+            state = (folder() / "stat").read_text().rpartition(") ")[2][0]
+            note(rank, state != "Z")
+
+        watchdog.enable(on_hang=save)
+        if rank == 1:
+            (folder() / "stat").symlink_to(f"/proc/{os.getpid()}/stat")
+        warm_up()
+        if rank == 1:
+            time.sleep(0.5)
+            raise ValueError("bad batch")
+        check_sum()
+
+    ranks = run(job, ranks=2)
+    assert_verdict(ranks[:1], "PeerError", cause="crashed")
+    assert notes(run)[0] is True
+
+
+def test_a_callback_that_never_ends_is_given_up_on(run):
+    def job(rank):
+        def save():
+            threading.Event().wait(600 * rank)
+
+        watchdog.enable(timeout=1.5, on_hang=save, on_hang_timeout=1)
+        stall(rank, ones())
+        check_sum()
+
+    ranks = run(job, ranks=2)
+    assert_verdict(ranks, "StallError", suspects=[1])
+    assert ["on_hang callback did not finish" in rank.log for rank in ranks] == [False, True]
+
+
+def test_its_errors_are_logged_and_do_not_hide_the_hang(run):
+    def job(rank):
+        mistakes = [check_sum, watchdog.fence, lambda: 1 / 0]
+        watchdog.enable(timeout=1.5, on_hang=lambda: mistakes[rank]())
+        stall(rank, ones())
+        check_sum()
+
+    ranks = run(job)
+    assert_verdict(ranks, "StallError", suspects=[1])
+    assert all("the on_hang callback failed" in rank.log for rank in ranks)
+    assert "may not call all_reduce" in ranks[0].log
+    assert "may not call fence()" in ranks[1].log
+    assert "ZeroDivisionError" in ranks[2].log
+
+
+def test_it_may_not_replay_collectives_either(run_nccl):
+    def job(rank):
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(values)
+        watchdog.enable(timeout=1.5, on_hang=lambda: graph.replay())
+        stall(rank, values)
+        values.tolist()
+
+    ranks = run_nccl(job, ranks=2)
+    assert [rank.error for rank in ranks] == ["StallError"] * 2
+    assert all("may not replay" in rank.log for rank in ranks)
