@@ -30,7 +30,8 @@ class PairedRank:
             self.device = torch.device("cuda", index)
         self.use_device()
         if not dist.is_initialized():
-            torch._C._distributed_c10d.set_debug_level_from_env()  # Torch read it on import, before the fork.
+            # Torch read its variable on import, before the fork.
+            torch._C._distributed_c10d.set_debug_level_from_env()
             dist.init_process_group(backend)
 
     def use_device(self) -> None:

@@ -98,6 +98,10 @@ def _try_detail(found: Findings, backend: str, kind: str, label: str, options: O
         found.add(name, median(100 * (ratio - 1) for ratio in ratios), "%")
 
 
+def _world() -> Any:
+    return dist.group.WORLD
+
+
 def _pinned_rank(backend: str, kind: str, options: Options) -> "Rank":
     if backend == "gloo":
         pin(int(os.environ["RANK"]))
@@ -107,7 +111,6 @@ def _pinned_rank(backend: str, kind: str, options: Options) -> "Rank":
 class Rank(calls.Rank):
     def __init__(self, backend: str, kind: str, options: Options) -> None:
         super().__init__(backend, alone=True)
-        self._world: Any = dist.group.WORLD
         torch.manual_seed(0)
         transformer = Transformer(width=32 if options.quick else 256).to(self.device)
         self._tokens = transformer.batch().to(self.device)
@@ -115,7 +118,7 @@ class Rank(calls.Rank):
         if kind == "DDP":
             self._model = torch.nn.parallel.DistributedDataParallel(transformer)
         else:
-            mesh = DeviceMesh.from_group(self._world, self.device.type)
+            mesh = DeviceMesh.from_group(_world(), self.device.type)
             for module in (*transformer.layers, transformer):
                 fully_shard(module, mesh=mesh)
         self._optimizer = torch.optim.AdamW(self._model.parameters())
@@ -123,7 +126,7 @@ class Rank(calls.Rank):
 
     def try_step(self) -> tuple[int, float]:
         """Returns the collectives that a step makes, and its seconds."""
-        count = self._world._get_sequence_number_for_group
+        count = _world()._get_sequence_number_for_group
         before, started = count(), time.perf_counter()
         self._train(1)
         return count() - before, time.perf_counter() - started
