@@ -13,7 +13,11 @@ _LOOPBACK = "127.0.0.1"
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 _ESTABLISHED = "01"
 # Slurm's is a plain number only on one host. On more it reads like "8(x2),4".
-_RANKS_ON_THIS_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
+_RANKS_ON_THIS_HOST = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 
 def choose_address(store: tuple[str, int] | None, world_size: int) -> str:

@@ -22,6 +22,7 @@ _KEY = "collective_watchdog/1"
 _MOST_ROUNDS = 4
 _MOST_DIALS = 3  # A few lost packets must not split the job for good.
 _JOIN_TIME = 0.5  # seconds for which the job waits; the join goes on without it
+_LEADER_TIME = 8.0  # seconds from its claim to its invitation
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SCHEDULER_VARIABLES = ("GROUP_RANK", "SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 
@@ -79,6 +80,7 @@ class World:
         self.has_connected = False  # whether its backends have been tried
         self._nonce, self._late = nonce, late
         self._address, self._life = "", 0
+        self._thread: threading.Thread | None = None
         self._joining = threading.Lock()
         self._opening = threading.Lock()
         self._cancelled = False
@@ -92,11 +94,15 @@ class World:
         if self.size > 1:
             # A call to a frozen store never returns, so the thread has to be expendable. We wait a
             # little because Gloo is about to block the store's one connection.
-            thread = threading.Thread(
+            self._thread = threading.Thread(
                 target=self._join, args=(store,), name="watchdog-join", daemon=True
             )
-            thread.start()
-            thread.join(_JOIN_TIME)
+            self._thread.start()
+            self.wait_for_join()
+
+    def wait_for_join(self) -> None:
+        if self._thread is not None:
+            self._thread.join(_JOIN_TIME)
 
     @contextlib.contextmanager
     def joining_early(self) -> Iterator[None]:
@@ -175,7 +181,7 @@ class World:
                 store.add(f"{key}/ready", 1)
                 store.add(f"{_KEY}/rounds", 1)
                 return None
-            if _becomes_set(store, f"{key}/ready"):
+            if _becomes_set(store, f"{key}/ready", self.size):
                 life, invitation = json.loads(store.get(f"{key}/invitation"))
                 for _ in range(_MOST_DIALS if life == self._life else 1):
                     if self._cancelled or _state.native.follow(*invitation):
@@ -185,12 +191,15 @@ class World:
         return None if is_cut_off else "cannot reach the other ranks' watchdogs"
 
 
-def _becomes_set(store: dist.Store, key: str) -> bool:
-    for tries in range(13):  # About eight seconds in all.
-        if store.add(key, 0):
-            return True
-        time.sleep(0.001 * 2**tries)
-    return False
+def _becomes_set(store: dist.Store, key: str, askers: int) -> bool:
+    slept, gap = 0.0, 0.001
+    while not store.add(key, 0):
+        if slept > _LEADER_TIME:
+            return False
+        time.sleep(gap)
+        slept += gap
+        gap = min(2 * gap, max(0.05, askers / 4000))  # The store serves them all.
+    return True
 
 
 def _location_of(store: object) -> tuple[str, int] | None:

@@ -1,0 +1,105 @@
+"""Jobs under torchrun, which kills all ranks as soon as one has failed."""
+
+import json
+
+from harness import free_port
+from harness.launch import ROOT
+
+START = """
+    import ctypes, os, sys, time
+    import torch, torch.distributed as dist
+    import watchdog
+
+    watchdog.enable()
+    rank = int(os.environ["RANK"])
+"""
+
+
+def failure_summary(log):
+    return log[log.rindex("Root Cause") :]
+
+
+def test_every_rank_of_the_demo_names_its_bug_and_so_does_the_summary(shell):
+    code, log = shell.torchrun(3, ROOT / "examples/hang_demo.py")
+    assert code == 1
+    assert all(f"[rank{rank}]: watchdog.MismatchError: rank 0 called" in log for rank in range(3))
+    assert "watchdog.MismatchError" in failure_summary(log)
+    assert "in log_loss" in failure_summary(log)
+
+
+def test_a_rank_that_is_slow_to_print_the_error_is_not_killed_first(shell):
+    script = """
+        dist.init_process_group("gloo")
+        if rank == 0:
+            sys.excepthook = lambda *error, show=sys.excepthook: (show(*error), os._exit(1))
+            dist.barrier()
+        try:
+            dist.all_reduce(torch.ones(4))
+        finally:
+            time.sleep(0.7)
+    """
+    shell.write("train.py", START, script)
+    _, log = shell.torchrun(2, "--monitor-interval=0.01", "train.py")
+    assert "[rank1]: watchdog.MismatchError" in log
+
+
+def test_the_summary_has_the_verdict_of_a_rank_that_had_to_exit(shell):
+    script = """
+        watchdog.enable(timeout=1)
+        dist.init_process_group("gloo")
+        with watchdog.section("native code", timeout=1):
+            ctypes.PyDLL(None).system(b"sleep 100")  # It keeps the GIL, and ignores signals.
+    """
+    shell.write("train.py", START, script)
+    _, log = shell.torchrun(1, "train.py")
+    assert "exitcode  : 75" in failure_summary(log)
+    assert "watchdog.StallError" in failure_summary(log)
+
+
+def test_each_restart_has_a_clean_start_and_a_verdict_of_its_own(shell):
+    script = """
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        # Stock Gloo can dial its peers of the last round, so its keys go. The watchdog's stay.
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        if rank == 0:
+            for key in store.list_keys():
+                if "default_pg" in key and "watchdog" not in key:
+                    assert store.delete_key(key)
+            store.set(f"swept{attempt}", "")
+        store.wait([f"swept{attempt}"])
+        dist.init_process_group("gloo")
+        for _ in range(1 + attempt):
+            dist.barrier()
+        if attempt < 2 and rank == attempt:
+            dist.barrier()
+        else:
+            dist.all_reduce(torch.ones(4))
+        watchdog.fence()
+        print(f"rank {rank} is done, with the report {watchdog.last_report()}\\n", end="")
+        dist.destroy_process_group()
+    """
+    shell.write("train.py", START, script)
+    code, log = shell.torchrun(2, "--max-restarts=2", "train.py")
+    assert code == 0
+    assert log.count("is done, with the report None") == 2
+    reports = [json.loads(path.read_text()) for path in (shell.folder / "reports").iterdir()]
+    verdicts = sorted((report["cause"], report["seq"]) for report in reports)
+    assert verdicts == [("mismatch", 2), ("mismatch", 3)]
+    assert "no word from" not in log
+
+
+def test_a_crash_on_one_node_is_in_the_summary_of_the_other(shell):
+    script = """
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if rank == 0:
+            raise KeyError("no such shard")
+        dist.all_reduce(torch.ones(4))
+    """
+    shell.write("train.py", START, script)
+    launcher = ("-m", "torch.distributed.run", "--nnodes=2", f"--master-port={free_port()}")
+    nodes = [shell.start(*launcher, f"--node-rank={node}", "train.py") for node in range(2)]
+    (first_code, _), (second_code, log) = map(shell.finish, nodes)
+    assert (first_code, second_code) == (1, 1)
+    assert "watchdog.PeerError" in failure_summary(log)
+    assert "no such shard" in failure_summary(log)
