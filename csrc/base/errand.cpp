@@ -31,6 +31,12 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
+// Once torch's deadline is moved, nothing but these frees a waiting rank, so a fault must not be
+// the end of them. Their work is safe to repeat.
+int triesFor(std::string_view errand) {
+  return errand == "watchdog-timer" || errand == "watchdog-abort" ? 3 : 1;
+}
+
 } // namespace
 
 void startErrand(const char* name, std::function<void()> work) {
@@ -38,11 +44,14 @@ void startErrand(const char* name, std::function<void()> work) {
   std::thread([name, work = std::move(work)] {
     pthread_setname_np(pthread_self(), name);
     // Not catch (...): Python ends a thread that wants the GIL too late by unwinding it.
-    try {
-      failIfInjected(name);
-      work();
-    } catch (const std::exception& error) {
-      reportFault(name, error.what());
+    for (int tries = triesFor(name); tries > 0; --tries) {
+      try {
+        failIfInjected(name);
+        work();
+        return;
+      } catch (const std::exception& error) {
+        reportFault(name, error.what());
+      }
     }
   }).detach();
 }
