@@ -26,6 +26,12 @@ ProcessStat readStat(const std::string& folder) {
       .parent = static_cast<int>(std::strtol(&line[close + 4], nullptr, 10))};
 }
 
+int64_t starvedMillis() {
+  const std::string times = readFile("/proc/self/schedstat"); // running, then waiting, in ns
+  const size_t gap = times.find(' ');
+  return gap == std::string::npos ? 0 : std::strtoll(times.c_str() + gap, nullptr, 10) / 1'000'000;
+}
+
 std::vector<int> listIds(const std::string& folder) {
   std::vector<int> ids;
   if (DIR* listing = opendir(folder.c_str())) {

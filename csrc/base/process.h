@@ -15,6 +15,9 @@ struct ProcessStat {
 // `folder` is /proc/PID or /proc/PID/task/TID.
 ProcessStat readStat(const std::string& folder);
 
+// How long the main thread has been ready to run but without a core. 0 if the kernel does not say.
+int64_t starvedMillis();
+
 // The numbered entries of a folder under /proc.
 std::vector<int> listIds(const std::string& folder);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/errand.h"
+#include "base/process.h"
 #include "deliver/output.h"
 #include "poll/inspector.h"
 
@@ -105,9 +106,11 @@ void LastResort::checkLingering(Millis spent) {
     return !stack.empty() && stack.back().function == "_shutdown";
   };
   const bool crashed = sampler_.standing().life == Life::Crashed;
+  // On a crowded host an ordinary shut-down takes many seconds, most of them waiting for a core.
+  const Millis now = spent - starvedMillis();
   dyingSince_ =
-      host_.isFinalizing() || (crashed && joinsThreads()) ? std::min(dyingSince_, spent) : kNever;
-  if (spent - dyingSince_ >= kDyingTime) {
+      host_.isFinalizing() || (crashed && joinsThreads()) ? std::min(dyingSince_, now) : kNever;
+  if (dyingSince_ != kNever && now - dyingSince_ >= kDyingTime) {
     exitWithReport(incident_->verdict.report, "this rank cannot finish shutting down");
   }
 }
