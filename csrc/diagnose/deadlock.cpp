@@ -180,10 +180,35 @@ std::optional<Finding> findCycle(const WaitGraph& graph, bool proof) {
   return finding;
 }
 
+// Set-up may succeed though the ranks gave one new_group call different members. Each then waits
+// in what it takes for the same group, and the order of their calls is not to blame.
+void blameGroupMembers(const Job& job, Finding& finding) {
+  for (const Involved& each : finding.involved) {
+    const LaneState* lane = job[each.rank].snapshot.lane(each.lane);
+    if (lane == nullptr || lane->met || !each.waitsFor || each.waitsFor->empty()) {
+      continue;
+    }
+    const auto& formed = job[each.waitsFor->lowest()].snapshot.formed;
+    const auto differs = [&](const FormedGroup& group) {
+      return group.name == lane->group && !(group.members == lane->members);
+    };
+    const bool isLowest = finding.cause == Cause::Deadlock || each.rank < finding.stuck.rank;
+    if (isLowest && std::any_of(formed.begin(), formed.end(), differs)) {
+      finding.cause = Cause::Rendezvous;
+      finding.variant = Variant::GroupMembers;
+      finding.stuck = each;
+    }
+  }
+}
+
 } // namespace
 
 std::optional<Finding> findDeadlock(const WaitGraph& graph) {
-  return findCycle(graph, true);
+  std::optional<Finding> finding = findCycle(graph, true);
+  if (finding) {
+    blameGroupMembers(graph.job, *finding);
+  }
+  return finding;
 }
 
 std::optional<Finding> findUnprovenCycle(const WaitGraph& graph) {

@@ -240,7 +240,11 @@ std::string worldSizes(const Scene& scene) {
 }
 
 std::string groupMembers(const Scene& scene) {
-  const Wait& wait = *scene.finding.stuck.wait;
+  Wait wait = *scene.finding.stuck.wait;
+  if (const LaneState* lane = laneOf(scene.job, scene.finding.stuck)) {
+    wait.name = lane->group;
+    wait.members = lane->members;
+  }
   const Involved& other = scene.finding.involved.back();
   std::string theirs = "other members";
   for (const Involved& each : scene.finding.involved) {

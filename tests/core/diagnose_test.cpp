@@ -368,6 +368,24 @@ TEST_CASE("init_process_group names who is missing or disagrees", "[diagnose]") 
   }
 }
 
+TEST_CASE("A cycle within one new_group call blames its lists of members", "[diagnose]") {
+  StagedJob job(3);
+  job.block(0, kAllReduce, kSettled, job.addGroup("1", {0, 1}));
+  job.of(1).lanes.pop_back();
+  job.block(1, kAllReduce, kSettled, job.addGroup("1", {0, 1, 2}));
+  job.of(0).lanes.pop_back();
+  CHECK(outcome(job) == "proven deadlock: no rank");
+
+  job.of(0).formed.push_back({"1", RankSet({0, 1})});
+  job.of(1).formed.push_back({"1", RankSet({0, 1, 2})});
+  CHECK(outcome(job) == "proven rendezvous: no rank");
+  CHECK(scopeOf(job) == "ranks 0-1");
+  CHECK_THAT(
+      explain(job, findingOf(job)).message,
+      Catch::StartsWith(
+          "rank 0 called new_group for ranks 0-1 where rank 1 called it for ranks 0-2"));
+}
+
 TEST_CASE("new_group needs its members, with the same list", "[diagnose]") {
   StagedJob job(4);
   job.makeGroup(0, {0, 1, 2});
