@@ -41,6 +41,11 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {
     return true;
   }
+  // No count tells whether its last message is this one, but that would have arrived by now.
+  if (missing && meeting.isFromAnyRank() && leftInOrder(member, meeting) &&
+      std::min(member.absentFor, meeting.age()) >= kGlooPatience) {
+    return true;
+  }
   const bool closed = member.presence == Presence::Dead || member.presence == Presence::Closed;
   if (closed && meeting.hasError()) {
     // Some other rank's departure may have caused the error, and this one's part is done.
