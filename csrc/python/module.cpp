@@ -14,6 +14,7 @@
 #include "explain/explain.h"
 #include "intercept/intercept.h"
 #include "python/frames.h"
+#include "python/gil.h"
 #include "python/python_host.h"
 #include "python/runtime.h"
 #include "python/world.h"
@@ -89,7 +90,7 @@ MaybeJson explainError(WaitId region, const std::string& error, bool timedOut) {
   if (!runtime || !runtime.recorder->raises) {
     return std::nullopt;
   }
-  const py::gil_scoped_release release;
+  const GilReleased released;
   const auto unraised = [&] {
     const auto incident = runtime.monitor->delivery().latest();
     return incident && !incident->raised ? incident : nullptr;
@@ -124,7 +125,7 @@ MaybeJson fence() {
         "answer");
   }
   const SiteId site = currentSite(runtime.recorder->sites);
-  const py::gil_scoped_release release;
+  const GilReleased released;
   return jsonOf(awaitFence(*runtime.recorder, *runtime.monitor, site, [] {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
     const py::gil_scoped_acquire acquire;
@@ -136,13 +137,13 @@ MaybeJson fence() {
 
 MaybeJson status(bool withStacks) {
   const Runtime runtime = Runtime::current();
-  const py::gil_scoped_release release;
+  const GilReleased released;
   return runtime ? runtime.monitor->status(withStacks) : std::nullopt;
 }
 
 void tellLauncher() {
   if (const auto incident = Runtime::latestIncident(); incident && incident->raised) {
-    const py::gil_scoped_release release;
+    const GilReleased released;
     runErrand("watchdog-exit", 1000, [incident] { writeLauncherError(incident->verdict.report); });
   }
 }

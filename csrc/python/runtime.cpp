@@ -6,9 +6,8 @@
 #include "base/fault.h"
 #include "intercept/gloo_crash.h"
 #include "intercept/intercept.h"
+#include "python/gil.h"
 #include "python/python_host.h"
-
-namespace py = pybind11;
 
 namespace watchdog {
 namespace {
@@ -31,7 +30,7 @@ void reconfigure(const Runtime& runtime, const Settings& settings) {
   const bool raised = runtime.recorder->raises;
   runtime.recorder->update([&](auto& standing) { standing.settings = settings; });
   if (raised && !settings.raises) {
-    const py::gil_scoped_release release;
+    const GilReleased released;
     for (const auto& lane : runtime.recorder->lanes()) {
       runErrand("watchdog-timer", 100, [lane] { lane->standDown(); });
     }
@@ -73,7 +72,7 @@ void Runtime::stop() {
   const Runtime runtime = std::exchange(*running, {});
   if (runtime) {
     stopIntercepting();
-    const py::gil_scoped_release release;
+    const GilReleased released;
     runtime.monitor->stop(Life::Disabled);
     runtime.recorder->dropLanes();
   }

@@ -6,8 +6,11 @@
 
 #include "base/errand.h"
 #include "base/text.h"
+#include "deliver/hold.h"
+#include "explain/explain.h"
 #include "intercept/intercept.h"
 #include "python/frames.h"
+#include "python/gil.h"
 #include "python/python_host.h"
 #include "python/runtime.h"
 
@@ -26,7 +29,7 @@ std::optional<Invitation> openWorld(
   if (!runtime) {
     return std::nullopt;
   }
-  const py::gil_scoped_release release;
+  const GilReleased released;
   runtime.recorder->update([&](auto& standing) { standing.late = late; });
   const auto own = runtime.monitor->openWorld(
       {.rank = rank, .worldSize = worldSize, .nonce = nonce, .address = {host}});
@@ -38,7 +41,7 @@ std::optional<Invitation> openWorld(
 
 bool follow(const std::string& host, uint16_t port, uint64_t high, uint64_t low) {
   const Runtime runtime = Runtime::current();
-  const py::gil_scoped_release release;
+  const GilReleased released;
   return runtime && runtime.monitor->follow({{host, port}, {high, low}});
 }
 
@@ -75,7 +78,7 @@ void closeLanes(const Runtime& runtime, const Lanes& lanes) {
 
 void closeWorld(bool destroyed) {
   if (const Runtime runtime = Runtime::current()) {
-    const py::gil_scoped_release release;
+    const GilReleased released;
     const Lanes lanes = worldLanes(*runtime.recorder);
     closeLanes(runtime, lanes);
     runtime.monitor->closeWorld(destroyed ? Life::Destroyed : Life::Disabled);
@@ -92,7 +95,7 @@ std::optional<std::vector<WaitId>> beginShutdown(py::handle group, bool wholeWor
   }
   const Lanes lanes = lanesOfGroup(group);
   const SiteId site = currentSite(runtime.recorder->sites);
-  const py::gil_scoped_release release;
+  const GilReleased released;
   closeLanes(runtime, wholeWorld ? worldLanes(*runtime.recorder) : lanes);
   Lanes failed;
   std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(failed), [](const auto& lane) {
@@ -122,6 +125,20 @@ bool isDraining(py::handle group) {
   });
 }
 
+// The verdict that has ended the wait for a group's calls. The rank would outrun its signal.
+std::optional<std::string> takeFailure(py::handle group) {
+  const Runtime runtime = Runtime::current();
+  for (const auto& lane : runtime ? lanesOfGroup(group) : Lanes{}) {
+    if (const auto incident = lane->failureOf({.op = Op::Barrier}); incident && !incident->raised) {
+      const GilReleased released;
+      awaitRelease(*runtime.recorder, *incident);
+      incident->noteRaise(0);
+      return toJson(incident->verdict.report);
+    }
+  }
+  return std::nullopt;
+}
+
 void noteGroupMade(const std::string& name, std::vector<Rank> members) {
   // Every report carries these, and a peer can only be stuck in one of the latest.
   constexpr size_t kMostKept = 16;
@@ -140,7 +157,7 @@ void noteGroupMade(const std::string& name, std::vector<Rank> members) {
 template <typename Change>
 void announce(const Change& change) {
   if (const Runtime runtime = Runtime::current()) {
-    const py::gil_scoped_release release;
+    const GilReleased released;
     runtime.recorder->update(change);
     runtime.monitor->flush();
   }
@@ -168,7 +185,7 @@ void noteExiting() {
 
 void prepareToExit() {
   if (const Runtime runtime = Runtime::current()) {
-    const py::gil_scoped_release release;
+    const GilReleased released;
     Lanes lanes = runtime.recorder->lanes();
     std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
     retire(lanes);
@@ -186,6 +203,7 @@ void bindWorld(py::module_& module) {
   module.def("note_group_made", noteGroupMade);
   module.def("begin_shutdown", beginShutdown);
   module.def("is_draining", isDraining);
+  module.def("take_failure", takeFailure);
   module.def("note_crash", noteCrash);
   module.def("note_exiting", noteExiting);
   module.def("prepare_to_exit", prepareToExit);

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <Python.h>
+#include <cxxabi.h>
+#include <unistd.h>
+
+namespace watchdog {
+
+// Python ends a daemon thread that wants the GIL back during shut-down by unwinding it, which from
+// pybind11's gil_scoped_release aborts the process. This parks the thread instead.
+class GilReleased {
+ public:
+  GilReleased() : state_(PyEval_SaveThread()) {}
+  ~GilReleased() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (const abi::__forced_unwind&) {
+      while (true) {
+        pause();
+      }
+    }
+  }
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
+
+} // namespace watchdog
