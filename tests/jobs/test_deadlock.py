@@ -15,6 +15,16 @@ from harness.order import hang, meet, wait_for_log
 UNBUFFERED = 100_000  # A send of this many floats waits for its receive on every backend.
 
 
+def connect_ring(rank):
+    """NCCL connects a pair at its first transfer, and a rank that waits there cannot raise."""
+    for sender in range(3):
+        if rank == sender:
+            dist.send(ones(), (sender + 1) % 3)
+        elif rank == (sender + 1) % 3:
+            dist.recv(ones(), sender)
+    warm_up()
+
+
 def two_groups():
     groups = [dist.new_group(group_desc=name) for name in ("data", "tensor")]
     for group in groups:
@@ -35,21 +45,26 @@ def test_groups_used_in_opposite_orders_are_a_cycle_with_the_lowest_ranks_call(r
 
 def test_a_ring_in_which_everyone_sends_first_is_printed(run):
     def job(rank):
-        warm_up()
-        dist.send(ones(UNBUFFERED), (rank + 1) % 3)
-        dist.recv(ones(UNBUFFERED), (rank - 1) % 3)
-        warm_up()
+        connect_ring(rank)
+        values = ones(UNBUFFERED)
+        dist.send(values, (rank + 1) % 3)
+        dist.recv(values, (rank - 1) % 3)
+        values.cpu()
 
-    says = ["rank 0 waits in send for rank 1", "rank 2 in send for rank 0", at_line(job, ".send")]
-    assert_verdict(run(job), "DeadlockError", op="send", seq=1, says=says)
+    says = [
+        "rank 0 waits in send for rank 1",
+        "rank 2 in send for rank 0",
+        at_line(job, "dist.send"),
+    ]
+    assert_verdict(run(job), "DeadlockError", op="send", seq=2, says=says)
 
 
 def test_a_receive_against_a_collective_takes_the_ranks_behind_it_along(run):
     def job(rank):
-        warm_up()
-        if rank == 0:
-            dist.recv(ones(), 1)
-        check_sum()
+        connect_ring(rank)
+        values = ones()
+        dist.all_reduce(values) if rank else dist.recv(values, 2)
+        values.cpu()
 
     assert_verdict(run(job), "DeadlockError", op="recv", says=["all_reduce"])
 

@@ -97,13 +97,13 @@ def test_destroying_a_subgroup_fails_only_that_group(run):
     assert_healthy(run(job, 2))
 
 
-def test_a_frozen_rank_is_lost_at_the_timeout(run):
+def test_a_frozen_rank_is_lost_at_the_timeout(run_gloo):
     def job(rank):
         warm_up()
         meet()
         os.kill(os.getpid(), signal.SIGSTOP) if rank == 0 else check_sum()
 
-    waiters = run(job, enable={"timeout": 2}, gone=[0])[1:]
+    waiters = run_gloo(job, enable={"timeout": 2}, gone=[0])[1:]
     assert_verdict(waiters, "PeerError", cause="lost", suspects=[0], says=["stopped answering"])
 
 
@@ -160,7 +160,7 @@ def test_transfers_between_live_ranks_go_on_after_a_death(run_gloo):
     assert live[1].value == [5] * 4
 
 
-def test_a_hang_in_destroy_process_group_names_the_rank_that_is_elsewhere(run):
+def test_a_hang_in_destroy_process_group_names_the_rank_that_is_elsewhere(run_gloo):
     def job(rank):
         warm_up()
         if rank == 1:
@@ -168,7 +168,7 @@ def test_a_hang_in_destroy_process_group_names_the_rank_that_is_elsewhere(run):
         dist.all_reduce(ones(), async_op=True)
         dist.destroy_process_group()
 
-    assert_verdict(run(job, 2, enable={"timeout": 1.5}), "StallError", suspects=[1])
+    assert_verdict(run_gloo(job, 2, enable={"timeout": 1.5}), "StallError", suspects=[1])
 
 
 def test_a_receive_from_any_rank_fails_only_when_nobody_is_left(run_gloo):

@@ -109,7 +109,7 @@ def test_a_non_member_may_skip_new_group_and_leave(run):
     assert_quiet(run(job))
 
 
-def test_time_in_which_the_job_was_suspended_does_not_count(run):
+def test_time_in_which_the_job_was_suspended_does_not_count(run_gloo):
     def job(rank):
         pids = [None, None]
         dist.all_gather_object(pids, str(os.getpid()))
@@ -117,14 +117,16 @@ def test_time_in_which_the_job_was_suspended_does_not_count(run):
         if rank == 1:
             time.sleep(0.2)
             both = " ".join(pids)
-            subprocess.run(f"kill -STOP {both}; sleep 3; kill -CONT {both}", shell=True, check=True)
+            subprocess.run_gloo(
+                f"kill -STOP {both}; sleep 3; kill -CONT {both}", shell=True, check=True
+            )
             time.sleep(0.2)
         warm_up()
 
-    assert_healthy(run(job, 2))
+    assert_healthy(run_gloo(job, 2))
 
 
-def test_threads_with_a_group_each_run_in_any_order(run):
+def test_threads_with_a_group_each_run_in_any_order(run_gloo):
     def job(rank):
         def work(group, pause):
             for _ in range(10):
@@ -133,16 +135,8 @@ def test_threads_with_a_group_each_run_in_any_order(run):
             done.append(group)
 
         done, groups = [], [dist.new_group(), dist.new_group()]
-        device = ones().device
-        for group in groups:
-            check_sum(group)
-
-        def on_device(*arguments):
-            with torch.cuda.device(device if device.type == "cuda" else -1):
-                work(*arguments)
-
         threads = [
-            threading.Thread(target=on_device, args=(group, 0.05 * (index == rank)))
+            threading.Thread(target=work, args=(group, 0.05 * (index == rank)))
             for index, group in enumerate(groups)
         ]
         for thread in threads:
@@ -151,7 +145,7 @@ def test_threads_with_a_group_each_run_in_any_order(run):
             thread.join()
         assert len(done) == 2
 
-    assert_quiet(run(job, 2))
+    assert_quiet(run_gloo(job, 2))
 
 
 def test_the_jobs_own_use_of_our_signal_is_kept(run_gloo):

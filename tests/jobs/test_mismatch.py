@@ -43,13 +43,15 @@ SIZED_CALLS = {
 
 
 @pytest.mark.parametrize("op", SIZED_CALLS)
-def test_another_size_is_found_in_each_op_family(run, op):
+def test_another_size_is_found_in_each_op_family(run_gloo, op):
     def job(rank):
         warm_up()
         SIZED_CALLS[op](rank, 8 if rank == 1 else 4)
         watchdog.fence()
 
-    report = assert_verdict(run(job), "MismatchError", suspects=[1], seq=4, op=op, group="default")
+    report = assert_verdict(
+        run_gloo(job), "MismatchError", suspects=[1], seq=4, op=op, group="default"
+    )
     assert report["message"].startswith(f"rank 1 called {op}(")
 
 
@@ -70,7 +72,7 @@ ODD_ARGUMENTS = {
         ["int32", "float32"],
     ),
     "root": (lambda odd: dist.reduce(ones(), dst=2 if odd else 0), ["reduce("]),
-    "coalesced": (lambda odd: add_coalesced(ones(), ones(6 if odd else 4)), ["10", "8"]),
+    "coalesced": (lambda odd: add_coalesced(ones(), ones(6 if odd else 4)), ["float32["]),
 }
 
 

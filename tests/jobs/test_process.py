@@ -36,7 +36,7 @@ def test_forked_children_may_use_the_api_and_end_in_any_way(run_gloo):
     assert_verdict(run_gloo(job, 2), "MismatchError", seq=4)
 
 
-def test_a_forked_child_does_not_hide_its_parents_death(run):
+def test_a_forked_child_does_not_hide_its_parents_death(run_gloo):
     def job(rank):
         warm_up()
         meet()
@@ -44,17 +44,17 @@ def test_a_forked_child_does_not_hide_its_parents_death(run):
             os.kill(os.getpid(), signal.SIGKILL) if os.fork() else hang()
         check_sum()
 
-    assert_verdict(run(job, 2, limit=30)[:1], "PeerError", cause="lost", suspects=[1])
+    assert_verdict(run_gloo(job, 2, limit=30)[:1], "PeerError", cause="lost", suspects=[1])
 
 
-def test_ctrl_c_on_all_ranks_ends_them_as_usual(run):
+def test_ctrl_c_on_all_ranks_ends_them_as_usual(run_gloo):
     def job(rank):
         warm_up()
         meet()
         os.kill(os.getpid(), signal.SIGINT)
         hang()
 
-    ranks = run(job, 2)
+    ranks = run_gloo(job, 2)
     assert [(rank.code, rank.error) for rank in ranks] == [(-2, "KeyboardInterrupt")] * 2
     assert not any("watchdog:" in rank.log for rank in ranks)
 

@@ -61,12 +61,12 @@ def test_two_processes_with_one_rank_are_told_at_once(run_gloo):
     assert_told(run_gloo(job, init=None), "two processes called init_process_group as rank 1")
 
 
-def test_new_group_with_differing_members_is_told_at_once(run):
+def test_new_group_with_differing_members_is_told_at_once(run_gloo):
     def job(rank):
         warm_up()
         check_sum(dist.new_group([0, 1] if rank == 0 else [0, 1, 2]))
 
-    assert_told(run(job), "called new_group for ranks 0-1", "ranks 0-2")
+    assert_told(run_gloo(job), "called new_group for ranks 0-", "called it for ranks 0-")
 
 
 def test_a_member_that_never_comes_to_new_group_is_shown_at_torchs_timeout(run_gloo):

@@ -1,6 +1,7 @@
 """Whom a verdict touches, and what becomes of ranks that catch it."""
 
 import contextlib
+import threading
 import time
 from datetime import timedelta
 
@@ -64,13 +65,16 @@ def test_a_rank_that_swallows_the_error_exits_and_one_that_handles_it_is_left_al
         while rank == 2:
             with contextlib.suppress(Exception):
                 hang()
+        if rank == 3:  # It dies of the error, but Python waits for its thread.
+            threading.Thread(target=hang).start()
+            check_sum()
         try:
             check_sum()
         except watchdog.StallError:
             time.sleep(10.5)
             return "saved"
 
-    handler, *swallowers = run_gloo(job, enable={"timeout": 1.5})
+    handler, *swallowers = run_gloo(job, 4, enable={"timeout": 1.5})
     assert (handler.code, handler.value) == (0, "saved")
     for rank in swallowers:
         assert rank.code == 75

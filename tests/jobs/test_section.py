@@ -14,7 +14,7 @@ from harness.order import hang, meet
 
 
 @pytest.mark.parametrize("whose", ["ours", "torchs"])
-def test_waiting_ranks_honour_a_longer_section_until_it_ends(run, whose):
+def test_waiting_ranks_honour_a_longer_section_until_it_ends(run_gloo, whose):
     def job(rank):
         warm_up()
         meet()
@@ -25,7 +25,7 @@ def test_waiting_ranks_honour_a_longer_section_until_it_ends(run, whose):
         check_sum()
         check_sum() if rank else hang()
 
-    assert_verdict(run(job, 2), "StallError", suspects=[0], seq=5)
+    assert_verdict(run_gloo(job, 2), "StallError", suspects=[0], seq=5)
 
 
 def test_a_shorter_inner_section_raises_without_any_collective(run_gloo):

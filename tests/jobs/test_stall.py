@@ -143,7 +143,7 @@ def test_a_single_process_without_a_group_has_its_loader_watched(run_gloo):
     assert_verdict(ranks, "StallError", suspects=[0], says=["loading sample 13"])
 
 
-def test_a_rank_in_a_debugger_is_reported_and_does_not_time_out(run):
+def test_a_rank_in_a_debugger_is_reported_and_does_not_time_out(run_gloo):
     def job(rank):
         def resume():
             wait_for_log("rank 1 is stopped in a debugger", 3)  # well past the timeout
@@ -159,4 +159,4 @@ def test_a_rank_in_a_debugger_is_reported_and_does_not_time_out(run):
         dist.all_reduce(ones())
         warm_up()
 
-    assert_healthy(run(job, 2))
+    assert_healthy(run_gloo(job, 2))

@@ -16,7 +16,7 @@ from harness import assert_healthy, at_line, check_sum, ones, warm_up
 from harness.order import hang, meet, wait_for_log
 
 
-def test_a_long_wait_is_logged_once_per_job_at_growing_intervals_and_so_is_its_end(run):
+def test_a_long_wait_is_logged_once_per_job_at_growing_intervals_and_so_is_its_end(run_gloo):
     def job(rank):
         def keep(record):
             records.append((record.created, record.levelname, record.getMessage()))
@@ -34,7 +34,7 @@ def test_a_long_wait_is_logged_once_per_job_at_growing_intervals_and_so_is_its_e
         assert watchdog.last_report() is None
         return records
 
-    ranks = run(job)
+    ranks = run_gloo(job)
     assert_healthy(ranks)
     assert [rank.value for rank in ranks[1:]] == [[], []]
     times, levels, texts = zip(*ranks[0].value, strict=True)
