@@ -19,7 +19,8 @@ struct Catcher {
   std::mutex mutex;
   std::weak_ptr<Recorder> recorder;
   std::atomic<std::terminate_handler> previous{nullptr};
-  std::atomic<bool> wedged{false};
+  std::atomic<int> wedges{0};
+  std::atomic<Millis> excusedUntil{0};
   std::atomic<int> pid{0};
 };
 Catcher* catcher = new Catcher; // never freed: Gloo's threads may outlive static destructors
@@ -43,8 +44,11 @@ bool hasFailedGlooLane(const Recorder& recorder) {
     recorder = catcher->recorder.lock();
   }
   if (recorder && recorder->active && recorder->raises) {
-    catcher->wedged = true;
-    if (pollUntil(kVerdictPatience, [&] { return hasFailedGlooLane(*recorder); })) {
+    ++catcher->wedges;
+    const auto isExplained = [&, began = steadyMillis()] {
+      return hasFailedGlooLane(*recorder) || began < catcher->excusedUntil;
+    };
+    if (pollUntil(kVerdictPatience, isExplained)) {
       recorder.reset();
       for (;;) {
         pause();
@@ -76,8 +80,12 @@ void stopCatchingGlooCrashes() {
   }
 }
 
-bool isGlooWedged() {
-  return catcher->wedged.load(std::memory_order_relaxed);
+void noteGlooRetired() {
+  catcher->excusedUntil = steadyMillis() + kVerdictPatience;
+}
+
+int glooWedges() {
+  return catcher->wedges.load(std::memory_order_relaxed);
 }
 
 } // namespace watchdog

@@ -11,7 +11,11 @@ namespace watchdog {
 void catchGlooCrashes(const std::shared_ptr<Recorder>& recorder);
 void stopCatchingGlooCrashes();
 
-// A parked thread holds locks and buffers for ever. Whatever might need them must be leaked.
-bool isGlooWedged();
+// A failed group is going away. A message of the wrong size may still be on its way to it.
+void noteGlooRetired();
+
+// How many threads have been parked. Each holds locks and buffers for ever, so whatever might need
+// them must be leaked: that is any group that existed at the time.
+int glooWedges();
 
 } // namespace watchdog

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "intercept/backend_lane.h"
+#include "intercept/gloo_crash.h"
 
 namespace watchdog {
 
@@ -22,6 +23,9 @@ class GlooLane final : public BackendLane {
   void release() override;
   void retire() override;
   void standDown() override;
+  bool isWedged() const {
+    return glooWedges() != earlierWedges_;
+  }
 
   // Something that waits for a call and that only `free` can release: a future, or a thread in a
   // send or a receive.
@@ -39,6 +43,7 @@ class GlooLane final : public BackendLane {
 
  private:
   WorkPtr run(Invocation& call) override;
+  bool mayBeAPeersFault(const std::exception_ptr& error) const override;
   WorkPtr enter(Invocation& call, Batch batch);
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
@@ -46,6 +51,7 @@ class GlooLane final : public BackendLane {
   std::shared_ptr<Incident> collectiveFailure() const;
 
   c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
+  const int earlierWedges_ = glooWedges();
   std::atomic<bool> hasMovedDeadlines_{false};
   std::atomic<bool> catchesCrashes_{false};
   std::atomic<bool> isKeepingTime_{false};

@@ -75,7 +75,7 @@ void GlooLane::release() {
   }
   // After a departure, transfers between the live ranks go on.
   const bool failsTransfers = incident && failureOf({.op = Op::Send, .peer = info.self});
-  if (backend && failsTransfers && !isGlooWedged()) {
+  if (backend && failsTransfers && !isWedged()) {
     springTraps(setTraps(*backend));
   }
 }
@@ -85,15 +85,16 @@ void GlooLane::retire() {
     standDown();
     return;
   }
+  noteGlooRetired();
   GlooPtr backend = asGloo(lockBackend());
   if (!backend) {
     return;
   }
-  if (!isGlooWedged()) {
+  if (!isWedged()) {
     springTraps(setTraps(*backend));
   }
   // Its destructor would wait for ever for a thread that cannot finish.
-  if (isGlooWedged() || !pollUntil(500, [&] { return unfinishedWorks(*backend).empty(); })) {
+  if (isWedged() || !pollUntil(500, [&] { return unfinishedWorks(*backend).empty(); })) {
     backend.release();
   }
 }
@@ -109,12 +110,15 @@ void GlooLane::standDown() {
                               : nullptr;
   if (backend && !isKeepingTime_.exchange(true)) {
     // Traps work without the backend, whose destructor may be what is waiting.
-    startErrand(
-        "watchdog-timer", [lane = std::static_pointer_cast<GlooLane>(shared_from_this()),
-                           traps = setTraps(*backend)] {
-          lane->keepTime(traps);
-          lane->isKeepingTime_ = false;
-        });
+    const auto keep = [lane = std::static_pointer_cast<GlooLane>(shared_from_this()), traps = setTraps(*backend)] {
+      lane->keepTime(traps);
+      lane->isKeepingTime_ = false;
+    };
+    try {
+      startErrand("watchdog-timer", keep);
+    } catch (const std::system_error&) {
+      keep(); // no thread is to be had
+    }
   }
 }
 

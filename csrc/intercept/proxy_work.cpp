@@ -42,7 +42,7 @@ ProxyWork::~ProxyWork() {
   if (!accountedFor_.load(std::memory_order_relaxed)) {
     lane_->mark(facts_.batch, kDone);
   }
-  if (isGlooWedged() && isTransfer(facts_.call.op)) {
+  if (lane_->isWedged() && isTransfer(facts_.call.op)) {
     inner_.release();
   }
 }
@@ -70,6 +70,9 @@ bool ProxyWork::waitForTransfer(std::chrono::milliseconds timeout) {
   // After addSleeper, so that a release cannot pass between this check and the wait.
   if (lane_->failureOf(facts_.call)) {
     return false;
+  }
+  if (moved && !lane_->keepsDeadline()) {
+    lane_->standDown(); // disable() came before this wait was there to see
   }
   const bool arrived =
       inner_->wait(moved ? std::chrono::milliseconds(GlooLane::kMovedTimeout) : timeout);
@@ -130,13 +133,15 @@ bool ProxyWork::isCompleted() {
 
 c10::intrusive_ptr<Future> ProxyWork::getFuture() {
   const auto inner = inner_->getFuture();
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (future_) {
     return future_;
   }
   follow();
   lane_->mark(facts_.batch, kAwaited);
   const auto relay = std::make_shared<Relay>(inner->createInstance(inner->elementType()));
+  future_ = relay->future;
+  lock.unlock(); // what follows may let go of the GIL
   const auto fail = [relay,
                      recorder = lane_->recorder.get()](const std::shared_ptr<Incident>& incident) {
     relay->fail(raiseOf(*recorder, incident, 0));
@@ -157,7 +162,7 @@ c10::intrusive_ptr<Future> ProxyWork::getFuture() {
   if (const auto incident = lane_->failureOf(facts_.call); incident && !inner->completed()) {
     fail(incident);
   }
-  return future_ = relay->future;
+  return relay->future;
 }
 
 } // namespace watchdog
