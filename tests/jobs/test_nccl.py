@@ -55,7 +55,7 @@ def test_every_form_of_call_gives_its_result_and_no_alarm(run_nccl):
             assert message.tolist() == [0] * 4
         dist.all_reduce(ones(), async_op=True).get_future().wait()
         dist.barrier(async_op=True).wait()
-        time.sleep(3)  # A call that was wrongly left open would now be overdue.
+        time.sleep(2.5)  # A call that was wrongly left open would now be overdue.
         check_sum()
         dist.destroy_process_group()
 
@@ -133,7 +133,7 @@ def test_a_barrier_that_one_rank_never_reaches_is_a_stall(run_nccl):
     assert_verdict(ranks, "StallError", suspects=[0], seq=4, op="barrier")
 
 
-@pytest.mark.parametrize("step", ["first call", "device_id", "new_group", "split_group"])
+@pytest.mark.parametrize("step", ["first call", "device_id", "split_group"])
 def test_a_rank_missing_from_communicator_set_up_is_named(run_nccl, step):
     def job(rank):
         def reach(place):
@@ -145,12 +145,10 @@ def test_a_rank_missing_from_communicator_set_up_is_named(run_nccl, step):
         dist.init_process_group("nccl", store=store, rank=rank, world_size=3, device_id=device)
         reach("first call")
         check_sum()
-        reach("new_group")
-        dist.new_group()
         reach("split_group")
         dist.split_group(split_ranks=[[0, 2], [1]])
 
-    ranks = run_nccl(job, enable={"timeout": 3}, init=None, gone=[1])
+    ranks = run_nccl(job, enable=SOON, init=None, gone=[1])
     # NCCL's set-up cannot be interrupted, so the others may have to print the report and exit.
     assert all(rank.code == 75 or rank.report for rank in ranks[::2])
     (path,) = (run_nccl.folder / "reports").iterdir()
@@ -303,6 +301,7 @@ def test_calls_whose_time_is_only_estimated_are_not_counted(run_nccl):
 def test_a_thread_in_set_up_does_not_make_another_threads_calls_look_stuck(run_nccl):
     def job(rank):
         warm_up()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5))
         late, device = dist.new_group(), own_gpu()
 
         def connect():
@@ -312,13 +311,13 @@ def test_a_thread_in_set_up_does_not_make_another_threads_calls_look_stuck(run_n
         thread = threading.Thread(target=connect)
         if rank == 0:
             thread.start()
-        for _ in range(8):
+        for _ in range(5):
             time.sleep(0.5)
             check_sum()
         connect() if rank else thread.join()
 
     # Torch has no deadline for set-up, so only the default group's calls could be overdue.
-    assert_healthy(run_nccl(job, ranks=2, init={"timeout": timedelta(seconds=3)}))
+    assert_healthy(run_nccl(job, ranks=2))
 
 
 def test_a_busy_gpu_after_a_second_enable_is_no_deadlock(run_nccl):

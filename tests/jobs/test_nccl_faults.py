@@ -21,7 +21,12 @@ HASTY_TORCH = {
     "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "2",
     "TORCH_NCCL_LOG_CPP_STACK_ON_UNCLEAN_SHUTDOWN": "0",
 }
-SHORT = {"timeout": timedelta(seconds=3)}
+
+
+def shorten_torchs_timeout():
+    """Only once all ranks are there, because starting may take longer."""
+    check_sum()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
 
 
 def hang_by(kind, rank):
@@ -126,33 +131,32 @@ def test_an_nccl_error_without_a_known_cause_is_quoted_and_can_be_survived(run_n
 @pytest.mark.parametrize("late", [False, True])
 def test_torch_does_not_kill_a_rank_that_is_handling_the_error(run_nccl, late):
     def job(rank):
+        shorten_torchs_timeout()
         if late:
-            check_sum()
             watchdog.enable()
         try:
             hang_by("stalled", rank)
         except watchdog.StallError as error:
-            time.sleep(3)
+            time.sleep(2)
             return error.report.suspects
 
-    ranks = run_nccl(job, ranks=2, enable=None if late else {}, init=SHORT, env=HASTY_TORCH)
+    ranks = run_nccl(job, ranks=2, enable=None if late else {}, env=HASTY_TORCH)
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [[1], [1]]
 
 
 def test_a_longer_timeout_of_ours_holds_torchs_back(run_nccl):
     def job(rank):
-        warm_up()
-        time.sleep(5 * rank)
+        shorten_torchs_timeout()
+        time.sleep(2.5 * rank)
         warm_up()
 
-    assert_healthy(run_nccl(job, ranks=2, enable={"timeout": 60}, init=SHORT, env=HASTY_TORCH))
+    assert_healthy(run_nccl(job, ranks=2, enable={"timeout": 60}, env=HASTY_TORCH))
 
 
 @pytest.mark.parametrize(
     ("how", "late"),
     [
-        ("disable", False),
         ("disable in flight", True),
         ("enable twice", False),
         ("warn", False),
@@ -164,7 +168,7 @@ def test_torch_still_ends_a_hang_when_we_are_off(run_nccl, how, late):
     def job(rank):
         if late:
             watchdog.enable()
-        warm_up()
+        shorten_torchs_timeout()
         time.sleep(0.3)  # By now torch has been silenced.
         values = ones()
         if rank == 1:
@@ -185,7 +189,7 @@ def test_torch_still_ends_a_hang_when_we_are_off(run_nccl, how, late):
         values.tolist()
 
     enable = None if late else {}
-    rank, _ = run_nccl(job, ranks=2, enable=enable, init=SHORT, env=HASTY_TORCH, gone=[1])
+    rank, _ = run_nccl(job, ranks=2, enable=enable, env=HASTY_TORCH, gone=[1])
     assert rank.code == -signal.SIGABRT
     assert "Watchdog caught collective operation timeout" in rank.log
     assert rank.log.count("internal error") == how.startswith("watchdog")

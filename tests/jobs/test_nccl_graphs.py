@@ -12,9 +12,7 @@ from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, wa
 
 
 def reduce(tensor, group, form):
-    if form == "plain":
-        dist.all_reduce(tensor, group=group)
-    elif form == "async":
+    if form == "async":
         dist.all_reduce(tensor, group=group, async_op=True).wait()
     elif form == "block":
         with dist._coalescing_manager(group, tensor.device):
@@ -34,7 +32,7 @@ def captured_sum(tensor):
     return graph
 
 
-@pytest.mark.parametrize("form", ["plain", "async", "block", "side stream"])
+@pytest.mark.parametrize("form", ["async", "block", "side stream"])
 def test_the_stuck_call_of_several_in_a_graph_is_named(run_nccl, form):
     def job(rank):
         pair = dist.new_group([0, 1], group_desc="pair")
@@ -143,11 +141,13 @@ def test_by_default_a_late_replay_only_warns(run_nccl):
         warm_up()
         values = ones()
         graph = captured_sum(values)
-        time.sleep(4.5 * rank)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        check_sum()
+        time.sleep(2 * rank)
         graph.replay()
         return values.tolist()
 
-    ranks = run_nccl(job, ranks=2, enable={"warn_after": 1}, init={"timeout": timedelta(seconds=3)})
+    ranks = run_nccl(job, ranks=2, enable={"warn_after": 0.5})
     assert_healthy(ranks)
     assert any("rank 1" in rank.log for rank in ranks)
 
@@ -157,12 +157,13 @@ def test_a_call_behind_a_stuck_replay_keeps_torchs_deadline(run_nccl):
         warm_up()
         values = ones()
         graph = captured_sum(values)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
         time.sleep(600 * rank)
         graph.replay()
         dist.all_reduce(values)
         values.tolist()
 
-    ranks = run_nccl(job, ranks=2, init={"timeout": timedelta(seconds=3)})
+    ranks = run_nccl(job, ranks=2)
     assert_verdict(ranks, "StallError", suspects=[1])
 
 

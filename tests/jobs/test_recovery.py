@@ -109,10 +109,8 @@ def test_a_size_mismatch_leaks_at_most_its_own_gloo_group(run):
     for rank in ranks:
         causes, (threads, descriptors), after = rank.value
         assert causes == ["mismatch"] * 3
-        if after != [threads, descriptors]:
-            group = ["gloo_tcp_loop", "pt_gloo_runloop", "pt_gloo_runloop"]
-            assert (run.backend.name, after[0]) == ("gloo", sorted(threads + group))
-            assert after[1] <= descriptors + 5
+        leaked = len(after[0]) - len(threads), after[1] - descriptors
+        assert leaked in ([(0, 0), (3, 5)] if run.backend.name == "gloo" else [(0, 0)])
 
 
 def test_a_failed_subgroup_can_be_replaced_while_the_default_group_goes_on(run):

@@ -22,8 +22,9 @@ def notes(run):
     return {int(path.name[5:]): json.loads(path.read_text()) for path in run.folder.glob("saved*")}
 
 
-def stall(rank, values):
+def stall(rank, values, **settings):
     warm_up()
+    watchdog.enable(timeout=1, **settings)
     if rank == 1:
         time.sleep(600)
     dist.all_reduce(values)
@@ -38,14 +39,13 @@ def test_every_rank_saves_the_buffer_from_before_the_stuck_call(run):
             torch.save(weights, f"weights{rank}")
             note(rank, [report.cause, report.tainted, torch.load(f"weights{rank}").tolist()])
 
-        watchdog.enable(timeout=1.5, on_hang=save)
-        stall(rank, gradient)
+        stall(rank, gradient, on_hang=save)
         weights.copy_(gradient)  # The optimizer's step, which on a GPU is queued at once.
         weights.tolist()
 
     ranks = run(job, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
     assert_verdict(ranks, "StallError", suspects=[1])
-    assert notes(run) == dict.fromkeys(range(3), ["stalled", False, [1] * 4])
+    assert notes(run) == {rank: ["stalled", False, [1] * 4] for rank in range(3)}
 
 
 @pytest.mark.standin
@@ -66,7 +66,7 @@ def test_it_waits_for_a_gpu_that_is_still_in_the_step_before(run_nccl):
 def test_no_rank_raises_until_the_slowest_callback_is_done(run):
     def job(rank):
         def save():
-            time.sleep(2 if rank == 2 else 0)
+            time.sleep(1.2 if rank == 2 else 0)
             note(rank, True)
 
         watchdog.enable(on_hang=save)
@@ -98,7 +98,7 @@ def test_the_survivors_of_a_killed_rank_run_it(run):
 def test_a_rank_that_crashes_stays_until_the_others_have_saved(run):
     def job(rank):
         def save():
-            time.sleep(1.5)
+            time.sleep(2.5)
             state = (folder() / "stat").read_text().rpartition(") ")[2][0]
             note(rank, state != "Z")
 
@@ -121,8 +121,7 @@ def test_a_callback_that_never_ends_is_given_up_on(run):
         def save():
             threading.Event().wait(600 * rank)
 
-        watchdog.enable(timeout=1.5, on_hang=save, on_hang_timeout=1)
-        stall(rank, ones())
+        stall(rank, ones(), on_hang=save, on_hang_timeout=1)
         check_sum()
 
     ranks = run(job, ranks=2)
@@ -133,8 +132,7 @@ def test_a_callback_that_never_ends_is_given_up_on(run):
 def test_its_errors_are_logged_and_do_not_hide_the_hang(run):
     def job(rank):
         mistakes = [check_sum, watchdog.fence, lambda: 1 / 0]
-        watchdog.enable(timeout=1.5, on_hang=lambda: mistakes[rank]())
-        stall(rank, ones())
+        stall(rank, ones(), on_hang=lambda: mistakes[rank]())
         check_sum()
 
     ranks = run(job)
@@ -151,8 +149,7 @@ def test_it_may_not_replay_collectives_either(run_nccl):
         values, graph = ones(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             dist.all_reduce(values)
-        watchdog.enable(timeout=1.5, on_hang=lambda: graph.replay())
-        stall(rank, values)
+        stall(rank, values, on_hang=lambda: graph.replay())
         values.tolist()
 
     ranks = run_nccl(job, ranks=2)
