@@ -117,9 +117,7 @@ def test_time_in_which_the_job_was_suspended_does_not_count(run_gloo):
         if rank == 1:
             time.sleep(0.2)
             both = " ".join(pids)
-            subprocess.run_gloo(
-                f"kill -STOP {both}; sleep 3; kill -CONT {both}", shell=True, check=True
-            )
+            subprocess.run(f"kill -STOP {both}; sleep 3; kill -CONT {both}", shell=True, check=True)
             time.sleep(0.2)
         warm_up()
 
