@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from urllib.parse import parse_qs, urlparse
@@ -22,6 +23,7 @@ _KEY = "collective_watchdog/1"
 _MOST_ROUNDS = 4
 _MOST_DIALS = 3  # A few lost packets must not split the job for good.
 _JOIN_TIME = 0.5  # seconds for which the job waits; the join goes on without it
+_WIND_UP_TIME = 3.0  # seconds; longer than one dial
 _LEADER_TIME = 8.0  # seconds from its claim to its invitation
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SCHEDULER_VARIABLES = ("GROUP_RANK", "SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
@@ -94,10 +96,7 @@ class World:
         if self.size > 1:
             # A call to a frozen store never returns, so the thread has to be expendable. We wait a
             # little because Gloo is about to block the store's one connection.
-            self._thread = threading.Thread(
-                target=self._join, args=(store,), name="watchdog-join", daemon=True
-            )
-            self._thread.start()
+            self._thread = self._start(self._join, store)
             self.wait_for_join()
 
     def wait_for_join(self) -> None:
@@ -109,14 +108,22 @@ class World:
         """The rank that serves the store gets it only once every rank has come, so it may never."""
         over = threading.Event()
         if self.endpoint is not None and self.endpoint.serves and self.size > 1:
-            arguments = (self.endpoint, over)
-            threading.Thread(
-                target=self._join_early, args=arguments, name="watchdog-join", daemon=True
-            ).start()
+            self._start(self._join_early, self.endpoint, over)
         try:
             yield
         finally:
             over.set()
+
+    def _start(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
+        thread = threading.Thread(target=work, args=arguments, name="watchdog-join", daemon=True)
+        thread.start()
+        atexit.register(self._wind_up, thread)
+        return thread
+
+    def _wind_up(self, thread: threading.Thread) -> None:
+        """A thread that returns from C++ while Python shuts down aborts the process."""
+        self._cancelled = True
+        thread.join(_WIND_UP_TIME)
 
     def _join_early(self, endpoint: Endpoint, over: threading.Event) -> None:
         while not over.wait(_JOIN_TIME):

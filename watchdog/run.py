@@ -24,7 +24,7 @@ def _parse(words: list[str]) -> tuple[bool, list[str]]:
     parser = argparse.ArgumentParser(
         prog="python -m watchdog.run",
         usage="%(prog)s [-h] [-m] SCRIPT [ARGUMENT ...]",
-        description="Runs a script with the watchdog on. COLLECTIVE_WATCHDOG_* variables set it up.",
+        description="Runs a script with the watchdog on, set up by COLLECTIVE_WATCHDOG_*.",
         allow_abbrev=False,
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")

@@ -55,13 +55,15 @@ struct Member {
   }
 };
 
+// Not a static inside a function: a child forked during its set-up would wait for it for ever.
+inline const Member* const kUnknownMember = new Member;
+
 // All that is known about the job: the input of the diagnosis.
 struct Job {
   std::vector<Member> members; // by rank
 
   const Member& operator[](Rank rank) const {
-    static const auto* const unknown = new Member;
-    return rank >= 0 && rank < size() ? members[rank] : *unknown;
+    return rank >= 0 && rank < size() ? members[rank] : *kUnknownMember;
   }
   Rank size() const {
     return static_cast<Rank>(members.size());

@@ -51,10 +51,12 @@ const ThreadState* Snapshot::thread(uint32_t id) const {
   return id == 0 ? nullptr : withId(threads, id);
 }
 
+// Not inside the function, for the same reason as kUnknownMember.
+static const Stack* const kUnknownStack = new Stack;
+
 const Stack& Snapshot::site(SiteId id) const {
-  static const auto* const unknown = new Stack;
   const Site* found = withId(sites, id);
-  return found != nullptr ? found->stack : *unknown;
+  return found != nullptr ? found->stack : *kUnknownStack;
 }
 
 } // namespace watchdog

@@ -114,3 +114,21 @@ def test_a_spawned_ranks_crash_reaches_the_others(shell):
     assert code == 1
     assert "no such shard" in log.partition("ProcessRaisedException")[2]
     assert_both_heard_of_the_crash(shell.folder, "train.py:11")
+
+
+def test_a_fork_straight_after_enable_leaves_the_child_a_working_watchdog(run_gloo):
+    def job(_):
+        def in_child(work):
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+
+        def rank_main():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            assert watchdog.status()["ranks"]
+
+        for _ in range(10):
+            in_child(lambda: (watchdog.enable(), in_child(rank_main)))
+
+    assert_healthy(run_gloo(job, **PARENT, enable=None))

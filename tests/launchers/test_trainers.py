@@ -218,7 +218,9 @@ def test_lightning_starts_watched_ranks_by_itself(shell, strategy):
                 return torch.optim.SGD(self.parameters(), lr=0.1)
 
         if __name__ == "__main__":
-            trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=sys.argv[1], logger=False)
+            trainer = lightning.Trainer(
+                accelerator="cpu", devices=2, strategy=sys.argv[1], logger=False
+            )
             trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(16, 4)))
     """
     shell.write("train.py", script)

@@ -95,3 +95,18 @@ def test_with_no_route_it_warns_once_and_each_rank_keeps_its_own_timeout(run_bar
     log = "".join(rank.log for rank in ranks)
     assert log.count("no word from") == 1
     assert "only its own timeouts" not in log
+
+
+def test_a_job_that_ends_while_its_ranks_still_dial_ends_well(run_bare, places):
+    where = places(3)
+
+    def job(rank):
+        cluster.move_to(where[rank])
+        cluster.filter_channel("drop")
+        meet("filtered")
+        watchdog.enable()
+        dist.init_process_group("gloo")
+        warm_up()
+        meet()
+
+    assert_healthy(run_bare(job))
