@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from urllib.parse import parse_qs, urlparse
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from . import _state
 from ._address import choose_address
@@ -92,7 +92,7 @@ class World:
         with self._opening if self.pid == os.getpid() else contextlib.nullcontext():
             self._cancelled = True
 
-    def join(self, store: dist.Store) -> None:
+    def join(self, store: Store) -> None:
         if self.size > 1:
             # A call to a frozen store never returns, so the thread has to be expendable. We wait a
             # little because Gloo is about to block the store's one connection.
@@ -130,17 +130,17 @@ class World:
             with contextlib.suppress(OSError, RuntimeError):
                 # Torch would log a page for each attempt that fails.
                 socket.create_connection((endpoint.host, endpoint.port), 1).close()
-                store = dist.TCPStore(
+                store = TCPStore(
                     endpoint.host,
                     endpoint.port,
                     timeout=timedelta(seconds=10),
                     wait_for_workers=False,
                 )
                 if not over.is_set():
-                    self._join(dist.PrefixStore("default_pg", store))
+                    self._join(PrefixStore("default_pg", store))
                 return
 
-    def _join(self, store: dist.Store) -> None:
+    def _join(self, store: Store) -> None:
         try:
             with self._joining:
                 # After an early join, the ranks that have come since may show a better address.
@@ -165,7 +165,7 @@ class World:
                 self.rank, self.size, self._nonce, self._address, self._late
             )
 
-    def _meet(self, store: dist.Store) -> str | None:
+    def _meet(self, store: Store) -> str | None:
         """The first rank to claim a round leads it. A round from an earlier life is passed over.
 
         Only `add`, `set` and `get` are used, which every store has, and no `get` has to wait.
@@ -188,7 +188,7 @@ class World:
                 store.add(f"{key}/ready", 1)
                 store.add(f"{_KEY}/rounds", 1)
                 return None
-            if _becomes_set(store, f"{key}/ready", self.size):
+            if self._becomes_set(store, f"{key}/ready"):
                 life, invitation = json.loads(store.get(f"{key}/invitation"))
                 for _ in range(_MOST_DIALS if life == self._life else 1):
                     if self._cancelled or _state.native.follow(*invitation):
@@ -197,19 +197,18 @@ class World:
         # The first coordinator names all who are cut off, in one warning.
         return None if is_cut_off else "cannot reach the other ranks' watchdogs"
 
-
-def _becomes_set(store: dist.Store, key: str, askers: int) -> bool:
-    slept, gap = 0.0, 0.001
-    while not store.add(key, 0):
-        if slept > _LEADER_TIME:
-            return False
-        time.sleep(gap)
-        slept += gap
-        gap = min(2 * gap, max(0.05, askers / 4000))  # The store serves them all.
-    return True
+    def _becomes_set(self, store: Store, key: str) -> bool:
+        slept, gap = 0.0, 0.001
+        while not self._cancelled and slept < _LEADER_TIME:
+            if store.add(key, 0):
+                return True
+            time.sleep(gap)
+            slept += gap
+            gap = min(2 * gap, max(0.05, self.size / 4000))  # The store serves them all.
+        return False
 
 
 def _location_of(store: object) -> tuple[str, int] | None:
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+    return (store.host, store.port) if isinstance(store, TCPStore) else None
