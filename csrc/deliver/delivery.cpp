@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <system_error>
 
 #include "base/errand.h"
 #include "base/text.h"
@@ -102,6 +103,24 @@ void Delivery::failBlockedLanes(Case& current) {
   }
 }
 
+// Gloo keeps the error of a call that nobody waits for in its Work, and the job goes on.
+bool Delivery::onlyHasUnawaitedCalls(const Verdict& verdict) const {
+  const auto lanes = recorder_->lanes();
+  bool hasCalls = false;
+  for (const Wait& wait : sampler_.waits()) {
+    const auto isOnDevice = [&](const auto& lane) {
+      return lane->info.id == wait.lane && lane->info.device;
+    };
+    if (std::find(verdict.lanes.begin(), verdict.lanes.end(), wait.lane) != verdict.lanes.end()) {
+      if (wait.hold != Hold::None || std::any_of(lanes.begin(), lanes.end(), isOnDevice)) {
+        return false;
+      }
+      hasCalls = true;
+    }
+  }
+  return hasCalls;
+}
+
 void Delivery::enterScope(Case& current) {
   current.inScope = true;
   lastInScope_ = current.incident->verdict.id;
@@ -137,6 +156,10 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
   }
   current.inScope = incident->verdict.scope.contains(self);
   current.spared = incident->verdict.spared.contains(self);
+  if (current.inScope && incident->verdict.survivable && onlyHasUnawaitedCalls(incident->verdict)) {
+    current.inScope = false;
+    current.spared = true;
+  }
   failLanes(current);
   if (current.inScope) {
     enterScope(current);
@@ -276,6 +299,10 @@ std::vector<uint64_t> Delivery::tick(Millis now) {
     if (!current.incident->released && now - current.receivedAt >= verdict.releaseWithin) {
       onRelease(verdict.id, now);
     }
+    // It has come to the failed call after all. Should that end it, the others must hear why.
+    if (current.spared && current.incident->raised && &current == &cases_.back()) {
+      lastInScope_ = verdict.id;
+    }
     if (current.armedAt != kNever) {
       insist(current, now);
     }
@@ -294,6 +321,11 @@ bool Delivery::isSpeaking() const {
          std::any_of(cases_.begin(), cases_.end(), [](const Case& each) { return !each.ready; });
 }
 
+bool Delivery::awaitsRelease() const {
+  return std::any_of(
+      cases_.begin(), cases_.end(), [](const Case& each) { return !each.incident->released; });
+}
+
 void Delivery::forgetWorld() {
   for (const Case& current : cases_) {
     current.incident->released = true;
@@ -307,14 +339,23 @@ void Delivery::forgetWorld() {
 
 void Delivery::standDown() {
   for (Case& current : cases_) {
-    onRelease(current.incident->verdict.id, 0);
+    try {
+      onRelease(current.incident->verdict.id, 0);
+    } catch (const std::system_error&) {
+      std::for_each(
+          current.lanes.begin(), current.lanes.end(), [](const auto& lane) { lane->release(); });
+    }
   }
   if (host_.isFinalizing()) {
     return;
   }
   for (const auto& lane : recorder_->lanes()) {
     // Bounded, so that disable() has done its work when it returns.
-    runErrand("watchdog-timer", lane->hasPendingCalls() ? 0 : 100, [lane] { lane->standDown(); });
+    try {
+      runErrand("watchdog-timer", lane->hasPendingCalls() ? 0 : 100, [lane] { lane->standDown(); });
+    } catch (const std::system_error&) {
+      lane->standDown(); // no thread is to be had, and this one has nothing left to do
+    }
   }
 }
 

@@ -32,6 +32,11 @@ class Delivery {
   bool isBusy() const;
   // Whether it has something to print, or is not yet allowed to exit.
   bool isSpeaking() const;
+  bool hasVerdict() const {
+    return !cases_.empty();
+  }
+  // Whether some rank may still be running its rescue.
+  bool awaitsRelease() const;
   uint64_t lastInScope() const {
     return lastInScope_;
   }
@@ -62,6 +67,7 @@ class Delivery {
   Case* find(uint64_t verdict);
   void failLanes(Case& current);
   void failBlockedLanes(Case& current);
+  bool onlyHasUnawaitedCalls(const Verdict& verdict) const;
   void enterScope(Case& current);
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
   void arm(Case& current, Millis now);

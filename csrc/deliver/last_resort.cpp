@@ -67,10 +67,7 @@ void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backend
     return;
   }
   const Verdict& verdict = incident_->verdict;
-  // Stock Gloo also raises at every call once a peer is gone, and a job may be built to live with
-  // it.
-  const bool survivable =
-      !verdict.departed.empty() && sampler_.standing().settings.timeout == kNever;
+  const bool survivable = verdict.survivable && sampler_.standing().settings.timeout == kNever;
   if (incident_->retried && !survivable) {
     exitWithReport(verdict.report, "this rank keeps catching the error and calling again");
   }

@@ -64,6 +64,7 @@ struct Finding {
   uint64_t key = 0; // the same for as long as it is the same situation
   bool awaitsMembers = false; // a mismatch that not every member has reached
   bool tainted = false;
+  bool survivable = false; // stock Gloo raises here too, and a job may be built to live with that
   std::vector<Rank> suspects;
   Involved stuck; // the call that the report names
   Involved trigger; // the wait that lasted too long, if time is the reason

@@ -237,6 +237,29 @@ bool hasJustFilled(const Meeting& meeting, const Wait& wait) {
           wait.counted >= wait.limit);
 }
 
+// Gloo's timeout is for one message, so each member that arrives may start its clock again.
+Millis sinceLastArrival(const WaitGraph& graph, const Meeting& meeting) {
+  const Wait& wait = meeting.wait();
+  if (wait.kind != WaitKind::Collective || meeting.onDevice() || meeting.lane == nullptr ||
+      meeting.hasError()) {
+    return kNever;
+  }
+  Millis least = kNever;
+  auto waiter = meeting.waiters.begin();
+  for (const Rank rank : meeting.lane->members.list()) {
+    while (waiter != meeting.waiters.end() && waiter->rank < rank) {
+      ++waiter;
+    }
+    const LaneState* lane = graph.job[rank].snapshot.lane(wait.lane);
+    if (waiter != meeting.waiters.end() && waiter->rank == rank) {
+      least = std::min(least, waiter->wait->age);
+    } else if (lane != nullptr && lane->issued >= wait.call.slot && graph.job[rank].isActive()) {
+      least = std::min(least, lane->issuedAgo); // it has done its part and gone on
+    }
+  }
+  return least;
+}
+
 void checkMeeting(
     const WaitGraph& graph,
     size_t at,
@@ -246,6 +269,14 @@ void checkMeeting(
   const Meeting& meeting = graph.meetings[at];
   const bool foreign = meeting.lane != nullptr && meeting.lane->members.empty();
   std::optional<Alarm> worst;
+  std::optional<Millis> quietFor;
+  const auto glooMayGoOn = [&](const Wait& wait) {
+    if (!wait.torchLimit || wait.counted / (std::ssize(graph.job.members) + 1) >= wait.limit) {
+      return false;
+    }
+    quietFor = quietFor ? quietFor : sinceLastArrival(graph, meeting);
+    return *quietFor < wait.limit;
+  };
   for (const auto& [rank, wait, _] : meeting.waiters) {
     const Snapshot& own = graph.job[rank].snapshot;
     const bool excused = wait->error.empty() && (shelter.debugger || shelter.limit > wait->limit);
@@ -257,7 +288,7 @@ void checkMeeting(
                             ? wait->age >= std::min(own.warnAfter, wait->limit)
                             : wait->counted >= own.warnAfter && !unawaited &&
                                   std::max(shelter.limit, longestSection(own)) <= own.warnAfter;
-    const bool due = !excused && !foreign && wait->isOverdue();
+    const bool due = !excused && !foreign && wait->isOverdue() && !glooMayGoOn(*wait);
     if ((due || isLong) && (!worst || (due && worst->urgency != Urgency::Due))) {
       worst = {due ? Urgency::Due : Urgency::Warning, rank, wait, at};
     }

@@ -75,6 +75,7 @@ void setScope(const WaitGraph& graph, Finding& finding) {
     involveOtherWaiters(graph, finding);
   }
   const bool survivable = isSurvivable(graph.job, finding);
+  finding.survivable = survivable || isDeparture(finding.cause);
   std::set<Rank> scope;
   std::set<Rank> spared;
   std::set<LaneId> lanes;

@@ -68,7 +68,8 @@ void Verdicts::issue(const Finding& finding, Millis now) {
       .id = randomNumber() | 1U,
       .scope = RankSet(finding.scope),
       .spared = RankSet(finding.spared),
-      .lanes = finding.lanes};
+      .lanes = finding.lanes,
+      .survivable = finding.survivable};
   verdict.departed = isDeparture(finding.cause) ? RankSet(finding.suspects) : RankSet();
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;

@@ -4,6 +4,7 @@
 #include "deliver/hold.h"
 #include "intercept/errors.h"
 #include "python/frames.h"
+#include "python/gil.h"
 
 namespace watchdog {
 
@@ -62,7 +63,10 @@ void BackendLane::raiseIfFailed(const Signature& call, SiteId site) const {
 
 std::exception_ptr BackendLane::explained(
     const std::exception_ptr& error, Ticket ticket, const Signature& call, SiteId site) {
-  const auto incident = awaitCause(*recorder, *this, ticket, call, textOf(error));
+  const auto released = GilReleased::ifHeld();
+  const auto incident = mayBeAPeersFault(error)
+                            ? awaitCause(*recorder, *this, ticket, call, textOf(error))
+                            : failureOf(call);
   return incident ? raiseOf(*recorder, incident, site) : error;
 }
 

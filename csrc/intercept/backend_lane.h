@@ -55,6 +55,9 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
 
  protected:
   virtual WorkPtr run(Invocation& call) = 0;
+  virtual bool mayBeAPeersFault(const std::exception_ptr& /*error*/) const {
+    return true;
+  }
 
   // Adds the call's site and thread to a record.
   Record credit(const Invocation& call, Record base = {}) const;

@@ -10,6 +10,7 @@
 #include "explain/explain.h"
 #include "intercept/intercept.h"
 #include "python/error_classes.h"
+#include "python/gil.h"
 
 namespace watchdog {
 namespace {
@@ -43,7 +44,10 @@ Thrown& thrown() {
 
 std::exception_ptr raiseOf(
     const Recorder& recorder, const std::shared_ptr<Incident>& incident, SiteId site) {
-  awaitRelease(recorder, *incident);
+  if (!incident->released) {
+    const auto released = GilReleased::ifHeld(); // on_hang needs it
+    awaitRelease(recorder, *incident);
+  }
   incident->noteRaise(site);
   auto& [mutex, incidents] = thrown();
   const std::lock_guard lock(mutex);

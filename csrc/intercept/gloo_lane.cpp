@@ -1,6 +1,7 @@
 // The half of GlooLane that runs on the job's own threads.
 #include "intercept/gloo_lane.h"
 
+#include "base/text.h"
 #include "intercept/errors.h"
 #include "intercept/gloo_crash.h"
 #include "intercept/proxy_work.h"
@@ -18,6 +19,17 @@ GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
   // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
   if (backend.seq_ != backend.collectiveCounter_) {
     transfers.loseCount();
+  }
+}
+
+// Torch's own errors, such as for a dtype that Gloo lacks, have nothing to do with the peers.
+bool GlooLane::mayBeAPeersFault(const std::exception_ptr& error) const {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& raised) {
+    return contains(typeid(raised).name(), "gloo");
+  } catch (...) {
+    return false;
   }
 }
 
@@ -57,7 +69,12 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
 
 WorkPtr GlooLane::run(Invocation& call) {
   const Signature& signature = call.request.signature;
-  torchTimeout.store(backend_.options_->timeout.count(), std::memory_order_relaxed);
+  // Calls in flight keep the timeout under which they were made.
+  if (const Millis timeout = backend_.options_->timeout.count();
+      timeout != torchTimeout.load(std::memory_order_relaxed) &&
+      (timeout > torchTimeout || !hasPendingCalls())) {
+    torchTimeout = timeout;
+  }
   const bool keeps = keepsDeadline();
   if (keeps && !catchesCrashes_.load(std::memory_order_relaxed)) [[unlikely]] {
     hasMovedDeadlines_ = catchesCrashes_ = true;
@@ -75,6 +92,9 @@ WorkPtr GlooLane::run(Invocation& call) {
   }
   WorkPtr inner = enter(call, batch);
   mark(batch, kEntered);
+  if (moved && !keepsDeadline()) [[unlikely]] {
+    standDown(); // disable() came before this call was there to see
+  }
   const bool hasFuture = !isTransfer(signature.op) && !isComposed;
   // A blocking call is waited for at once, and that is the cheapest way to see it end.
   const bool followed = call.request.async && !isTransfer(signature.op);

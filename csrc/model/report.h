@@ -102,6 +102,7 @@ struct Verdict {
   RankSet spared; // these raise only if the error ends a rank in scope
   RankSet departed; // on Gloo, transfers with other ranks go on
   std::vector<LaneId> lanes;
+  bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
 
@@ -109,7 +110,7 @@ struct Verdict {
     return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
   }
   // The lanes must come last: see addLanes.
-  WATCHDOG_FIELDS(id, report, scope, spared, departed, speaker, releaseWithin, lanes)
+  WATCHDOG_FIELDS(id, report, scope, spared, departed, survivable, speaker, releaseWithin, lanes)
 };
 
 } // namespace watchdog

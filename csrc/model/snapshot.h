@@ -43,6 +43,7 @@ struct LaneState {
   bool streamsExact = true; // every transfer was counted
   uint64_t base = 0; // the backend's count when watching began
   uint64_t issued = 0; // the highest slot
+  Millis issuedAgo = kNever;
   std::vector<Call> calls; // some recent ones, by slot
   std::vector<Stream> streams; // each one's last transfer comes before its earlier ones
   std::vector<SiteCount> siteCounts;
@@ -62,6 +63,7 @@ struct LaneState {
       streamsExact,
       base,
       issued,
+      issuedAgo,
       calls,
       streams,
       siteCounts)

@@ -134,8 +134,12 @@ WorkPtr NcclLane::run(Invocation& call) {
   std::unique_lock lock(callersMutex_);
   Queue& queue = queues_[queueKey];
   Record base{.behind = lastCallOn(stream)};
-  base.behind = request.async && queue.last && isPending(queue.last) && !coalescing ? queue.last
-                                                                                    : base.behind;
+  // A record holds one link. A queued call that was awaited may have ended unseen, and the stream's
+  // latest call comes after it anyway.
+  const auto queued = request.async && queue.last && !coalescing ? read(queue.last) : std::nullopt;
+  const bool streamIsLater = queued && queued->has(kAwaited) && base.behind &&
+                             base.behind.lane() == info.number && isPending(base.behind);
+  base.behind = queued && queued->isPending() && !streamIsLater ? queue.last : base.behind;
   base.marks =
       (std::exchange(queue.connected, true) ? 0 : kConnecting) | (request.async ? 0 : kAwaited);
   const Batch batch = begin(request, credit(call, base), backend_.seqCollective_, true);

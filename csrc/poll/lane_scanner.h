@@ -33,6 +33,9 @@ class LaneScanner {
   std::vector<SiteCount> siteCountsBefore(uint64_t slot) const;
 
   const std::shared_ptr<Lane> lane;
+  // The latest slot that the sampler has seen, and when it first did.
+  uint64_t seenSlot = 0;
+  Millis seenAt = 0;
 
  private:
   static constexpr size_t kMostSites = 256;

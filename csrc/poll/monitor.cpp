@@ -13,8 +13,9 @@ namespace {
 constexpr const char* kThreadName = "watchdog";
 constexpr uint64_t kWakeTag = 1;
 constexpr uint64_t kStatusTag = 2;
-// A hang is seen one to two ticks after it begins, and every tick costs a wake-up.
-constexpr Millis kTick = 35;
+// A hang is seen within one tick and a second look, and every tick costs a wake-up.
+constexpr Millis kTick = 70;
+constexpr Millis kDestructorTime = 2000;
 constexpr Millis kBusyTick = 2;
 constexpr Millis kTaskTime = 3000;
 constexpr Millis kFarewellTime = 600;
@@ -119,10 +120,23 @@ void Monitor::runTasks() {
   hasTasks_ = !tasks_.empty();
 }
 
+// Destructors may still make calls while Python shuts down. But one may also wait for our peers,
+// who must then hear that no call will come.
+void Monitor::noteSlowExit() {
+  const Life life = sampler_.standing().life;
+  const bool exits = (life == Life::Running || life == Life::Exiting) && host_.isFinalizing();
+  exitingSince_ = exits && !sampler_.isWaiting() ? std::min(exitingSince_, now_) : kNever;
+  if (now_ - exitingSince_ >= kDestructorTime) {
+    recorder_->update([](auto& standing) {
+      standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Finished;
+    });
+  }
+}
+
 void Monitor::turn() {
   const bool busy = hasTasks_ || channel_->isBusy() || delivery_.isBusy();
   bool woken = false;
-  const auto tags = loop_.wait(busy ? kBusyTick : std::max<Millis>(sampledAt_ + kTick - now_, 1));
+  const auto tags = loop_.wait(busy ? kBusyTick : std::max<Millis>(nextSample_ - now_, 1));
   readClock();
   for (const uint64_t tag : tags) {
     if (tag == kWakeTag) {
@@ -134,16 +148,12 @@ void Monitor::turn() {
       channel_->serve(tag, now_);
     }
   }
-  const Life life = sampler_.standing().life;
-  if ((life == Life::Running || life == Life::Exiting) && host_.isFinalizing()) {
-    recorder_->update([](auto& standing) {
-      standing.life = standing.life == Life::Crashed ? Life::Crashed : Life::Finished;
-    });
-  }
+  noteSlowExit();
   // A little early rather than waking again in a moment.
-  if (woken || now_ - sampledAt_ >= kTick - (kTick / 4)) {
-    sampledAt_ = now_;
+  if (woken || now_ >= nextSample_ - (secondLook_ ? 0 : kTick / 4)) {
     sampler_.sample(now_);
+    secondLook_ = !secondLook_ && sampler_.hasNewCall();
+    nextSample_ = now_ + (secondLook_ ? Sampler::kYoungestReported : kTick);
     if (auto status = reporter_->due(now_)) {
       report(std::move(*status));
     }
@@ -161,7 +171,6 @@ void Monitor::turn() {
 // The job goes on without us, so the peers must not take this rank for dead.
 void Monitor::standDown() {
   recorder_->active = false;
-  delivery_.standDown();
   if (hasFaulted()) {
     channel_->report(Status{.snapshot = {.life = Life::Disabled}});
     channel_->tick(now_);
@@ -188,6 +197,7 @@ void Monitor::run() {
   channel_.reset();
   statusServer_.reset();
   askers_.clear();
+  delivery_.standDown();
   const std::lock_guard lock(mutex_);
   ended_ = true;
   taskDone_.notify_all();
@@ -203,6 +213,17 @@ bool Monitor::runOnMonitor(Millis limit, std::function<bool()> step) {
   taskDone_.wait_for(lock, std::chrono::milliseconds(limit), [&] { return task->done || ended_; });
   tasks_.remove(task);
   return task->done;
+}
+
+void Monitor::awaitRescues(Millis patience) {
+  const Settings settings = recorder_->standing().settings;
+  if (settings.raises && settings.rescueTime > 0) {
+    runOnMonitor(
+        patience, [this] { return delivery_.hasVerdict() || channel_->self().worldSize <= 1; });
+    runOnMonitor(std::min<Millis>(settings.rescueTime, INT32_MAX) + kTaskTime, [this] {
+      return !delivery_.awaitsRelease();
+    });
+  }
 }
 
 void Monitor::flush() {

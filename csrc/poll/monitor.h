@@ -38,6 +38,9 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
 
   // Returns once the coordinator has this rank's present state.
   void flush();
+  // A launcher kills all ranks when one fails, so that one stays while the others run on_hang. They
+  // get `patience` to miss it.
+  void awaitRescues(Millis patience);
   std::optional<std::string> status(bool withStacks);
   bool takeClearedFence(WaitId wait);
 
@@ -59,6 +62,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   bool runOnMonitor(Millis limit, std::function<bool()> step);
   void run();
   void turn();
+  void noteSlowExit();
   void runTasks();
   void standDown();
   Millis readClock();
@@ -73,7 +77,9 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   EventLoop loop_;
   AwakeClock clock_;
   Millis now_ = 0;
-  Millis sampledAt_ = 0;
+  Millis nextSample_ = 0;
+  bool secondLook_ = false;
+  Millis exitingSince_ = kNever;
   Sampler sampler_;
   Delivery delivery_;
   std::unique_ptr<Channel> channel_;

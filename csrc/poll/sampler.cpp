@@ -7,7 +7,6 @@
 namespace watchdog {
 namespace {
 
-constexpr Millis kYoungestReported = 15;
 constexpr Millis kBlindAfter = 250;
 constexpr size_t kMostTransfers = 64;
 // After an NCCL error, how long the peer that caused it has to be found dead.
@@ -200,6 +199,16 @@ void Sampler::runClocks(Millis now) {
         scanner->oldestPending() < Ticket{wait.id}.index()) {
       clock.countsFrom = now;
     }
+    // The oldest call may have ended unseen, and must not fall due before the one that is stuck.
+    if (blind_ && scanner != nullptr && scanner->lane->info.device) {
+      const Ticket oldest = Ticket::of(scanner->lane->info.number, false, scanner->oldestPending());
+      if (const auto earlier = clocks_.find(oldest.bits);
+          earlier != clocks_.end() &&
+          !scanner->lane->read(oldest).value_or(Record{}).has(kReplayed)) {
+        clock.firstSeen = earlier->second.firstSeen;
+        clock.countsFrom = earlier->second.countsFrom;
+      }
+    }
     wait.age = now - clock.firstSeen;
     wait.counted = now - clock.countsFrom;
     if (!wait.error.empty() && wait.isCall() && scannerOf(Ticket{wait.id})->lane->info.device) {
@@ -228,6 +237,8 @@ void Sampler::sample(Millis now) {
   progress_ = 0;
   for (const auto& scanner : scanners_) {
     scanner->scan();
+    const uint64_t issued = scanner->lane->issued();
+    scanner->seenAt = std::exchange(scanner->seenSlot, issued) == issued ? scanner->seenAt : now;
     progress_ += scanner->lane->ring.newest() + scanner->lane->transfers.begun();
   }
   for (const auto& scanner : scanners_) {
@@ -254,6 +265,12 @@ void Sampler::mute(WaitId wait) {
   if (const auto clock = clocks_.find(wait); clock != clocks_.end()) {
     clock->second.muted = true;
   }
+}
+
+bool Sampler::hasNewCall() const {
+  return std::any_of(waits_.begin(), waits_.end(), [](const Wait& wait) {
+    return wait.isCall() && wait.age < kYoungestReported;
+  });
 }
 
 size_t Sampler::digestsReady() const {

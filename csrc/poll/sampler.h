@@ -14,6 +14,8 @@ namespace watchdog {
 // counts from when it was first seen here, so it is never too high, and leaves out suspensions.
 class Sampler {
  public:
+  static constexpr Millis kYoungestReported = 15;
+
   explicit Sampler(Recorder& recorder) : recorder_(recorder) {}
 
   void setWorldSize(Rank worldSize) {
@@ -32,6 +34,8 @@ class Sampler {
   bool isWaiting() const {
     return waiting_;
   }
+  // Whether a call is unfinished that is too young to report.
+  bool hasNewCall() const;
   size_t digestsReady() const;
 
   // The routine snapshot if `inquiry` is null. Stacks have no source text yet.

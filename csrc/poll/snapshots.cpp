@@ -32,6 +32,7 @@ LaneState Sampler::describeLane(
     LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness) {
   const Lane& lane = *scanner.lane;
   LaneState state = scanner.state();
+  state.issuedAgo = state.issued == scanner.seenSlot ? now_ - scanner.seenAt : 0;
   uint64_t entering = 0;
   std::map<uint64_t, Call> calls;
   for (const Wait& wait : snapshot.waits) {

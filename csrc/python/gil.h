@@ -4,6 +4,8 @@
 #include <cxxabi.h>
 #include <unistd.h>
 
+#include <optional>
+
 namespace watchdog {
 
 // Python ends a daemon thread that wants the GIL back during shut-down by unwinding it, which from
@@ -19,6 +21,12 @@ class GilReleased {
         pause();
       }
     }
+  }
+  // For code that torch calls sometimes with the GIL and sometimes without.
+  static std::optional<GilReleased> ifHeld() {
+    const PyThreadState* own = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+    const bool held = own != nullptr && own == _PyThreadState_UncheckedGet();
+    return held ? std::optional<GilReleased>(std::in_place) : std::optional<GilReleased>();
   }
   GilReleased(const GilReleased&) = delete;
   GilReleased& operator=(const GilReleased&) = delete;

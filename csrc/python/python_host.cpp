@@ -13,10 +13,10 @@ namespace py = pybind11;
 namespace watchdog {
 
 PyObject* errorClass(std::string_view name) {
-  PyObject* found = PyObject_GetAttrString(
-      PythonHost::instance().module().attr("errors").ptr(), std::string(name).c_str());
-  Py_XDECREF(found); // its module keeps it
-  return found != nullptr ? found : PyExc_RuntimeError;
+  // Late in Python's shut-down, the modules are empty. Until then they keep the class.
+  const py::object errors = py::getattr(PythonHost::instance().module(), "errors", py::none());
+  const py::object found = py::getattr(errors, std::string(name).c_str(), py::none());
+  return found.is_none() ? PyExc_RuntimeError : found.ptr();
 }
 
 PythonHost& PythonHost::instance() {

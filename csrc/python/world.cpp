@@ -115,13 +115,22 @@ std::optional<std::vector<WaitId>> beginShutdown(py::handle group, bool wholeWor
   return regions;
 }
 
-// Gloo's destructor waits for calls in flight, after we would have stopped watching.
+// Gloo's destructor waits for calls in flight, after we would have stopped watching. But it runs
+// only if nothing else holds the group, so we wait in its place only under the user's own timeout.
 bool isDraining(py::handle group) {
   const Runtime runtime = Runtime::current();
-  const Lanes lanes = runtime && runtime.recorder->raises ? lanesOfGroup(group) : Lanes{};
-  return std::any_of(lanes.begin(), lanes.end(), [](const auto& lane) {
+  if (!runtime || !runtime.recorder->raises ||
+      runtime.recorder->standing().settings.timeout == kNever) {
+    return false;
+  }
+  const Lanes lanes = lanesOfGroup(group);
+  const auto threads = runtime.recorder->threads();
+  return std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    const auto waitsThere = [&](const auto& thread) {
+      return Ticket{thread->blockedOn}.lane() == lane->info.number;
+    };
     return !lane->info.device && !lane->members.empty() && !lane->hasFailed() &&
-           lane->hasPendingCalls();
+           lane->hasPendingCalls() && std::none_of(threads.begin(), threads.end(), waitsThere);
   });
 }
 
@@ -171,10 +180,21 @@ void noteCrash(
   for (const auto& [file, function, line] : frames) {
     crash.stack.push_back({file, function, line, isUserFile(file)});
   }
+  bool isNews = false;
   announce([&](auto& standing) {
+    isNews = standing.life != Life::Crashed;
     standing.crash = standing.life == Life::Crashed ? standing.crash : crash;
     standing.life = Life::Crashed;
   });
+  if (const Runtime runtime = Runtime::current()) {
+    const GilReleased released;
+    constexpr Millis kTimeToBeMissed = 3000;
+    runtime.monitor->awaitRescues(isNews ? kTimeToBeMissed : 0);
+    // No verdict reaches this rank any more, yet its other threads may be waiting.
+    for (const auto& lane : runtime.recorder->lanes()) {
+      lane->standDown();
+    }
+  }
 }
 
 void noteExiting() {
@@ -186,6 +206,7 @@ void noteExiting() {
 void prepareToExit() {
   if (const Runtime runtime = Runtime::current()) {
     const GilReleased released;
+    runtime.monitor->awaitRescues(0);
     Lanes lanes = runtime.recorder->lanes();
     std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
     retire(lanes);

@@ -89,8 +89,12 @@ void Recorder::identify(LaneInfo& info) {
     info.id = randomNumber();
     return;
   }
-  // Torch gives the hashed name of a destroyed group to the next one with the same members.
-  const LaneId name = mixText(RankSet(info.globalRanks).hash() + (info.device ? 1 : 0), info.group);
+  // A hashed name identifies nothing: torch gives that of a destroyed group to the next one with
+  // the same members, and 2.11 gives the members of one split group different ones.
+  constexpr size_t kHashedNameLength = 40;
+  const LaneId name = mixText(
+      RankSet(info.globalRanks).hash() + (info.device ? 1 : 0),
+      info.group.size() == kHashedNameLength ? "" : info.group);
   info.id = mix(name, incarnations_[name]++);
 }
 

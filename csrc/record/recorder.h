@@ -58,8 +58,9 @@ class Recorder {
     {
       const std::lock_guard lock(mutex_);
       change(standing_);
-      // No verdict reaches a rank that has crashed, so its last calls keep torch's deadlines.
-      raises = standing_.settings.raises && standing_.life != Life::Crashed;
+      // No verdict reaches a rank that has ended, so its last calls keep torch's deadlines.
+      raises = standing_.settings.raises && standing_.life != Life::Crashed &&
+               standing_.life != Life::Finished;
       ++revision_;
     }
     wakeMonitor();

@@ -17,6 +17,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
@@ -42,6 +43,7 @@ def install(patches: Patches, restart: Callable[[], None]) -> None:
     patches.wrap(c10d, "_new_process_group_helper", functools.partial(_make_group, prepare))
     patches.wrap(c10d, "_register_process_group", _register)
     patches.wrap(c10d, "_update_default_pg", _update_default)
+    patches.wrap(ProcessGroup, "split_group", _split)
     patches.wrap(ProcessGroup, "shutdown", _shut_down)
 
 
@@ -59,7 +61,16 @@ def watch_existing() -> None:
         world.has_connected = True
         for group in list(c10d._world.pg_map):
             _state.native.watch_group(group, world.rank, group is default)
-        world.join(c10d._get_default_store())
+        # Without the group's prefix, as a rank that was enabled before init_process_group has it.
+        store = c10d._get_default_store()
+        world.join(store.underlying_store if isinstance(store, PrefixStore) else store)
+
+
+def stop_joining() -> None:
+    """Torch aborts the process if a thread comes back from the store while Python shuts down."""
+    if (world := _own_world()) is not None:
+        world.cancel()
+        world.wait_for_join()
 
 
 def forget() -> None:
@@ -162,7 +173,27 @@ def _make_group(
     with waiting:
         made = original(*arguments, **keywords)
         if world is not None and members:
-            _state.native.note_group_made(os.fsencode(name), members)
+            with harmless("group set-up"):
+                _state.native.note_group_made(os.fsencode(name), members)
+    return made
+
+
+def _split(
+    original: Callable[..., Any], parent: ProcessGroup, /, *arguments: Any, **keywords: Any
+) -> Any:
+    """NCCL needs every rank of the parent for this, whichever part it ends up in."""
+    name, members = "", []
+    with harmless("group set-up"):
+        backends = [parent._get_backend(device) for device in parent._device_types]
+        counts = [each.comm_split_count() for each in backends if hasattr(each, "comm_split_count")]
+        if counts and _own_world() is not None:
+            name = f"split {counts[0] + 1} of group {parent.group_name}"
+            members = sorted(c10d._world.pg_group_ranks.get(parent, ()))
+    if not members:
+        return original(parent, *arguments, **keywords)
+    with _setting_up("new_group", name, members, keywords.get("timeout")):
+        made = original(parent, *arguments, **keywords)
+        _state.native.note_group_made(os.fsencode(name), members)
     return made
 
 
@@ -170,7 +201,10 @@ def _register(original: Callable[..., Any], name: str, group: ProcessGroup) -> A
     result = original(name, group)
     if (world := _own_world()) is not None and world.has_connected:
         with harmless("group set-up"):
-            _state.native.watch_group(group, world.rank, c10d._world.default_pg is None)
+            is_default = c10d._world.default_pg is None
+            _state.native.watch_group(group, world.rank, is_default)
+            if is_default:  # Gloo has let go of the store, and the first call may be the bad one.
+                world.wait_for_join()
     return result
 
 
@@ -200,8 +234,11 @@ def _shut_down(original: Callable[..., Any], group: ProcessGroup) -> Any:
     if regions is None:
         return None
     try:
-        while regions and _state.native.is_draining(group):
-            time.sleep(0.002)
+        if regions and _state.native.is_draining(group):
+            while _state.native.is_draining(group):
+                time.sleep(0.002)
+            if (report := _state.native.take_failure(group)) is not None:
+                raise error_from(report)
         return original(group)
     finally:
         for region in regions:

@@ -1,0 +1,150 @@
+"""Jobs that stock Gloo lets finish although a call fails or is late. So must we, by default."""
+
+import os
+import resource
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import watchdog
+from harness import assert_healthy, assert_verdict, check_sum, ones
+from harness.order import hang, wait_for_log
+
+
+def group_with_timeout(seconds):
+    """Made under the usual timeout, which a crowded machine may need."""
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    check_sum()
+    return group
+
+
+def test_destroy_does_not_wait_for_a_call_on_a_group_that_is_still_held(run_gloo):
+    def job(rank):
+        sys.kept = dist.new_group()
+        if rank == 0:
+            dist.all_reduce(ones(), group=sys.kept, async_op=True)
+        check_sum()
+        dist.destroy_process_group()
+        print(f"rank {rank} is past it")
+        wait_for_log(f"rank {1 - rank} is past it")
+        del sys.kept
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_a_call_that_nobody_waits_for_keeps_its_timeout_error_to_itself(run_gloo):
+    def job(rank):
+        group = group_with_timeout(1)
+        work = dist.broadcast(ones(), 0, group=group, async_op=True) if rank == 1 else None
+        wait_for_log("Full report")
+        for _ in range(10):
+            time.sleep(0.15)
+            check_sum()
+        if work is not None:
+            with pytest.raises(watchdog.StallError):
+                work.wait()
+
+    assert_healthy(run_gloo(job, 2))
+
+
+@pytest.mark.parametrize("op", ["barrier", "gather"])
+def test_each_arrival_starts_gloos_timeout_again(run_gloo, op):
+    def job(rank):
+        group = group_with_timeout(3)
+        time.sleep(1.8 * rank)
+        if op == "barrier":
+            dist.barrier(group)
+        else:
+            dist.gather(ones(), [ones() for _ in range(3)] if rank == 0 else None, 0, group)
+        check_sum()
+
+    assert_healthy(run_gloo(job))
+
+
+def test_a_job_may_go_on_catching_a_groups_timeout(run_gloo):
+    def job(rank):
+        group = group_with_timeout(0.5)
+        for _ in range(7 if rank == 0 else 0):
+            with pytest.raises(watchdog.StallError):
+                dist.all_reduce(ones(), group=group)
+            time.sleep(1)
+        print(f"rank {rank} is through")
+        wait_for_log("rank 0 is through")
+        check_sum()
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_a_shorter_timeout_spares_the_calls_in_flight(run_gloo):
+    def job(rank):
+        time.sleep(2.5 * rank)
+        work = dist.all_reduce(ones(), async_op=True)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5))
+        transfer = dist.isend(ones(), 1) if rank == 0 else dist.irecv(ones(), 0)
+        work.wait()
+        transfer.wait()
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_an_error_of_the_callers_own_passes_and_later_faults_are_still_named(run_gloo):
+    def job(rank):
+        with pytest.raises(RuntimeError, match="Invalid scalar type"):
+            dist.all_reduce(ones(dtype=torch.int16))
+        check_sum()
+        if rank == 1:
+            wait_for_log("rank 0 goes on")
+            os._exit(0)
+        print("rank 0 goes on")
+        check_sum()
+
+    assert_verdict(run_gloo(job, 2)[:1], "PeerError", cause="lost", suspects=[1])
+
+
+def test_a_destructor_may_make_the_last_call(run_gloo):
+    def job(rank):
+        class Logger:
+            def __del__(self, group=dist.group.WORLD, sleep=time.sleep):
+                sleep(0.3)
+                group.barrier().wait()
+
+        if rank == 0:
+            sys.last_type = Logger()  # Python drops this as it shuts down.
+        else:
+            dist.barrier()
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_the_threads_of_a_crashed_rank_still_time_out(run_gloo):
+    def job(rank):
+        group = group_with_timeout(2)
+        if rank == 1:
+            hang()
+        threading.Thread(target=dist.barrier, args=(group,)).start()
+        time.sleep(0.3)
+        raise ValueError("bad batch")
+
+    assert run_gloo(job, 2, gone=[1])[0].code == 1
+
+
+def test_torch_still_times_out_when_no_thread_can_be_started(run_gloo):
+    def job(rank):
+        group = group_with_timeout(1.5)
+        if rank == 1:
+            hang()
+        if os.getuid() == 0:
+            os.setuid(65534)  # Root is exempt from the limit.
+        resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
+        try:
+            dist.barrier(group)
+        except RuntimeError:
+            os._exit(7)
+
+    assert run_gloo(job, 2, gone=[1])[0].code == 7
