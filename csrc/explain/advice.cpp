@@ -228,6 +228,14 @@ std::string remedyFor(const Job& job, const Finding& finding) {
        !finding.suspects.empty())) {
     return generalRemedy({.cause = Cause::Rendezvous, .variant = Variant::GroupMembers});
   }
+  if (finding.cause == Cause::Finished && finding.stuck.wait->kind == WaitKind::Transfer) {
+    return "Every send needs its recv: look for a return or break that only one side takes.";
+  }
+  if (finding.cause == Cause::Finished && lane != nullptr && lane->label != "default" &&
+      suspect.life == Life::Running) {
+    return "Destroy a group only when all its members are done with it, as after a barrier() on "
+           "it.";
+  }
   if (finding.cause == Cause::Deadlock) {
     return remedyForCycle(finding);
   }
@@ -237,8 +245,7 @@ std::string remedyFor(const Job& job, const Finding& finding) {
   if (finding.cause == Cause::Rendezvous && finding.variant == Variant::Plain &&
       finding.stuck.wait->kind == WaitKind::Init && !finding.stuck.wait->name.empty()) {
     return "Check that rank 0 has started, that MASTER_ADDR and MASTER_PORT name its host, and "
-           "that "
-           "no firewall blocks that port.";
+           "that no firewall blocks that port.";
   }
   return generalRemedy(finding);
 }

@@ -290,7 +290,10 @@ std::string rendezvous(const Scene& scene) {
     return cat("nobody answers at ", wait.name, ", and ", scene.waited());
   }
   if (wait.kind == WaitKind::Init && !scene.suspects.empty()) {
-    return cat(scene.suspects.describe(), " never joined, and ", scene.waited());
+    const std::string absent = scene.finding.urgency >= Urgency::Due
+                                   ? " never joined"
+                                   : cat(agree(scene.suspects, " has", " have"), " not joined yet");
+    return cat(scene.suspects.describe(), absent, ", and ", scene.waited());
   }
   if (scene.suspects.empty() && unheard(scene).empty()) {
     return cat("all members arrived but cannot connect: ", scene.waited());

@@ -79,7 +79,7 @@ Lines layOut(const Parties& parties, size_t mostParties, size_t mostFrames) {
     const auto frames = framesToShow(party.stack, mostFrames);
     lines.push_back(
         cat("  ", padded(party.ranks.describe(), width), "  ", party.detail,
-            leftQuietly && !frames.empty() ? "; its last known call was at" : ""));
+            leftQuietly && !frames.empty() ? "; the last known call was at" : ""));
     addFrames(frames, width + 6, lines);
     addWorkers(party, width + 4, mostFrames, lines);
   }

@@ -147,7 +147,9 @@ const Stack& stackOf(const Member& member, const Involved& involved, LaneId stuc
   if (!own.crash.stack.empty()) {
     return own.crash.stack;
   }
-  const ThreadState* thread = member.isActive() ? busyThread(own) : nullptr;
+  const LaneState* lane = own.lane(involved.lane != 0 ? involved.lane : stuckLane);
+  const bool hasLeft = !member.isActive() || (lane != nullptr && lane->closed);
+  const ThreadState* thread = hasLeft ? nullptr : busyThread(own);
   const Call* last = lastCall(own, stuckLane);
   return thread != nullptr ? thread->stack : own.site(last != nullptr ? last->site : 0);
 }

@@ -215,9 +215,16 @@ const ThreadState* busyThread(const Snapshot& snapshot) {
   // A main thread that only joins the one that trains is not the story.
   const bool joins = !main->stack.empty() && main->stack.front().file.ends_with("/threading.py") &&
                      main->stack.front().function != "wait";
-  const auto trains = std::find_if(
-      snapshot.threads.begin(), snapshot.threads.end(),
-      [](const ThreadState& each) { return !each.main && each.id != 0 && !each.stack.empty(); });
+  const auto firstOther = [&](bool hasCalled) {
+    return std::find_if(
+        snapshot.threads.begin(), snapshot.threads.end(), [&](const ThreadState& each) {
+          const Frame* own = userFrame(each.stack);
+          return !each.main &&
+                 (hasCalled ? each.id != 0 && own != nullptr : own != nullptr && own->user);
+        });
+  };
+  const auto trains =
+      firstOther(true) != snapshot.threads.end() ? firstOther(true) : firstOther(false);
   return joins && trains != snapshot.threads.end() ? &*trains : &*main;
 }
 

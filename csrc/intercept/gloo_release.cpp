@@ -110,7 +110,8 @@ void GlooLane::standDown() {
                               : nullptr;
   if (backend && !isKeepingTime_.exchange(true)) {
     // Traps work without the backend, whose destructor may be what is waiting.
-    const auto keep = [lane = std::static_pointer_cast<GlooLane>(shared_from_this()), traps = setTraps(*backend)] {
+    const auto keep = [lane = std::static_pointer_cast<GlooLane>(shared_from_this()),
+                       traps = setTraps(*backend)] {
       lane->keepTime(traps);
       lane->isKeepingTime_ = false;
     };

@@ -7,6 +7,7 @@
 #include "intercept/groups.h"
 #include "nccl/graphs.h"
 #include "nccl/nccl_lane.h"
+#include "python/gil.h"
 #include "python/runtime.h"
 
 namespace watchdog {
@@ -30,7 +31,7 @@ py::object closeBlock(py::handle group, py::handle endCoalescing) {
   }
   WorkPtr work;
   {
-    const py::gil_scoped_release release;
+    const GilReleased released;
     work = lane->self()->closeBlock([&] {
       const py::gil_scoped_acquire acquire;
       const py::object given = endCoalescing();
@@ -53,7 +54,7 @@ py::object endCapture() {
 
 void replay(const py::capsule& plan, py::handle launch) {
   const GraphPlan& graph = **plan.get_pointer<Plan>();
-  const py::gil_scoped_release release;
+  const GilReleased released;
   graph.replay([&] {
     const py::gil_scoped_acquire acquire;
     launch();
@@ -72,7 +73,7 @@ void awaitStuckCall() {
   if (report.op == opName(Op::Send) || report.op == opName(Op::Recv)) {
     return; // these are numbered apart
   }
-  const py::gil_scoped_release release;
+  const GilReleased released;
   const auto isBehind = [&](const std::shared_ptr<Lane>& lane) {
     const auto* nccl = dynamic_cast<const NcclLane*>(lane.get());
     return nccl != nullptr && !lane->closed && lane->info.label == report.group &&
@@ -88,7 +89,7 @@ void awaitStuckCall() {
 uintptr_t spareStream(int device) {
   static auto* const streams = new std::map<int, cudaStream_t>;
   cudaStream_t& stream = (*streams)[device];
-  const py::gil_scoped_release release;
+  const GilReleased released;
   const c10::cuda::CUDAGuard guard(static_cast<c10::DeviceIndex>(device));
   C10_CUDA_CHECK(
       stream != nullptr ? cudaSuccess : cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));

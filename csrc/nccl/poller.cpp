@@ -12,8 +12,8 @@ namespace watchdog {
 namespace {
 
 constexpr const char* kPollerName = "watchdog-cuda";
-constexpr Millis kPollEvery = 25;
-constexpr int kPollsPerTending = 8;
+constexpr Millis kPollEvery = 50;
+constexpr int kPollsPerTending = 4;
 
 } // namespace
 

@@ -215,8 +215,8 @@ bool isInDebugger(const Stack& stack) {
 }
 
 bool waitsForDevice(const Stack& stack) {
-  constexpr auto kCalls =
-      std::to_array<std::string_view>({".item()", ".cpu()", ".tolist()", "ynchronize("});
+  constexpr auto kCalls = std::to_array<std::string_view>(
+      {".item()", ".cpu()", ".tolist()", "ynchronize(", ".cuda()", ".to(device)"});
   const auto isThere = [&](std::string_view call) { return contains(stack[0].text, call); };
   return !stack.empty() &&
          (stack[0].function == "synchronize" || std::any_of(kCalls.begin(), kCalls.end(), isThere));

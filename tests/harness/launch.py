@@ -144,4 +144,4 @@ def _read_rank(folder, rank, code):
     log, outcome = (folder / f"{rank}.{suffix}" for suffix in ("log", "json"))
     text = log.read_text(errors="replace") if log.exists() else ""
     print(f"---- rank {rank}: exit code {code}\n{text}")  # pytest shows it if the test fails
-    return Rank(code, text, **json.loads(outcome.exists() and outcome.read_text() or "{}"))
+    return Rank(code, text, **json.loads((outcome.exists() and outcome.read_text()) or "{}"))

@@ -1,4 +1,4 @@
-"""Imports torch once, and forks each rank from that. A rank then ends as any Python program does."""
+"""Imports torch once, and forks each rank from that. A rank ends as any Python program does."""
 
 import builtins
 import gc

@@ -1,1 +1,1 @@
-"""Shows the extension what passes no c10d operator. Each module hooks one part of torch or Python."""
+"""Shows the extension what passes no c10d operator. One module for each part of torch."""
