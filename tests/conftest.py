@@ -1,4 +1,4 @@
-"""The fixtures that run jobs: `run` on each backend in turn, or `run_gloo` and `run_nccl` on one."""
+"""The fixtures that run jobs: `run` on each backend in turn, `run_gloo` and `run_nccl` on one."""
 
 import itertools
 import subprocess

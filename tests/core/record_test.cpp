@@ -64,8 +64,7 @@ TEST_CASE("A RankSet holds exactly its ranks", "[model]") {
     REQUIRE((set.isValid() && set.list() == ranks && contained == ranks));
   }
   CHECK(RankSet({2, 0, 1}) == RankSet::upTo(3));
-  CHECK_FALSE(RankSet({-1}).isValid());
-  CHECK_FALSE(RankSet({kMaxRanks}).isValid());
+  CHECK(RankSet({-1, kMaxRanks}).empty());
 }
 
 TEST_CASE("A RankSet reads as a few ranges", "[model]") {
