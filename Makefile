@@ -14,6 +14,8 @@ VENV ?= .venv
 BASE_PYTHON ?= python3
 JOBS ?= $(shell nproc)
 PYTEST_ARGS ?=
+# More than there are cores, because most tests wait for a timeout.
+TEST_WORKERS ?= 4
 
 ifeq ($(origin PYTHON),command line)
 needs =
@@ -74,7 +76,7 @@ test: $(call needs,test) test-core native ## Run all tests that need no GPU
 	@if $(HAS_CUDA_13); \
 	then $(MAKE) --no-print-directory standin; \
 	else echo "The stand-in needs a CUDA 13 build of torch, so NCCL will not be tested."; fi
-	$(PYTHON) -m pytest tests $(PYTEST_ARGS)
+	$(PYTHON) -m pytest tests -n $(TEST_WORKERS) $(PYTEST_ARGS)
 
 test-gpu: $(call needs,test) native ## Run the tests on real GPUs
 	$(PYTHON) -m pytest tests --gpu $(PYTEST_ARGS)

@@ -169,10 +169,14 @@ void addMismatchRemedies(const Job& job, const Finding& finding, std::vector<std
   }
 }
 
-// Whether the other end of a stuck transfer is so far ahead that it no longer shows its size.
-bool isSizeUnchecked(const Job& job, const Involved& stuck) {
-  return stuck.wait->kind == WaitKind::Transfer &&
-         otherEndOf(job[stuck.call->signature.peer], stuck.rank, *stuck.wait) == nullptr;
+// The other end of a stuck transfer may be too far ahead to show its size. And a receive with room
+// to spare, which Gloo allows, can hang NCCL.
+bool maySizesDiffer(const Job& job, const Involved& stuck) {
+  if (stuck.wait->kind != WaitKind::Transfer) {
+    return false;
+  }
+  const Call* other = otherEndOf(job[stuck.call->signature.peer], stuck.rank, *stuck.wait);
+  return other == nullptr || other->signature.bytes != stuck.call->signature.bytes;
 }
 
 std::string remedyForCycle(const Finding& finding) {
@@ -212,7 +216,7 @@ std::string remedyFor(const Job& job, const Finding& finding) {
   if (lane != nullptr && lane->members.empty()) {
     return "The members of this group are unknown, so the watchdog can only warn.";
   }
-  if (finding.cause == Cause::Transport && isSizeUnchecked(job, finding.stuck)) {
+  if (finding.cause == Cause::Transport && maySizesDiffer(job, finding.stuck)) {
     return "Check that the sizes of this send and recv agree. If they do, the network is at fault: "
            "run `collective-watchdog doctor` under the same launcher.";
   }

@@ -21,6 +21,7 @@ GlooPtr asGloo(const c10::intrusive_ptr<c10d::Backend>& backend) {
 // connections, which fails every call on them.
 std::vector<WorkPtr> setTraps(c10d::ProcessGroupGloo& backend) {
   std::vector<WorkPtr> traps;
+  traps.reserve(backend.contexts_.size());
   std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
   for (size_t device = 0; device < backend.contexts_.size(); ++device) {
     traps.push_back(backend.recvAnysource(buffer, INT_MAX - static_cast<int>(device)));

@@ -102,7 +102,8 @@ void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault) {
     }
     Entry& entry = entries_.emplace_back(Entry{weak, backend.get(), nullptr});
     if (!isWatchable(*backend)) {
-      const std::string type = c10::demangle(typeid(*backend).name());
+      const c10d::Backend& unknown = *backend;
+      const std::string type = c10::demangle(typeid(unknown).name());
       if (!contains(type, "Fake") && !std::exchange(warned_, true)) {
         notify_(cat(
             "calls on ", printable(type),

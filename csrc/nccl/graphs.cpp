@@ -173,7 +173,7 @@ Milestone GraphPlan::addMilestone(const c10::cuda::CUDAStream& stream) {
 }
 
 void GraphPlan::add(
-    std::shared_ptr<NcclLane> lane, Invocation& call, const c10::cuda::CUDAStream& stream) {
+    const std::shared_ptr<NcclLane>& lane, Invocation& call, const c10::cuda::CUDAStream& stream) {
   const std::lock_guard lock(mutex_);
   unlaunched_[lane.get()].push_back(calls_.size());
   const Milestone start = addMilestone(stream);

@@ -29,7 +29,8 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   GraphPlan(const GraphPlan&) = delete;
   GraphPlan& operator=(const GraphPlan&) = delete;
 
-  void add(std::shared_ptr<NcclLane> lane, Invocation& call, const c10::cuda::CUDAStream& stream);
+  void add(
+      const std::shared_ptr<NcclLane>& lane, Invocation& call, const c10::cuda::CUDAStream& stream);
   // The calls added for this lane have been launched. Returns the Work that the caller should get.
   WorkPtr launched(const NcclLane& lane, WorkPtr work, const c10::cuda::CUDAStream& stream);
   // From here on, the stream waits for these calls.

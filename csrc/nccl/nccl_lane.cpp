@@ -31,7 +31,7 @@ void NcclLane::useDevice(c10::DeviceIndex device) {
   const bool isFirst = device_.exchange(device) < 0;
   recorder->update([gpu = busIdOf(device), device](auto& standing) {
     standing.gpu = gpu;
-    standing.device = device;
+    standing.device = static_cast<unsigned char>(device);
   });
   if (isFirst) {
     poller->add(self());
