@@ -10,14 +10,20 @@ using Millis = int64_t;
 // Later than any deadline, yet safe to add to.
 constexpr Millis kNever = INT64_MAX / 4;
 
-inline int64_t steadyNanos() {
+inline int64_t nanosBy(clockid_t clock) {
   timespec now{};
-  clock_gettime(CLOCK_MONOTONIC, &now);
+  clock_gettime(clock, &now);
   return (now.tv_sec * 1'000'000'000) + now.tv_nsec;
 }
 
 inline Millis steadyMillis() {
-  return steadyNanos() / 1'000'000;
+  return nanosBy(CLOCK_MONOTONIC) / 1'000'000;
+}
+
+// Moves in steps of a few milliseconds, and costs a tenth as much. Over many waits the steps even
+// out, so it serves for their sum.
+inline int64_t coarseNanos() {
+  return nanosBy(CLOCK_MONOTONIC_COARSE);
 }
 
 // Counts only the time for which the process ran. A gap between two readings that is far longer

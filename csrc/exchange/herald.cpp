@@ -104,10 +104,13 @@ void Herald::checkForStraggler(Millis now) {
   const Job& job = roster_.job();
   stragglers_.observe(job, now);
   const Millis warnAfter = std::min(job[roster_.lowestActive()].snapshot.warnAfter, kNever / 1024);
-  if (warned_ || now - stragglerNamedAt_ < std::max<Millis>(warnAfter, 2000) * stragglerGaps_) {
-    return;
-  }
-  if (const auto straggler = stragglers_.straggler(job); straggler && straggler->percent >= 10) {
+  const auto straggler = stragglers_.straggler(job);
+  const Rank slowest = straggler && straggler->percent >= 10 ? straggler->rank : kNoRank;
+  slowestSince_ = std::exchange(slowest_, slowest) == slowest ? slowestSince_ : now;
+  // By default that outlasts two windows, so that a few long pauses are not enough.
+  const bool persists = slowest != kNoRank && now - slowestSince_ >= 5 * warnAfter;
+  if (straggler && persists && !warned_ &&
+      now - stragglerNamedAt_ >= std::max<Millis>(warnAfter, 2000) * stragglerGaps_) {
     say(describeStraggler(job, *straggler));
     stragglerNamedAt_ = now;
     stragglerGaps_ = std::min<Millis>(stragglerGaps_ * 10, 200);

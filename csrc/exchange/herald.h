@@ -56,6 +56,8 @@ class Herald {
   std::optional<Millis> strangersSince_;
   bool strangersSettled_ = false;
   StragglerWatch stragglers_;
+  Rank slowest_ = kNoRank;
+  Millis slowestSince_ = 0;
   Millis stragglerNamedAt_ = 0;
   Millis stragglerGaps_ = 2; // in units of warn_after
 };

@@ -81,7 +81,7 @@ WorkPtr GlooLane::run(Invocation& call) {
     catchGlooCrashes(recorder);
   }
   const bool moved = keeps && !signature.timed && call.setTimeout(kMovedTimeout);
-  const int64_t beganNanos = steadyNanos();
+  const int64_t beganNanos = coarseNanos();
   const uint64_t seqBefore = backend_.seq_;
   // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.
   const bool isComposed = signature.op == Op::ReduceScatter;

@@ -29,8 +29,8 @@ class BoxedInvocation final : public Invocation {
     if (!layout_.returnsWork) {
       return nullptr;
     }
-    return c10::static_intrusive_pointer_cast<c10d::Work>(
-        stack_.back().toObjectRef().getSlot(0).toCapsule());
+    // Moved out, which spares two locked instructions. `give` fills the slot again.
+    return c10::static_intrusive_pointer_cast<c10d::Work>(std::move(workSlot()).toCapsule());
   }
 
   bool setTimeout(Millis timeout) override {
@@ -42,12 +42,16 @@ class BoxedInvocation final : public Invocation {
   }
 
   void give(WorkPtr work) {
-    if (work && layout_.returnsWork) {
-      stack_.back().toObjectRef().setSlot(0, c10::IValue::make_capsule(std::move(work)));
+    if (layout_.returnsWork) {
+      workSlot() = c10::IValue::make_capsule(std::move(work));
     }
   }
 
  private:
+  c10::IValue& workSlot() {
+    return stack_.back().toObjectRef().slots_[0];
+  }
+
   const OpLayout& layout_;
   const c10::OperatorHandle& op_;
   const c10::DispatchKeySet keys_;

@@ -70,7 +70,7 @@ bool Poller::advance(Flight& flight, std::vector<uint64_t>& busyQueues) {
     busyQueues.push_back(flight.queue);
   }
   if (flight.startedNanos == 0 && hasHappened(flight.start)) {
-    flight.startedNanos = steadyNanos();
+    flight.startedNanos = coarseNanos();
   }
   for (const Flight::Call& call : flight.calls) {
     if (flight.startedNanos != 0 && (call.start.word == nullptr || call.start.isPassed())) {

@@ -66,7 +66,7 @@ void Lane::finish(Batch batch, int64_t beganNanos) {
   constexpr int64_t kLongestUsualNanos = 10'000'000'000;
   // Overlapping calls count once. Racing threads may lose a little, which a statistic can bear.
   constexpr auto kRelaxed = std::memory_order_relaxed;
-  const int64_t now = steadyNanos();
+  const int64_t now = coarseNanos();
   const int64_t from = std::max(beganNanos, lastFinishNanos_.load(kRelaxed));
   lastFinishNanos_.store(now, kRelaxed);
   if (batch.first.index() > kWarmUpCalls && now > from && now - from < kLongestUsualNanos) {

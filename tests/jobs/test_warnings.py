@@ -13,7 +13,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import watchdog
 from harness import assert_healthy, at_line, check_sum, ones, warm_up
-from harness.order import hang, meet, wait_for_log
+from harness.order import hang, job_log, meet, wait_for_log
 
 
 def test_a_long_wait_is_logged_once_per_job_at_growing_intervals_and_so_is_its_end(run_gloo):
@@ -115,3 +115,18 @@ def test_a_rank_that_is_a_fifth_slower_is_named_and_among_equals_nobody_is(run_g
     ranks = run_gloo(job, 4)
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [slow_rank] * 4
+
+
+def test_a_lasting_straggler_gets_one_warning(run_gloo):
+    def job(rank):
+        told = ones(1)
+        while told.item():
+            time.sleep(0.1 if rank == 1 else 0.02)
+            told.fill_(float("is a straggler" not in job_log()))
+            dist.broadcast(told, src=1)
+            check_sum()
+
+    ranks = run_gloo(job, enable={"warn_after": 1})
+    assert_healthy(ranks)
+    (warning,) = [line for rank in ranks for line in rank.log.splitlines() if "straggler" in line]
+    assert warning.startswith("watchdog: rank 1 on ")
