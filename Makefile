@@ -45,7 +45,7 @@ help: ## List the targets
 
 setup: $(call needs) ## Make the environment, with torch and this checkout in it
 
-setup-all: $(call needs,test lint frameworks) ## Also install the tools and training frameworks
+setup-all: $(call needs,test lint frameworks bench) ## Also install the tools and training frameworks
 
 native: setup ## Build the extension into the cache
 	$(PYTHON) -m watchdog._cli build
@@ -92,7 +92,7 @@ sanitize: setup $(CATCH2) ## Run the C++ tests under the address, undefined and 
 
 lint: lint-python lint-cpp ## Check format, types and static analysis
 
-lint-python: $(call needs,lint)
+lint-python: $(call needs,lint bench)
 	ruff check .
 	ruff format --check .
 	mypy --python-executable $(PYTHON)
