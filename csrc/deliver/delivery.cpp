@@ -27,6 +27,10 @@ std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<
   return done;
 }
 
+bool isBusyDevice(const std::shared_ptr<Lane>& lane) {
+  return lane->info.device && lane->hasPendingCalls();
+}
+
 bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
   return !flag || *flag;
 }
@@ -61,9 +65,6 @@ void Delivery::failLanes(Case& current) {
   const auto lanes = recorder_->lanes();
   const auto isNamed = [&](const auto& lane) {
     return std::find(named.begin(), named.end(), lane->info.id) != named.end();
-  };
-  const auto isBusyDevice = [](const auto& lane) {
-    return lane->info.device && lane->hasPendingCalls();
   };
   // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
   const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
@@ -238,9 +239,6 @@ void Delivery::onRelease(uint64_t verdict, Millis now) {
     return;
   }
   // A call may have slipped onto a device between the flag and now.
-  const auto isBusyDevice = [](const auto& lane) {
-    return lane->info.device && lane->hasPendingCalls();
-  };
   if (!current->inScope &&
       std::any_of(current->lanes.begin(), current->lanes.end(), isBusyDevice)) {
     enterScope(*current);

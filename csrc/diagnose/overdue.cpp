@@ -238,11 +238,14 @@ bool hasJustFilled(const Meeting& meeting, const Wait& wait) {
 }
 
 // Gloo's timeout is for one message, so each member that arrives may start its clock again.
-Millis sinceLastArrival(const WaitGraph& graph, const Meeting& meeting) {
+Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting) {
   const Wait& wait = meeting.wait();
   if (wait.kind != WaitKind::Collective || meeting.onDevice() || meeting.lane == nullptr ||
       meeting.hasError()) {
     return kNever;
+  }
+  if (meeting.isUnderWay() && meeting.absent.empty() && wait.call.signature.bytes > kLargeBytes) {
+    return 0; // it takes many messages, and we cannot see them
   }
   Millis least = kNever;
   auto waiter = meeting.waiters.begin();
@@ -274,7 +277,7 @@ void checkMeeting(
     if (!wait.torchLimit || wait.counted / (std::ssize(graph.job.members) + 1) >= wait.limit) {
       return false;
     }
-    quietFor = quietFor ? quietFor : sinceLastArrival(graph, meeting);
+    quietFor = quietFor ? quietFor : sinceLastMessage(graph, meeting);
     return *quietFor < wait.limit;
   };
   for (const auto& [rank, wait, _] : meeting.waiters) {

@@ -7,10 +7,6 @@
 namespace watchdog {
 namespace {
 
-// Above this, Gloo may spend longer than kSettleTime on a transfer between the ranks that are
-// there.
-constexpr int64_t kLargeBytes = int64_t{16} << 20U;
-
 enum class Arrival : uint8_t { Arrived, Missing, Unknown };
 
 Arrival arrivalIf(bool arrived) {

@@ -8,6 +8,9 @@
 
 namespace watchdog {
 
+// Above this, Gloo may spend seconds on a call whose members are all there.
+constexpr int64_t kLargeBytes = int64_t{16} << 20U;
+
 // How long a wait that might end without its missing peers must last to count as stuck.
 constexpr Millis kSettleTime = 1000;
 

@@ -96,6 +96,7 @@ struct Wait {
   bool started = true; // false while the device has not reached it
   bool replayed = false; // part of a CUDA graph
   bool connecting = false; // still in communicator set-up
+  bool onSideStream = false; // for this rank's own use, so not sent
   bool torchLimit = false; // the limit is torch's timeout, not the user's
   WaitId behind = 0; // what it is queued behind on its stream
   Millis age = 0;

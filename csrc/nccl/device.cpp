@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/hash.h"
+#include "record/ring.h"
 
 namespace watchdog {
 namespace {
@@ -93,6 +94,10 @@ uint64_t captureOf(const c10::cuda::CUDAStream& stream) {
 std::string busIdOf(c10::DeviceIndex device) {
   std::array<char, 32> id{};
   return succeeded(cudaDeviceGetPCIBusId(id.data(), id.size(), device)) ? id.data() : "";
+}
+
+uint16_t awaitedBy(const c10::cuda::CUDAStream& stream) {
+  return kAwaited | (stream.id() == 0 ? 0 : kOnSideStream);
 }
 
 Ticket lastCallOn(const c10::cuda::CUDAStream& stream) {

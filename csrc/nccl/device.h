@@ -53,6 +53,9 @@ uint64_t captureOf(const c10::cuda::CUDAStream& stream);
 
 std::string busIdOf(c10::DeviceIndex device);
 
+// The marks of a call that this stream has been made to wait for.
+uint16_t awaitedBy(const c10::cuda::CUDAStream& stream);
+
 // The last call that a stream was made to wait for.
 Ticket lastCallOn(const c10::cuda::CUDAStream& stream);
 void setLastCallOn(const c10::cuda::CUDAStream& stream, Ticket ticket);

@@ -92,7 +92,7 @@ WorkPtr NcclLane::land(
   if (launched == nullptr) {
     // It ran on the caller's stream.
     for (const Flight::Call& each : flight.calls) {
-      mark(each.batch, kAwaited);
+      mark(each.batch, awaitedBy(stream));
     }
     setLastCallOn(stream, flight.calls.back().batch.first);
     flight.land(flight.ownEnd.record(stream));

@@ -11,17 +11,18 @@ StreamWork::StreamWork(WorkPtr inner, const Flight& flight, const Signature& cal
       call_(call),
       site_(site) {}
 
-void StreamWork::markAwaited() {
+void StreamWork::markAwaited(uint16_t marks) {
   lane().raiseIfFailed(call_, site_);
   for (const Flight::Call& call : calls_) {
-    lane().mark(call.batch, kAwaited);
+    lane().mark(call.batch, marks);
   }
 }
 
 void StreamWork::noteStreamWaits() {
-  markAwaited();
+  const auto stream = c10::cuda::getCurrentCUDAStream(device_);
+  markAwaited(awaitedBy(stream));
   if (const Ticket ticket = calls_.back().batch.first; lane().isPending(ticket)) {
-    setLastCallOn(c10::cuda::getCurrentCUDAStream(device_), ticket);
+    setLastCallOn(stream, ticket);
   }
 }
 
@@ -59,7 +60,7 @@ void StreamWork::blockCurrentStream() {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
-  markAwaited();
+  markAwaited(kAwaited);
   return inner_->getFuture();
 }
 

@@ -20,7 +20,7 @@ class StreamWork final : public ForwardingWork {
   NcclLane& lane() const {
     return *calls_.front().lane;
   }
-  void markAwaited();
+  void markAwaited(uint16_t marks);
   void noteStreamWaits();
 
   const decltype(Flight::calls) calls_;

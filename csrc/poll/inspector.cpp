@@ -142,7 +142,9 @@ Inspection lookAtThreads(Host& host, const ThreadRecords& records, bool withActi
 Hold settleHold(const Wait& wait, bool onDevice, const ThreadState& thread, bool isQuiet) {
   const bool old = wait.age >= kCertainAfter;
   if (onDevice && waitsForDevice(thread.stack) && thread.activity != Activity::Asleep) {
-    return old ? Hold::Certain : Hold::Likely;
+    // Only a wait for the whole device is sure to include a side stream.
+    const bool reaches = !wait.onSideStream || thread.stack[0].file.ends_with("/cuda/__init__.py");
+    return old && reaches ? Hold::Certain : Hold::Likely;
   }
   if (onDevice) {
     const bool native = thread.activity == Activity::Running ||

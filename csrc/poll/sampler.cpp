@@ -81,6 +81,7 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   }
   wait.hold = record->has(kAwaited) ? Hold::Likely : Hold::None;
   wait.started = !lane.info.device || record->has(kStarted) || blind_;
+  wait.onSideStream = record->has(kOnSideStream);
   wait.replayed = record->has(kReplayed);
   wait.connecting = record->has(kConnecting) && !record->has(kEntered);
   wait.behind = wait.started ? 0 : waitBehind(record->behind);
@@ -208,6 +209,10 @@ void Sampler::runClocks(Millis now) {
         clock.firstSeen = earlier->second.firstSeen;
         clock.countsFrom = earlier->second.countsFrom;
       }
+    }
+    // Torch's clock for a communicator's first call starts after the set-up.
+    if (std::exchange(clock.connecting, wait.connecting) && !wait.connecting && wait.torchLimit) {
+      clock.countsFrom = now;
     }
     wait.age = now - clock.firstSeen;
     wait.counted = now - clock.countsFrom;

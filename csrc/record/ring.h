@@ -19,6 +19,7 @@ enum Mark : uint16_t {
   kVoid = 1U << 4U, // the backend refused it, so it met nothing
   kReplayed = 1U << 5U,
   kConnecting = 1U << 6U, // the first call of a communicator, which sets it up
+  kOnSideStream = 1U << 7U, // the stream that waits for it is not the default one
 };
 
 struct Record {

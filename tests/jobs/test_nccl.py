@@ -336,3 +336,25 @@ def test_a_busy_gpu_after_a_second_enable_is_no_deadlock(run_nccl):
     ranks = run_nccl(job, ranks=2)
     assert_healthy(ranks)
     assert ranks[0].value == [16] * 4
+
+
+@pytest.mark.standin
+def test_a_host_that_waits_for_its_own_kernel_is_not_held_by_a_side_stream(run_nccl):
+    def job(rank):
+        first, second = dist.new_group(), dist.new_group()
+        warm_up(first)
+        warm_up(second)
+        aside, loss = ones(), ones(1)
+        if rank == 0:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                dist.all_reduce(aside, group=first)
+            torch.cuda._sleep(3 * 10**9)
+            loss.item()
+        dist.all_reduce(loss, group=second)
+        loss.item()
+        if rank == 1:
+            dist.all_reduce(aside, group=first)
+        torch.cuda.synchronize()
+        assert aside.tolist() == [2] * 4
+
+    assert_healthy(run_nccl(job, 2))

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, folder, ones, warm_up
+from harness import assert_healthy, assert_verdict, check_sum, folder, free_port, ones, warm_up
 from harness.order import hang, meet, wait_for_log, wait_until
 
 
@@ -171,3 +171,12 @@ def test_a_job_whose_rank_0_has_no_watchdog_runs_as_usual(run):
         dist.destroy_process_group()
 
     assert_healthy(run(job, enable=None, init=None))
+
+
+def test_a_rendezvous_for_an_outside_group_leaves_the_job_watched(run_gloo):
+    def job(rank):
+        warm_up()
+        next(dist.distributed_c10d.rendezvous(f"tcp://127.0.0.1:{free_port()}", 0, 1))
+        dist.barrier() if rank == 0 else dist.all_reduce(ones())
+
+    assert_verdict(run_gloo(job), "MismatchError", suspects=[0], seq=4)

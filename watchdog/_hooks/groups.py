@@ -135,6 +135,9 @@ def _rendezvous(
     **keywords: Any,
 ) -> Iterator[Any]:
     stores = original(url, rank, world_size, **keywords)
+    if c10d._world.default_pg is not None:  # For a group outside the default world.
+        yield from stores
+        return
     prepare()
     world = None
     with harmless("init_process_group"):
