@@ -31,12 +31,13 @@ def test_a_rank_that_is_slow_to_print_the_error_is_not_killed_first(shell):
     script = """
         dist.init_process_group("gloo")
         if rank == 0:
-            sys.excepthook = lambda *error, show=sys.excepthook: (show(*error), os._exit(1))
+            show = sys.excepthook
+            sys.excepthook = lambda *error: (show(*error), time.sleep(0.6), os._exit(1))
             dist.barrier()
         try:
             dist.all_reduce(torch.ones(4))
         finally:
-            time.sleep(0.7)
+            time.sleep(1.2)
     """
     shell.write("train.py", START, script)
     _, log = shell.torchrun(2, "--monitor-interval=0.01", "train.py")

@@ -63,9 +63,10 @@ def move_to(place):
 
 def start(**settings):
     """Makes the default group, and returns once the channel links all ranks."""
-    watchdog.enable(**settings)
+    watchdog.enable()
     dist.init_process_group("gloo")
     wait_until(is_linked)
+    watchdog.enable(**settings)  # Only now: a short timeout holds for init_process_group too.
     meet("linked")
 
 
