@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "base/errand.h"
+#include "base/fault.h"
 #include "base/text.h"
 #include "deliver/output.h"
 #include "explain/explain.h"
@@ -349,10 +350,14 @@ void Delivery::standDown() {
   }
   for (const auto& lane : recorder_->lanes()) {
     // Bounded, so that disable() has done its work when it returns.
+    // After a fault, no hook will be there to retire a failed lane before its destructor waits.
+    const auto leave = [lane] {
+      hasFaulted() && lane->hasFailed() ? lane->retire() : lane->standDown();
+    };
     try {
-      runErrand("watchdog-timer", lane->hasPendingCalls() ? 0 : 100, [lane] { lane->standDown(); });
+      runErrand("watchdog-timer", lane->hasPendingCalls() ? 0 : 100, leave);
     } catch (const std::system_error&) {
-      lane->standDown(); // no thread is to be had, and this one has nothing left to do
+      leave(); // no thread is to be had, and this one has nothing left to do
     }
   }
 }

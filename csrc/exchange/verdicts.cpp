@@ -55,6 +55,7 @@ const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const 
     const Report& report = past->verdict.report;
     const bool recent = now - past->at < kOneIncident;
     if ((suspect.verdict == past->verdict.id && (recent || suspect.life == Life::Crashed)) ||
+        (recent && past->verdict.scope.contains(finding.suspects.front())) ||
         (recent && report.cause == finding.cause && report.suspects == RankSet(finding.suspects))) {
       return &report;
     }
