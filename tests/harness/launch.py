@@ -5,6 +5,7 @@ import json
 import marshal
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -60,9 +61,11 @@ class Rank:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, which another job's socket could take first."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(20_000)))
+            return probe.getsockname()[1]
 
 
 class Launcher:
