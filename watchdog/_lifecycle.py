@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sysconfig
 import threading
@@ -23,7 +22,6 @@ def switch_on(native: Any, settings: Settings) -> None:
         native.learn_interpreter(_library_folders())
         _state.native = native
         exits.register()
-        atexit.register(groups.stop_joining)
     was_running = _state.is_running()
     _state.last_report()  # Keeps the report of an extension that has failed.
     _start(settings)

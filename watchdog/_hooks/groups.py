@@ -66,13 +66,6 @@ def watch_existing() -> None:
         world.join(store.underlying_store if isinstance(store, PrefixStore) else store)
 
 
-def stop_joining() -> None:
-    """Torch aborts the process if a thread comes back from the store while Python shuts down."""
-    if (world := _own_world()) is not None:
-        world.cancel()
-        world.wait_for_join()
-
-
 def forget() -> None:
     global _world
     if _world is not None:
