@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <functional>
 #include <system_error>
 
 #include "base/errand.h"
@@ -26,10 +27,6 @@ std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<
     *done = true;
   });
   return done;
-}
-
-bool isBusyDevice(const std::shared_ptr<Lane>& lane) {
-  return lane->info.device && lane->hasPendingCalls();
 }
 
 bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
@@ -69,7 +66,7 @@ void Delivery::failLanes(Case& current) {
   };
   // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
   const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
-    return isNamed(lane) && isBusyDevice(lane);
+    return isNamed(lane) && lane->isBusyOnDevice();
   });
   recorder_->devicesPaused = recorder_->devicesPaused || aborts;
   current.inScope = current.inScope || aborts;
@@ -84,7 +81,7 @@ void Delivery::failLanes(Case& current) {
     }
   }
   for (const auto& lane : lanes) {
-    if (isNamed(lane) || (aborts && isBusyDevice(lane) && !lane->members.empty())) {
+    if (isNamed(lane) || (aborts && lane->isBusyOnDevice() && !lane->members.empty())) {
       lane->fail(current.incident);
       current.lanes.push_back(lane);
     }
@@ -241,7 +238,8 @@ void Delivery::onRelease(uint64_t verdict, Millis now) {
   }
   // A call may have slipped onto a device between the flag and now.
   if (!current->inScope &&
-      std::any_of(current->lanes.begin(), current->lanes.end(), isBusyDevice)) {
+      std::any_of(
+          current->lanes.begin(), current->lanes.end(), std::mem_fn(&Lane::isBusyOnDevice))) {
     enterScope(*current);
   }
   current->incident->released = true;

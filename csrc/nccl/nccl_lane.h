@@ -22,8 +22,8 @@ class NcclLane final : public BackendLane {
   void release() override;
   void retire() override;
   void standDown() override;
-  void refresh() override {
-    poller->poll();
+  bool refresh() override {
+    return poller->poll();
   }
   bool isBeyondRepair() const override {
     return hasFailed() && !aborted_;

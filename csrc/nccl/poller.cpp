@@ -80,10 +80,10 @@ bool Poller::advance(Flight& flight, std::vector<uint64_t>& busyQueues) {
   return false;
 }
 
-void Poller::poll() {
+bool Poller::poll() {
   const std::unique_lock polling(polling_, std::try_to_lock);
   if (!polling) {
-    return;
+    return false;
   }
   {
     const std::lock_guard lock(mutex_);
@@ -91,7 +91,7 @@ void Poller::poll() {
     arrivals_.clear();
   }
   if (flights_.empty()) {
-    return;
+    return true;
   }
   // A lane's oldest call comes last, and its timeout is the one that counts.
   for (auto flight = flights_.rbegin(); flight != flights_.rend(); ++flight) {
@@ -105,6 +105,7 @@ void Poller::poll() {
   std::vector<uint64_t> busyQueues;
   std::erase_if(flights_, [&](const auto& flight) { return advance(*flight, busyQueues); });
   setBlindSince(kNever);
+  return true;
 }
 
 bool Poller::tendLanes() {

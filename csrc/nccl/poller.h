@@ -18,8 +18,8 @@ class Poller : public std::enable_shared_from_this<Poller> {
 
   void add(std::shared_ptr<NcclLane> lane);
   void add(std::shared_ptr<Flight> flight);
-  // Looks now, on the calling thread, unless the poller is doing so.
-  void poll();
+  // Looks now, on the calling thread, and returns false if another thread is doing so.
+  bool poll();
 
  private:
   void run();

@@ -89,7 +89,8 @@ void Monitor::onMessage(Message message) {
   } else if (const auto* notice = std::get_if<Notice>(&message)) {
     delivery_.log(notice->text);
   } else if (auto* verdict = std::get_if<Verdict>(&message)) {
-    sampler_.sample(now_);
+    sampler_.catchUpWithDevices();
+    sampler_.sample(readClock());
     delivery_.onVerdict(std::move(*verdict), channel_->self().rank, now_);
   } else if (const auto* release = std::get_if<Release>(&message)) {
     delivery_.onRelease(release->verdict, now_);

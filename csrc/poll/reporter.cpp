@@ -105,6 +105,7 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
     const bool fetches = std::any_of(
         waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
     inspection = inspect(host_, sampler_.threads(), withActivity, withActivity && fetches);
+    sampler_.catchUpWithDevices();
   }
   const Millis now = readClock();
   sampler_.sample(now);

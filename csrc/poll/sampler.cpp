@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/errand.h"
 #include "base/hash.h"
 
 namespace watchdog {
@@ -258,6 +259,18 @@ void Sampler::sample(Millis now) {
     }
   }
   runClocks(now);
+}
+
+void Sampler::catchUpWithDevices() const {
+  auto lanes = recorder_.lanes();
+  std::erase_if(lanes, [](const auto& lane) { return !lane->isBusyOnDevice(); });
+  if (!lanes.empty() && !blind_) {
+    runErrand("watchdog-look", kBlindAfter, [lanes] {
+      for (const auto& lane : lanes) {
+        pollUntil(kBlindAfter, [&] { return lane->refresh(); });
+      }
+    });
+  }
 }
 
 void Sampler::restartClock(WaitId wait, Millis now) {

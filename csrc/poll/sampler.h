@@ -22,6 +22,9 @@ class Sampler {
     worldSize_ = worldSize;
   }
   void sample(Millis now);
+  // Marks lag behind a device, and an abort takes with it every group that seems busy. So this goes
+  // before a sample that decides on one. It waits a bounded time for CUDA.
+  void catchUpWithDevices() const;
 
   // Changes when the coordinator should hear at once.
   uint64_t news() const {

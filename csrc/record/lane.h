@@ -40,8 +40,11 @@ class Lane {
   virtual void retire() = 0;
   // The watchdog is off: torch's deadlines must hold again, also for calls in flight.
   virtual void standDown() = 0;
-  // Brings the marks up to date now, where they lag behind the device.
-  virtual void refresh() {}
+  // Brings the marks up to date now, where they lag behind the device. It may block. Returns false
+  // if another thread is in the middle of that.
+  virtual bool refresh() {
+    return true;
+  }
   // Whether shutting the backend down would hang.
   virtual bool isBeyondRepair() const {
     return false;
@@ -87,8 +90,14 @@ class Lane {
   }
   // The incident that this call must raise, if any.
   std::shared_ptr<Incident> failureOf(const Signature& call) const;
+  std::shared_ptr<Incident> collectiveFailure() const {
+    return failureOf({.op = Op::Barrier});
+  }
 
   bool hasPendingCalls() const;
+  bool isBusyOnDevice() const {
+    return info.device && hasPendingCalls();
+  }
   uint64_t issued() const {
     return issued_.load(std::memory_order_acquire);
   }

@@ -88,7 +88,14 @@ class FakeLane : public Lane {
   void standDown() override {
     stoodDown = true;
   }
+  bool refresh() override {
+    if (const Ticket ended{endedUnseen.load()}) {
+      mark({ended, 1}, kDone);
+    }
+    return true;
+  }
 
+  std::atomic<uint64_t> endedUnseen{0}; // a Ticket
   std::atomic<bool> released{false};
   std::atomic<bool> stoodDown{false};
 };
@@ -108,11 +115,13 @@ struct FakeRank {
   FakeRank(const FakeRank&) = delete;
   FakeRank& operator=(const FakeRank&) = delete;
 
-  void makeDefaultGroup(Rank worldSize) {
+  // It becomes the `lane` of later calls.
+  void makeGroup(const std::string& name, Rank worldSize, bool onDevice = false) {
     LaneInfo info{
-        .group = "0",
-        .label = "default",
+        .group = name,
+        .label = name == "0" ? "default" : name,
         .self = rank,
+        .device = onDevice,
         .seq = std::make_shared<std::atomic<uint64_t>>(0)};
     info.globalRanks.resize(worldSize);
     std::iota(info.globalRanks.begin(), info.globalRanks.end(), 0);
@@ -182,7 +191,7 @@ class FakeJob {
       first = first ? first : own;
     }
     for (FakeRank& each : ranks) {
-      each.makeDefaultGroup(size);
+      each.makeGroup("0", size);
       each.monitor->flush();
     }
   }

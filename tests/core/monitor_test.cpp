@@ -100,6 +100,27 @@ TEST_CASE("No rank is released while another runs its rescue", "[monitor]") {
   CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
 }
 
+TEST_CASE("An abort takes another group with it only if the device is still in it", "[monitor]") {
+  FakeJob job(2);
+  const bool hasEnded = GENERATE(true, false);
+  std::vector<std::shared_ptr<FakeLane>> others;
+  for (FakeRank& each : job.ranks) {
+    each.makeGroup("1", 2, true);
+    const Ticket ticket = each.call(Op::AllReduce, kEntered).first;
+    each.lane->endedUnseen = hasEnded ? ticket.bits : 0;
+    others.push_back(each.lane);
+    each.makeGroup("2", 2, true);
+  }
+  job[0].blockIn(Op::Barrier);
+  job[1].blockIn(Op::AllReduce);
+
+  CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
+  for (const auto& other : others) {
+    CHECK(other->hasFailed() == !hasEnded);
+    CHECK(eventually([&] { return other->released == !hasEnded; }));
+  }
+}
+
 TEST_CASE("Any rank can ask where all ranks are", "[monitor]") {
   FakeJob job(3);
   job.complete(Op::AllReduce, 4);
