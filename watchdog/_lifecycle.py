@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import _host, _state
-from ._hooks import cuda, exits, groups, loader
+from ._hooks import cuda, exits, groups, loader, shutdown
 from ._hooks.patches import Patches
 from ._settings import Settings
 
@@ -29,6 +29,7 @@ def switch_on(native: Any, settings: Settings) -> None:
     _host.set_signal_handler(settings.raises)
     if not _patches:
         groups.install(_patches, _restart_after_fork)
+        shutdown.install(_patches)
         exits.install(_patches)
         loader.install(_patches)
         cuda.install(_patches)

@@ -23,7 +23,7 @@ class Fence {
 
   std::shared_ptr<Incident> failure() const {
     for (const auto& lane : lanes_) {
-      if (auto incident = lane->failureOf({.op = Op::Barrier})) {
+      if (auto incident = lane->collectiveFailure()) {
         return incident;
       }
     }
@@ -100,8 +100,7 @@ std::shared_ptr<Incident> awaitFence(
   fence.awaitPeers(monitor, site);
   const auto incident = fence.failure();
   if (incident) {
-    awaitRelease(recorder, *incident);
-    incident->noteRaise(site);
+    beginRaise(recorder, *incident, site);
   }
   return incident;
 }

@@ -23,9 +23,10 @@ std::shared_ptr<Incident> awaitCause(
   return incident;
 }
 
-void awaitRelease(const Recorder& recorder, const Incident& incident) {
+void beginRaise(const Recorder& recorder, Incident& incident, SiteId site) {
   pollUntil(
       incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
+  incident.noteRaise(site);
 }
 
 } // namespace watchdog

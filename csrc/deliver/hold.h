@@ -14,8 +14,8 @@ namespace watchdog {
 std::shared_ptr<Incident> awaitCause(
     Recorder& recorder, Lane& lane, Ticket ticket, const Signature& call, const std::string& error);
 
-// Returns when every rank has been told and has run its rescue.
-void awaitRelease(const Recorder& recorder, const Incident& incident);
+// Waits until every rank has been told and has run its rescue, and notes that `site` raises.
+void beginRaise(const Recorder& recorder, Incident& incident, SiteId site);
 
 // The longest that a backend's error is held.
 constexpr Millis kCausePatience = 3000;

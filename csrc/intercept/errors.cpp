@@ -44,11 +44,11 @@ Thrown& thrown() {
 
 std::exception_ptr raiseOf(
     const Recorder& recorder, const std::shared_ptr<Incident>& incident, SiteId site) {
-  if (!incident->released) {
-    const auto released = GilReleased::ifHeld(); // on_hang needs it
-    awaitRelease(recorder, *incident);
+  {
+    // Until the release, on_hang needs the GIL.
+    const auto released = incident->released ? std::optional<GilReleased>() : GilReleased::ifHeld();
+    beginRaise(recorder, *incident, site);
   }
-  incident->noteRaise(site);
   auto& [mutex, incidents] = thrown();
   const std::lock_guard lock(mutex);
   std::erase(incidents, incident);

@@ -118,25 +118,14 @@ void GlooLane::finishWith(c10::ivalue::Future& future, Batch batch, int64_t bega
 
 // A composed Work has no future, and never says that it is complete. Its parts do.
 void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos) {
-  std::vector<c10::intrusive_ptr<c10::ivalue::Future>> futures;
-  {
-    const std::lock_guard lock(backend_.workMutex_);
-    const auto collect = [&](const auto& works) {
-      for (const auto& work : works) {
-        if (work && work->seq_ > seqBefore) {
-          futures.push_back(work->future_);
-        }
-      }
-    };
-    collect(backend_.workQueue_);
-    collect(backend_.workInProgress_);
-  }
   // Each callback owns a share, and the last to let go finishes the call.
   const std::shared_ptr<void> shares(
       nullptr,
       [lane = shared_from_this(), batch, beganNanos](void*) { lane->finish(batch, beganNanos); });
-  for (const auto& future : futures) {
-    future->addCallback([shares](c10::ivalue::Future&) {}, false);
+  for (const auto& work : unfinishedWorks(backend_)) {
+    if (work->seq_ > seqBefore) {
+      work->future_->addCallback([shares](c10::ivalue::Future&) {}, false);
+    }
   }
 }
 
@@ -149,10 +138,6 @@ void GlooLane::removeSleeper(Sleepers::iterator sleeper) {
   Sleepers removed; // freed outside the lock, because freeing a tensor may wait for the GIL
   const std::lock_guard lock(sleepersMutex_);
   removed.splice(removed.end(), sleepers_, sleeper);
-}
-
-std::shared_ptr<Incident> GlooLane::collectiveFailure() const {
-  return failureOf({.op = Op::Barrier});
 }
 
 } // namespace watchdog

@@ -48,7 +48,8 @@ class GlooLane final : public BackendLane {
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
   void keepTime(const std::vector<WorkPtr>& traps);
-  std::shared_ptr<Incident> collectiveFailure() const;
+  using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
+  static Works unfinishedWorks(c10d::ProcessGroupGloo& backend);
 
   c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
   const int earlierWedges_ = glooWedges();

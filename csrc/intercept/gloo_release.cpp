@@ -38,15 +38,6 @@ void springTraps(const std::vector<WorkPtr>& traps) {
   }
 }
 
-std::vector<WorkPtr> unfinishedWorks(c10d::ProcessGroupGloo& backend) {
-  const std::lock_guard lock(backend.workMutex_);
-  std::vector<WorkPtr> works(backend.workQueue_.begin(), backend.workQueue_.end());
-  std::copy_if(
-      backend.workInProgress_.begin(), backend.workInProgress_.end(), std::back_inserter(works),
-      [](const auto& work) { return static_cast<bool>(work); });
-  return works;
-}
-
 // Wakes whoever is in its wait(). The worker thread goes on, and finishes it a second time.
 void cutShort(c10d::Work& work) {
   const std::lock_guard lock(work.mutex_);
@@ -58,6 +49,15 @@ void cutShort(c10d::Work& work) {
 
 } // namespace
 
+GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend) {
+  const std::lock_guard lock(backend.workMutex_);
+  Works works(backend.workQueue_.begin(), backend.workQueue_.end());
+  std::copy_if(
+      backend.workInProgress_.begin(), backend.workInProgress_.end(), std::back_inserter(works),
+      [](const auto& work) { return static_cast<bool>(work); });
+  return works;
+}
+
 void GlooLane::release() {
   const GlooPtr backend = asGloo(lockBackend());
   const auto incident = collectiveFailure();
@@ -66,7 +66,7 @@ void GlooLane::release() {
     const std::lock_guard lock(sleepersMutex_);
     sleepers = sleepers_;
   }
-  for (const WorkPtr& work : backend ? unfinishedWorks(*backend) : std::vector<WorkPtr>{}) {
+  for (const auto& work : backend ? unfinishedWorks(*backend) : Works{}) {
     cutShort(*work);
   }
   for (const Sleeper& sleeper : sleepers) {

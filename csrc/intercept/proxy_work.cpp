@@ -13,7 +13,7 @@ using c10::ivalue::Future;
 // A call that the backend finished is good, unless the verdict says that the ranks disagreed or
 // that all of them must raise.
 std::shared_ptr<Incident> failureDespiteSuccess(const Lane& lane, const Signature& call) {
-  auto incident = lane.hasFailed() ? lane.failureOf(call) : nullptr;
+  auto incident = lane.failureOf(call);
   return incident && !isDeparture(incident->verdict.report.cause) ? incident : nullptr;
 }
 

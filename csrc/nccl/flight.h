@@ -5,7 +5,9 @@
 #include <atomic>
 #include <memory>
 
+#include "base/hash.h"
 #include "base/time.h"
+#include "model/call.h"
 #include "nccl/device.h"
 
 namespace watchdog {
@@ -31,6 +33,14 @@ struct Flight {
     Milestone start; // these two only in a replay
     Milestone end;
   };
+
+  static uint64_t queueOf(const c10::cuda::CUDAStream& stream) {
+    return mix(mix(2, stream.device_index()), stream.id());
+  }
+  // One of the private streams of a lane's asynchronous calls.
+  static uint64_t queueOf(uint16_t lane, Rank peer) {
+    return mix(mix(1, lane), peer);
+  }
 
   // Publishes the end. A null event means that there is nothing more to wait for.
   void land(cudaEvent_t event) {

@@ -6,7 +6,6 @@
 
 #include <numeric>
 
-#include "base/hash.h"
 #include "intercept/forwarding_work.h"
 #include "nccl/nccl_lane.h"
 
@@ -241,7 +240,7 @@ void GraphPlan::replay(const std::function<void()>& launch) const {
   }
   setLastCallOn(stream, flight->calls.back().batch.first);
   flight->device = device_;
-  flight->queue = mix(mix(2, device_), stream.id());
+  flight->queue = Flight::queueOf(stream);
   flight->graph = shared_from_this();
   flight->start = flight->ownStart.record(stream);
   flight->calls.front().lane->poller->add(flight);

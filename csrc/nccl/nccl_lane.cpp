@@ -2,7 +2,6 @@
 #include "nccl/nccl_lane.h"
 
 #include "base/errand.h"
-#include "base/hash.h"
 #include "base/text.h"
 #include "intercept/errors.h"
 #include "nccl/graphs.h"
@@ -74,8 +73,7 @@ std::shared_ptr<Flight> NcclLane::takeOff(
   auto flight = std::make_shared<Flight>();
   flight->calls = std::move(calls);
   flight->device = stream.device_index();
-  flight->queue =
-      async ? mix(mix(1, info.number), queue) : mix(mix(2, flight->device), stream.id());
+  flight->queue = async ? Flight::queueOf(info.number, queue) : Flight::queueOf(stream);
   flight->torchTimeout = torchWatchdog_.timeout(backend_);
   flight->start = flight->ownStart.record(stream);
   poller->add(flight);

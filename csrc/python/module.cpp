@@ -10,9 +10,9 @@
 #include "base/text.h"
 #include "deliver/fence.h"
 #include "deliver/hold.h"
-#include "deliver/output.h"
 #include "explain/explain.h"
 #include "intercept/intercept.h"
+#include "python/exits.h"
 #include "python/frames.h"
 #include "python/gil.h"
 #include "python/python_host.h"
@@ -101,8 +101,7 @@ MaybeJson explainError(WaitId region, const std::string& error, bool timedOut) {
   }
   const auto incident = unraised();
   if (incident) {
-    awaitRelease(*runtime.recorder, *incident);
-    incident->noteRaise(0);
+    beginRaise(*runtime.recorder, *incident, 0);
   }
   return jsonOf(incident);
 }
@@ -141,13 +140,6 @@ MaybeJson status(bool withStacks) {
   return runtime ? runtime.monitor->status(withStacks) : std::nullopt;
 }
 
-void tellLauncher() {
-  if (const auto incident = Runtime::latestIncident(); incident && incident->raised) {
-    const GilReleased released;
-    runErrand("watchdog-exit", 1000, [incident] { writeLauncherError(incident->verdict.report); });
-  }
-}
-
 // Python does not know of a handler that a native library has installed since it started.
 bool isSignalFree() {
   struct sigaction action = {};
@@ -182,12 +174,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("latest_report", [] { return jsonOf(Runtime::latestIncident()); });
   module.def(
       "thrown_report", [](const std::string& message) { return jsonOf(thrownIncident(message)); });
-  module.def("tell_launcher", tellLauncher);
   module.def("fence", fence);
   module.def("status", status);
   module.def("wrap_fetch", wrapFetch);
   module.def("wrap_backward", wrapBackward);
   bindWorld(module);
+  bindExits(module);
 #ifdef WATCHDOG_NCCL
   bindNccl(module);
 #endif

@@ -7,6 +7,7 @@
 #include "base/errand.h"
 #include "python/error_classes.h"
 #include "python/frames.h"
+#include "python/gil.h"
 
 namespace py = pybind11;
 
@@ -33,7 +34,7 @@ void PythonHost::attach(py::handle module, uint64_t mainThread) {
 
 void PythonHost::close() {
   closed_ = true;
-  const py::gil_scoped_release release;
+  const GilReleased released;
   pollUntil(300, [&] { return entering_ <= 0; });
 }
 

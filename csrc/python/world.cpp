@@ -4,14 +4,13 @@
 
 #include <algorithm>
 
-#include "base/errand.h"
 #include "base/text.h"
 #include "deliver/hold.h"
+#include "deliver/retire.h"
 #include "explain/explain.h"
 #include "intercept/intercept.h"
 #include "python/frames.h"
 #include "python/gil.h"
-#include "python/python_host.h"
 #include "python/runtime.h"
 
 namespace py = pybind11;
@@ -43,23 +42,6 @@ bool follow(const std::string& host, uint16_t port, uint64_t high, uint64_t low)
   const Runtime runtime = Runtime::current();
   const GilReleased released;
   return runtime && runtime.monitor->follow({{host, port}, {high, low}});
-}
-
-// Bounded, because it follows a failure, after which anything may block.
-void retire(const Lanes& lanes) {
-  auto left = std::make_shared<std::atomic<size_t>>(lanes.size());
-  for (const auto& lane : lanes) {
-    if (lane->hasFailed()) {
-      startErrand("watchdog-abort", [lane, left] {
-        lane->retire();
-        --*left;
-      });
-    } else {
-      lane->retire();
-      --*left;
-    }
-  }
-  pollUntil(4000, [&] { return *left == 0; });
 }
 
 Lanes worldLanes(const Recorder& recorder) {
@@ -138,10 +120,9 @@ bool isDraining(py::handle group) {
 std::optional<std::string> takeFailure(py::handle group) {
   const Runtime runtime = Runtime::current();
   for (const auto& lane : runtime ? lanesOfGroup(group) : Lanes{}) {
-    if (const auto incident = lane->failureOf({.op = Op::Barrier}); incident && !incident->raised) {
+    if (const auto incident = lane->collectiveFailure(); incident && !incident->raised) {
       const GilReleased released;
-      awaitRelease(*runtime.recorder, *incident);
-      incident->noteRaise(0);
+      beginRaise(*runtime.recorder, *incident, 0);
       return toJson(incident->verdict.report);
     }
   }
@@ -163,57 +144,6 @@ void noteGroupMade(const std::string& name, std::vector<Rank> members) {
   }
 }
 
-template <typename Change>
-void announce(const Change& change) {
-  if (const Runtime runtime = Runtime::current()) {
-    const GilReleased released;
-    runtime.recorder->update(change);
-    runtime.monitor->flush();
-  }
-}
-
-void noteCrash(
-    const std::string& type,
-    const std::string& text,
-    const std::vector<std::tuple<std::string, std::string, int>>& frames) {
-  Crash crash{printable(type, 100), printable(text, 600)};
-  for (const auto& [file, function, line] : frames) {
-    crash.stack.push_back({file, function, line, isUserFile(file)});
-  }
-  bool isNews = false;
-  announce([&](auto& standing) {
-    isNews = standing.life != Life::Crashed;
-    standing.crash = standing.life == Life::Crashed ? standing.crash : crash;
-    standing.life = Life::Crashed;
-  });
-  if (const Runtime runtime = Runtime::current()) {
-    const GilReleased released;
-    constexpr Millis kTimeToBeMissed = 3000;
-    runtime.monitor->awaitRescues(isNews ? kTimeToBeMissed : 0);
-    // No verdict reaches this rank any more, yet its other threads may be waiting.
-    for (const auto& lane : runtime.recorder->lanes()) {
-      lane->standDown();
-    }
-  }
-}
-
-void noteExiting() {
-  announce([](auto& standing) {
-    standing.life = standing.life == Life::Running ? Life::Exiting : standing.life;
-  });
-}
-
-void prepareToExit() {
-  if (const Runtime runtime = Runtime::current()) {
-    const GilReleased released;
-    runtime.monitor->awaitRescues(0);
-    Lanes lanes = runtime.recorder->lanes();
-    std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
-    retire(lanes);
-  }
-  PythonHost::instance().close();
-}
-
 } // namespace
 
 void bindWorld(py::module_& module) {
@@ -225,9 +155,6 @@ void bindWorld(py::module_& module) {
   module.def("begin_shutdown", beginShutdown);
   module.def("is_draining", isDraining);
   module.def("take_failure", takeFailure);
-  module.def("note_crash", noteCrash);
-  module.def("note_exiting", noteExiting);
-  module.def("prepare_to_exit", prepareToExit);
 }
 
 } // namespace watchdog

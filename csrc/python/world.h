@@ -4,7 +4,7 @@
 
 namespace watchdog {
 
-// The functions through which Python tells of groups that come and go, and of the process's end.
+// The functions through which Python tells of groups that come and go.
 void bindWorld(pybind11::module_& module);
 
 } // namespace watchdog

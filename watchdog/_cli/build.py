@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
 from .._build import BuildError
 from .._build.loader import cached_library, import_library
 from .._build.target import current_target
+from .terminal import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,6 @@ def run(arguments: argparse.Namespace) -> int:
         path = cached_library(current_target(), force=arguments.force, verbose=arguments.verbose)
         import_library(path)
     except BuildError as error:
-        print(f"collective-watchdog: {error}", file=sys.stderr)
-        return 1
+        raise CommandError(str(error)) from None
     print(path)
     return 0

@@ -1,4 +1,4 @@
-"""Follows groups from their set-up to their end.
+"""Follows the set-up of groups, and the world that the default group opens and closes.
 
 The hooks sit on helpers inside distributed_c10d, because callers bind its public functions by name.
 """
@@ -10,7 +10,6 @@ import functools
 import inspect
 import math
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -44,7 +43,6 @@ def install(patches: Patches, restart: Callable[[], None]) -> None:
     patches.wrap(c10d, "_register_process_group", _register)
     patches.wrap(c10d, "_update_default_pg", _update_default)
     patches.wrap(ProcessGroup, "split_group", _split)
-    patches.wrap(ProcessGroup, "shutdown", _shut_down)
 
 
 def watch_existing() -> None:
@@ -169,8 +167,7 @@ def _make_group(
     with waiting:
         made = original(*arguments, **keywords)
         if world is not None and members:
-            with harmless("group set-up"):
-                _state.native.note_group_made(os.fsencode(name), members)
+            _note_made(name, members)
     return made
 
 
@@ -189,8 +186,13 @@ def _split(
         return original(parent, *arguments, **keywords)
     with _setting_up("new_group", name, members, keywords.get("timeout")):
         made = original(parent, *arguments, **keywords)
-        _state.native.note_group_made(os.fsencode(name), members)
+        _note_made(name, members)
     return made
+
+
+def _note_made(name: str, members: list[int]) -> None:
+    with harmless("group set-up"):
+        _state.native.note_group_made(os.fsencode(name), members)
 
 
 def _register(original: Callable[..., Any], name: str, group: ProcessGroup) -> Any:
@@ -212,30 +214,3 @@ def _update_default(original: Callable[..., Any], group: ProcessGroup | None) ->
             _state.native.close_world(True)
     _nonce = None if group is None else _nonce
     return original(group)
-
-
-def _shut_down(original: Callable[..., Any], group: ProcessGroup) -> Any:
-    regions: list[int] | None = []
-    with harmless("destroy_process_group"):
-        # destroy_process_group() shuts every group down in turn, with the default one in `pg`.
-        caller = sys._getframe(2)
-        whole_world = (
-            caller.f_globals is vars(c10d) and caller.f_locals.get("pg") is c10d._world.default_pg
-        )
-        del caller
-        # As in `finally: destroy_process_group()`, where the error matters more than the call.
-        if whole_world and (error := exits.exception_in_flight()) is not None:
-            exits.note_crash(error)
-        regions = _state.native.begin_shutdown(group, whole_world)
-    if regions is None:
-        return None
-    try:
-        if regions and _state.native.is_draining(group):
-            while _state.native.is_draining(group):
-                time.sleep(0.002)
-            if (report := _state.native.take_failure(group)) is not None:
-                raise error_from(report)
-        return original(group)
-    finally:
-        for region in regions:
-            _state.native.leave(region)

@@ -1,0 +1,84 @@
+#include "python/exits.h"
+
+#include <pybind11/stl.h>
+
+#include "base/errand.h"
+#include "base/text.h"
+#include "deliver/output.h"
+#include "deliver/retire.h"
+#include "python/frames.h"
+#include "python/gil.h"
+#include "python/python_host.h"
+#include "python/runtime.h"
+
+namespace watchdog {
+namespace {
+
+void tellLauncher() {
+  if (const auto incident = Runtime::latestIncident(); incident && incident->raised) {
+    const GilReleased released;
+    runErrand("watchdog-exit", 1000, [incident] { writeLauncherError(incident->verdict.report); });
+  }
+}
+
+template <typename Change>
+void announce(const Change& change) {
+  if (const Runtime runtime = Runtime::current()) {
+    const GilReleased released;
+    runtime.recorder->update(change);
+    runtime.monitor->flush();
+  }
+}
+
+void noteCrash(
+    const std::string& type,
+    const std::string& text,
+    const std::vector<std::tuple<std::string, std::string, int>>& frames) {
+  Crash crash{printable(type, 100), printable(text, 600)};
+  for (const auto& [file, function, line] : frames) {
+    crash.stack.push_back({file, function, line, isUserFile(file)});
+  }
+  bool isNews = false;
+  announce([&](auto& standing) {
+    isNews = standing.life != Life::Crashed;
+    standing.crash = standing.life == Life::Crashed ? standing.crash : crash;
+    standing.life = Life::Crashed;
+  });
+  if (const Runtime runtime = Runtime::current()) {
+    const GilReleased released;
+    constexpr Millis kTimeToBeMissed = 3000;
+    runtime.monitor->awaitRescues(isNews ? kTimeToBeMissed : 0);
+    // No verdict reaches this rank any more, yet its other threads may be waiting.
+    for (const auto& lane : runtime.recorder->lanes()) {
+      lane->standDown();
+    }
+  }
+}
+
+void noteExiting() {
+  announce([](auto& standing) {
+    standing.life = standing.life == Life::Running ? Life::Exiting : standing.life;
+  });
+}
+
+void prepareToExit() {
+  if (const Runtime runtime = Runtime::current()) {
+    const GilReleased released;
+    runtime.monitor->awaitRescues(0);
+    auto lanes = runtime.recorder->lanes();
+    std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
+    retire(lanes);
+  }
+  PythonHost::instance().close();
+}
+
+} // namespace
+
+void bindExits(pybind11::module_& module) {
+  module.def("tell_launcher", tellLauncher);
+  module.def("note_crash", noteCrash);
+  module.def("note_exiting", noteExiting);
+  module.def("prepare_to_exit", prepareToExit);
+}
+
+} // namespace watchdog
