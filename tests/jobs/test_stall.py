@@ -42,12 +42,18 @@ def lock_twice():
         pass
 
 
+def open_a_file_that_never_answers():
+    os.mkfifo("slow")
+    os.open("slow", os.O_RDONLY)
+
+
 ACTIVITIES = {
     "spinning or computing": spin,
     "asleep": hang,
     "waiting on a lock": lock_twice,
     "reading stdin": lambda: sys.stdin.readline(),
     "waiting on a socket or pipe": lambda: os.read(os.pipe()[0], 1),
+    "in disk I/O": open_a_file_that_never_answers,
     "keeping the GIL in native code": lambda: ctypes.PyDLL(None).sleep(600),
 }
 
@@ -59,7 +65,7 @@ def test_each_stalled_rank_is_shown_with_what_it_does(run_gloo):
         watchdog.enable(timeout=2)
         [check_sum, *ACTIVITIES.values()][rank]()
 
-    report = assert_verdict(run_gloo(job, 7), "StallError", suspects=[1, 2, 3, 4, 5, 6])
+    report = assert_verdict(run_gloo(job, 8), "StallError", suspects=list(range(1, 8)))
     details = [report["parties"][rank["party"]]["detail"] for rank in report["ranks"][1:]]
     assert details == list(ACTIVITIES)
 

@@ -17,6 +17,7 @@ import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
 from harness.order import hang, meet, wait_for_log, wait_until
 from watchdog import _state
+from watchdog._cli import jobs
 
 
 def what_we_may_change():
@@ -132,7 +133,7 @@ def assert_one_line_about(thread, rank):
     assert f"internal error in {thread} (injected fault)" in rank.log
 
 
-@pytest.mark.parametrize("name", ["", "-start", "-gil", "-look", "-source", "-log"])
+@pytest.mark.parametrize("name", ["", "-start", "-gil", "-look", "-source", "-log", "-status"])
 def test_a_fault_in_one_of_our_threads_costs_one_line_and_the_job_goes_on(run_gloo, name):
     def job(rank):
         if rank == 0:
@@ -140,6 +141,8 @@ def test_a_fault_in_one_of_our_threads_costs_one_line_and_the_job_goes_on(run_gl
                 watchdog.disable()
             _state.native.inject_fault(f"watchdog{name}")
             watchdog.enable(warn_after=0.3)
+            if name == "-status":
+                jobs.survey([os.getpid()], 30)
         else:
             wait_for_log("internal error")
         warm_up()
