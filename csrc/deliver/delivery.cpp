@@ -29,6 +29,13 @@ std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<
   return done;
 }
 
+bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
+  const Report& report = verdict.report;
+  const bool isCollective = report.op != opName(Op::Send) && report.op != opName(Op::Recv);
+  return report.cause == Cause::Mismatch && verdict.speaker != kNoRank && isCollective &&
+         lane.info.label == report.group && *lane.info.seq >= report.seq;
+}
+
 bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
   return !flag || *flag;
 }
@@ -68,8 +75,12 @@ void Delivery::failLanes(Case& current) {
   const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
     return isNamed(lane) && lane->isBusyOnDevice();
   });
+  // So has a mismatched call that completed.
+  const bool isTainted = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    return isNamed(lane) && hasMadeMismatchedCall(*lane, current.incident->verdict);
+  });
   recorder_->devicesPaused = recorder_->devicesPaused || aborts;
-  current.inScope = current.inScope || aborts;
+  current.inScope = current.inScope || aborts || isTainted;
   for (const Wait& wait : sampler_.waits()) {
     if (aborts && wait.isCall() && wait.hold == Hold::Likely) {
       for (const auto& thread : sampler_.threads()) {

@@ -48,16 +48,12 @@ void Poller::add(std::shared_ptr<Flight> flight) {
   }
 }
 
-void Poller::setBlindSince(Millis since) {
-  recorder_->devicesBlindSince.store(since, std::memory_order_relaxed);
-}
-
 // Returns whether the flight is over.
 bool Poller::advance(Flight& flight, std::vector<uint64_t>& busyQueues) {
   if (std::find(busyQueues.begin(), busyQueues.end(), flight.queue) != busyQueues.end()) {
     return false;
   }
-  setBlindSince(steadyMillis());
+  recorder_->queryingSince = steadyMillis();
   const bool launched = flight.launched.load(std::memory_order_acquire);
   if (launched && hasHappened(flight.end)) {
     for (const Flight::Call& call : flight.calls) {
@@ -99,12 +95,12 @@ bool Poller::poll() {
       (*flight)->calls.front().lane->torchTimeout = (*flight)->torchTimeout;
     }
   }
-  setBlindSince(steadyMillis());
+  recorder_->queryingSince = steadyMillis();
   const c10::cuda::CUDAGuard guard(flights_.front()->device);
   const RelaxedCapture relaxed;
   std::vector<uint64_t> busyQueues;
   std::erase_if(flights_, [&](const auto& flight) { return advance(*flight, busyQueues); });
-  setBlindSince(kNever);
+  recorder_->queryingSince = kNever;
   return true;
 }
 
@@ -112,12 +108,12 @@ bool Poller::tendLanes() {
   std::unique_lock lock(mutex_);
   const auto lanes = lanes_;
   lock.unlock();
-  setBlindSince(steadyMillis());
+  recorder_->tendingSince = steadyMillis();
   std::vector<std::shared_ptr<NcclLane>> ended;
   std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(ended), [](const auto& lane) {
     return !lane->tend();
   });
-  setBlindSince(kNever);
+  recorder_->tendingSince = kNever;
   lock.lock();
   std::erase_if(lanes_, [&](const auto& lane) {
     return std::find(ended.begin(), ended.end(), lane) != ended.end();

@@ -27,7 +27,6 @@ class Poller : public std::enable_shared_from_this<Poller> {
   bool advance(Flight& flight, std::vector<uint64_t>& busyQueues);
   // Returns false when no lane is left.
   bool tendLanes();
-  void setBlindSince(Millis since);
 
   const std::shared_ptr<Recorder> recorder_;
   std::mutex mutex_; // never held during a CUDA call

@@ -237,7 +237,8 @@ void Sampler::sample(Millis now) {
     refresh();
   }
   now_ = now;
-  blind_ = steadyMillis() - recorder_.devicesBlindSince >= kBlindAfter;
+  blind_ = steadyMillis() - std::min<Millis>(recorder_.queryingSince, recorder_.tendingSince) >=
+           kBlindAfter;
   ++turn_;
   waits_.clear();
   progress_ = 0;

@@ -81,8 +81,10 @@ class Recorder {
   // From a verdict to its release, no new work may be queued on a device that is about to be
   // aborted: it would hand garbage to ranks that were never told.
   std::atomic<bool> devicesPaused{false};
-  // The steady time at which an unanswered question to CUDA was asked.
-  std::atomic<Millis> devicesBlindSince{kNever};
+  // The steady times at which unanswered questions were asked: of CUDA, by any thread, and of the
+  // backends, by the poller. While either lasts, the marks of device calls are stale.
+  std::atomic<Millis> queryingSince{kNever};
+  std::atomic<Millis> tendingSince{kNever};
 
  private:
   static constexpr size_t kMostClosedLanes = 32;

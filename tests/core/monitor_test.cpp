@@ -121,6 +121,27 @@ TEST_CASE("An abort takes another group with it only if the device is still in i
   }
 }
 
+TEST_CASE("A member that came too late for the verdict raises if it made the call", "[monitor]") {
+  FakeRank late(2, {});
+  late.makeGroup("0", 3, GENERATE(false, true));
+  const bool madeIt = GENERATE(true, false);
+  if (madeIt) {
+    late.complete(Op::AllReduce);
+  }
+  Sampler sampler(*late.recorder);
+  sampler.sample(0);
+  Delivery delivery(late.recorder, sampler, late.host);
+  delivery.onVerdict(
+      {.id = 7,
+       .report = {.cause = Cause::Mismatch, .group = "default", .seq = 1, .op = "all_reduce"},
+       .scope = RankSet({0, 1}),
+       .lanes = {late.lane->info.id}},
+      2, 0);
+
+  CHECK(late.lane->hasFailed());
+  CHECK(delivery.lastInScope() == (madeIt ? 7 : 0));
+}
+
 TEST_CASE("Any rank can ask where all ranks are", "[monitor]") {
   FakeJob job(3);
   job.complete(Op::AllReduce, 4);
