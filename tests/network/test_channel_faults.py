@@ -1,16 +1,20 @@
 """Faults that hit the watchdog's channel and leave the job's own traffic alone."""
 
+import os
+import socket
 import time
 
 import cluster
 import pytest
 import torch.distributed as dist
+from delay import TUN, delay_channel
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
 from harness.order import meet, post, wait_for, wait_for_log, wait_until
 
 pytestmark = pytest.mark.usefixtures("firewall")
+needs_tunnel = pytest.mark.skipif(not os.access(TUN, os.W_OK), reason=f"needs {TUN}")
 
 LOSS = "numgen random mod 100 < 40 drop"
 RESET = "reject with tcp reset"
@@ -45,6 +49,46 @@ def test_a_job_whose_collectives_complete_goes_on(run_bare, places, action):
     ranks = run_bare(job)
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [None] * 3
+
+
+def delay_by(seconds, rank):
+    """Also checks that it works: the next host's refusal takes a round trip."""
+    delay_channel(seconds)
+    meet("delayed")
+    began = time.monotonic()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((cluster.channel_address((rank + 1) % 3), 9), 30)
+    assert time.monotonic() - began >= 2 * seconds
+
+
+@needs_tunnel
+@pytest.mark.parametrize("seconds", [0.6, 2.5], ids=["slow", "slower than the heartbeat allows"])
+def test_late_reports_end_no_job(run_bare, places, seconds):
+    where = places(3)
+
+    def job(rank):
+        cluster.move_to(where[rank])
+        cluster.start()
+        delay_by(seconds, rank)
+        train(5)
+        dist.destroy_process_group()
+        assert watchdog.last_report() is None
+
+    assert_healthy(run_bare(job))
+
+
+@needs_tunnel
+def test_a_mismatch_is_named_over_a_slow_channel(run_bare, places):
+    where = places(3)
+
+    def job(rank):
+        cluster.move_to(where[rank])
+        cluster.start()
+        delay_by(0.3, rank)
+        warm_up()
+        dist.barrier() if rank == 1 else check_sum()
+
+    assert_verdict(run_bare(job), "MismatchError", suspects=[1], seq=4)
 
 
 def test_the_channel_heals_after_an_outage(run_bare, places):
