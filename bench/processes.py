@@ -104,9 +104,10 @@ class Job:
         self._folder = tempfile.TemporaryDirectory(prefix="job-")
         self._processes: list[multiprocessing.process.BaseProcess] = []
         self._pipes: list[Connection] = []
+        self._port = _reserve_port()
         shared = {
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(_free_port()),
+            "MASTER_PORT": str(self._port.getsockname()[1]),
             "WORLD_SIZE": str(ranks),
             "GLOO_SOCKET_IFNAME": "lo",
             "FAKE_DIR": self._folder.name,  # for the stand-in
@@ -151,6 +152,7 @@ class Job:
         for process, pipe in zip(self._processes, self._pipes, strict=True):
             process.join()
             pipe.close()
+        self._port.close()
         self._folder.cleanup()
 
     def _log(self, rank: int) -> Path:
@@ -196,10 +198,12 @@ def _die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _reserve_port() -> socket.socket:
+    """While this is open, the store may listen there, and the kernel gives it to nobody else."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 def _ending(code: int | None) -> str:

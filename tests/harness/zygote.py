@@ -58,6 +58,7 @@ def load_job():
 
 def run_rank():
     import watchdog
+    from harness.order import meet
 
     job, options = load_job()
     rank = int(os.environ["RANK"])
@@ -70,6 +71,7 @@ def run_rank():
     outcome = {}
     try:
         if options["init"] is not None:
+            meet("start")  # A short timeout holds for init_process_group too.
             dist.init_process_group(**options["init"])
         outcome["value"] = job(rank)
         time.sleep(0.05)  # Stock Gloo aborts if its worker frees a tensor while Python shuts down.

@@ -7,13 +7,7 @@ from toy_project import LOAD, ToyProject
 
 BUILDING = "building the native extension"
 NO_COMPILER = {"PATH": "/nonexistent", "CXX": ""}
-BUILD_COMMAND = """
-import argparse, sys
-from watchdog._cli import build
-parser = argparse.ArgumentParser()
-build.add_arguments(parser)
-sys.exit(build.run(parser.parse_args({})))
-"""
+BUILD_COMMAND = "from watchdog._cli import main; raise SystemExit(main(['build', *{}]))"
 
 
 @pytest.fixture

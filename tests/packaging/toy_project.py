@@ -50,9 +50,8 @@ class ToyProject:
     def __init__(self, root):
         self.root, self.cache = root, root / "cache"
         package = root / "watchdog"
-        shutil.copytree(CHECKOUT / "watchdog/_build", package / "_build")
-        (package / "_cli").mkdir()
-        shutil.copy(CHECKOUT / "watchdog/_cli/build.py", package / "_cli")
+        for part in ("_build", "_cli"):
+            shutil.copytree(CHECKOUT / "watchdog" / part, package / part)
         (package / "__init__.py").touch()
         (root / "CMakeLists.txt").write_text(CMAKE)
         (root / "csrc").mkdir()
