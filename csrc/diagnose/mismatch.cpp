@@ -90,6 +90,17 @@ void blameSplits(const Callers& callers, Finding& finding) {
   }
 }
 
+// The backend may not notice such a difference, and then ends the calls at any moment.
+bool canComplete(const Callers& callers, const LaneState& lane) {
+  const Signature& first = callers.front().call->signature;
+  return std::all_of(callers.begin(), callers.end(), [&](const Involved& each) {
+    const Signature& own = each.call->signature;
+    const bool anySizeFits = own.op == Op::Broadcast && !lane.device; // if the root's is smaller
+    return own.op == first.op && own.peer == first.peer &&
+           (own.bytes == first.bytes || anySizeFits);
+  });
+}
+
 Finding describeMismatch(
     const WaitGraph& graph, const LaneState& lane, uint64_t slot, bool splits) {
   Finding finding{.cause = Cause::Mismatch, .urgency = Urgency::Proof, .key = mix(lane.id, slot)};
@@ -100,8 +111,10 @@ Finding describeMismatch(
     blameSplits(callers, finding);
   }
   finding.involved = callers;
-  finding.tainted = std::any_of(
-      callers.begin(), callers.end(), [](const Involved& each) { return each.call->done; });
+  finding.tainted = canComplete(callers, lane) ||
+                    std::any_of(callers.begin(), callers.end(), [](const Involved& each) {
+                      return each.call->done;
+                    });
   for (const Rank rank : lane.members.list()) {
     const Member& member = graph.job[rank];
     const LaneState* own = member.snapshot.lane(lane.id);

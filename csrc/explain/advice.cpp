@@ -278,8 +278,14 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
   if (finding.tainted && finding.cause == Cause::Transport) {
     lines.emplace_back("After an NCCL error, GPU tensors may hold wrong values.");
   } else if (finding.tainted) {
-    lines.emplace_back(
-        "Calls that did not belong together have completed, so tensors may hold wrong values.");
+    const auto isDone = [](const Involved& each) {
+      return each.call != nullptr && each.call->done;
+    };
+    const bool completed = !finding.divergences.empty() ||
+                           std::any_of(finding.involved.begin(), finding.involved.end(), isDone);
+    lines.push_back(
+        cat("Calls that did not belong together ", completed ? "have completed" : "can complete",
+            ", so tensors may hold wrong values."));
   } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");

@@ -57,6 +57,22 @@ TEST_CASE("A mismatch that completed is found, and taints the job", "[diagnose]"
   }
 }
 
+TEST_CASE("A mismatch in flight taints the job if the backend can complete it", "[diagnose]") {
+  const bool device = GENERATE(false, true);
+  const auto taints = [&](const Signature& one, const Signature& other) {
+    StagedJob job(2, device);
+    job.block(0, one);
+    job.block(1, other);
+    return findingOf(job).tainted;
+  };
+  Signature integers = kAllReduce;
+  integers.dtype = 3;
+  CHECK(taints(kAllReduce, integers));
+  CHECK(taints(floats(Op::Broadcast, 2, 0), floats(Op::Broadcast, 4, 0)) == !device);
+  CHECK_FALSE(taints(floats(Op::Broadcast, 4, 0), floats(Op::Broadcast, 4, 1)));
+  CHECK_FALSE(taints(kAllReduce, floats(Op::AllReduce, 9)));
+}
+
 TEST_CASE("Different calls are no mismatch", "[diagnose]") {
   StagedJob job(2);
   job.block(0, kBarrier);
