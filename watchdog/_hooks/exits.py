@@ -42,7 +42,9 @@ def watch_child_process(patches: Patches) -> None:
 
         _watched_child = os.getpid()
         patches.wrap(sys, "exit", _exit)  # mp.spawn calls it as it handles the exception.
+        # Newer Pythons run finalizers only when the exception is over, but all of them print it.
         Finalize(None, _note_fatal, exitpriority=sys.maxsize)
+        patches.wrap(traceback, "print_exc", _print_exc)
 
 
 def note_crash(error: BaseException) -> None:
@@ -108,6 +110,12 @@ def _exit(original: Callable[..., Any], code: object = None, /) -> None:
     if code and threading.current_thread() is threading.main_thread():
         _note_fatal()
     original(code)
+
+
+def _print_exc(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    if sys._getframe(2).f_globals.get("__name__") == "multiprocessing.process":
+        _note_fatal()
+    original(*arguments, **keywords)
 
 
 def _before_joining_threads() -> None:
