@@ -12,6 +12,46 @@
 namespace py = pybind11;
 
 namespace watchdog {
+namespace {
+
+// Making a thread state takes a lock of Python's without the GIL. Before 3.12, a child that is
+// forked meanwhile waits for that lock for ever, so a fork waits for us, and we for the fork.
+class ForkGuard {
+ public:
+  ForkGuard() {
+    for (++inside_; forking_ > 0; ++inside_) {
+      --inside_;
+      sleepFor(1);
+    }
+  }
+  ~ForkGuard() {
+    --inside_;
+  }
+  ForkGuard(const ForkGuard&) = delete;
+  ForkGuard& operator=(const ForkGuard&) = delete;
+
+  static void install() {
+    const auto before = [] {
+      ++forking_;
+      pollUntil(1000, [] { return inside_ <= 0; }); // under tracemalloc, we wait for its GIL
+    };
+    [[maybe_unused]] static const bool installed =
+        PY_MINOR_VERSION < 12 &&
+        pthread_atfork(before, [] { --forking_; }, [] { forking_ = inside_ = 0; }) == 0;
+  }
+
+ private:
+  static inline std::atomic<int> forking_{0};
+  static inline std::atomic<int> inside_{0};
+};
+
+PyThreadState* makeThreadState() {
+  const ForkGuard guard;
+  PyThreadState* state = PyThreadState_New(PyInterpreterState_Main());
+  return state != nullptr ? state : throw std::bad_alloc();
+}
+
+} // namespace
 
 PyObject* errorClass(std::string_view name) {
   // Late in Python's shut-down, the modules are empty. Until then they keep the class.
@@ -26,6 +66,7 @@ PythonHost& PythonHost::instance() {
 }
 
 void PythonHost::attach(py::handle module, uint64_t mainThread) {
+  ForkGuard::install();
   module_ = module.inc_ref();
   mainThread_ = mainThread;
   closed_ = false;
@@ -38,6 +79,7 @@ void PythonHost::close() {
   pollUntil(300, [&] { return entering_ <= 0; });
 }
 
+// For an errand's thread, which Python does not know.
 template <typename Work>
 void PythonHost::withGil(const Work& work) {
   ++entering_;
@@ -46,14 +88,16 @@ void PythonHost::withGil(const Work& work) {
     return;
   }
   // Not a scope guard: if Python ends this thread, nothing may touch the GIL during the unwinding.
-  const PyGILState_STATE state = PyGILState_Ensure();
+  PyThreadState* state = makeThreadState();
+  PyEval_RestoreThread(state);
   std::string failure;
   try {
     work();
   } catch (const std::exception& error) {
     failure = error.what();
   }
-  PyGILState_Release(state);
+  PyThreadState_Clear(state);
+  PyThreadState_DeleteCurrent();
   --entering_;
   if (!failure.empty()) {
     throw std::runtime_error(failure);

@@ -1,11 +1,13 @@
 """Imports torch once, and forks each rank from that. A rank ends as any Python program does."""
 
 import builtins
+import contextlib
 import gc
 import json
 import marshal
 import os
 import pickle
+import re
 import runpy
 import signal
 import sys
@@ -56,6 +58,19 @@ def load_job():
     return types.FunctionType(code, names, None, defaults, closure), options
 
 
+def let_gloo_settle():
+    """Before Python 3.12, also without the watchdog, a child hangs if it is forked just as Gloo's
+    worker takes the GIL to free the tensors of the last call."""
+
+    def is_busy(thread):
+        with contextlib.suppress(OSError):
+            return re.search(r"\(pt_gloo\w*\) [RD]", (thread / "stat").read_text())
+
+    deadline = time.monotonic() + 5
+    while any(map(is_busy, Path("/proc/self/task").iterdir())) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 def run_rank():
     import watchdog
     from harness.order import meet
@@ -64,6 +79,7 @@ def run_rank():
     rank = int(os.environ["RANK"])
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    os.register_at_fork(before=let_gloo_settle)
     if os.environ["JOB_DEVICE"] == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     if options["enable"] is not None:
