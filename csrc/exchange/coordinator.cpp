@@ -55,6 +55,9 @@ void Coordinator::onJoined(PeerId peer, Millis now) {
   const Rank rank = roster.onHeard(peer, now);
   roster.send(rank, roster.pulse()); // it must know the heirs, should we die before the next one
   verdicts.onJoined(rank);
+  if (round_) {
+    round_->hasNewcomer = true;
+  }
 }
 
 void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
@@ -83,6 +86,7 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
         fences_.try_emplace({rank, wait.id}, Fence{rank, wait.id, wait.lane, wait.call.slot})
             .second) {
       nextFenceCheck_ = fenceGap_ = 0;
+      firstFenceAt_ = std::min(firstFenceAt_, now);
     }
   }
   if (snapshot.life == Life::Crashed && snapshot.verdict != 0) {
@@ -224,6 +228,27 @@ void Coordinator::settleLeads(const Round& round, const Finding* finding) {
   }
 }
 
+// Whether the diagnosis has seen every member's calls up to this slot, as far as it ever will.
+bool Coordinator::isCheckedUpTo(const LaneState& lane, uint64_t slot, Millis now) const {
+  const bool hadTimeToJoin = now - firstFenceAt_ >= silenceLimitOf(roster.worldSize());
+  const std::vector<Rank> members = lane.members.list();
+  return std::all_of(members.begin(), members.end(), [&](Rank rank) {
+    const Member& member = roster.job()[rank];
+    if (member.presence == Presence::Unknown) {
+      return member.snapshot.life == Life::Disabled || hadTimeToJoin;
+    }
+    const LaneState* own = member.snapshot.lane(lane.id);
+    const bool runs = member.snapshot.life == Life::Running;
+    if (own == nullptr || own->issued < slot || (runs && !member.isActive())) {
+      return false;
+    }
+    // A call is counted at once, but shown only when the backend has accepted it.
+    const bool isEntering = runs && own->issued == slot && own->base < slot &&
+                            own->callAt(slot) == nullptr && lane.callAt(slot) != nullptr;
+    return !isEntering;
+  });
+}
+
 void Coordinator::clearFences(const Round& round, const Finding* finding, Millis now) {
   const Job& job = roster.job();
   const auto comparable =
@@ -236,17 +261,10 @@ void Coordinator::clearFences(const Round& round, const Finding* finding, Millis
       fences_.erase({fence.rank, fence.wait});
       continue;
     }
-    const auto hasReached = [&](Rank rank) {
-      const LaneState* own = job[rank].snapshot.lane(fence.lane);
-      const bool current = job[rank].isActive() || job[rank].snapshot.life != Life::Running;
-      return job[rank].presence == Presence::Unknown ||
-             (current && own != nullptr && own->issued >= fence.slot);
-    };
     const auto [known, isNew] = reached.try_emplace({fence.lane, fence.slot});
     if (isNew) {
-      const std::vector<Rank> members = lane->members.list();
       known->second = !comparable.contains(fence.lane) ||
-                      std::all_of(members.begin(), members.end(), hasReached);
+                      (!round.hasNewcomer && isCheckedUpTo(*lane, fence.slot, now));
     }
     const bool mismatched = finding != nullptr && finding->cause == Cause::Mismatch &&
                             urgencyOf(*finding) == Urgency::Proof;

@@ -42,6 +42,7 @@ class Coordinator {
     uint64_t suspectedKey = 0;
     int repeats = 0;
     Millis deadline = 0;
+    bool hasNewcomer = false; // who was not asked
     std::unordered_set<Rank> awaited;
     std::map<Rank, Snapshot> later; // routine reports, kept back so as not to replace an answer
     std::vector<Focus> leads;
@@ -57,6 +58,7 @@ class Coordinator {
   void conclude(Millis now);
   bool act(const Finding& finding, const Round& round, Millis now);
   void settleLeads(const Round& round, const Finding* finding);
+  bool isCheckedUpTo(const LaneState& lane, uint64_t slot, Millis now) const;
   void clearFences(const Round& round, const Finding* finding, Millis now);
 
   DigestBoard digests_;
@@ -70,6 +72,7 @@ class Coordinator {
   Millis askGap_ = 0;
   std::map<uint64_t, Millis> mismatchSince_;
   std::map<std::pair<Rank, WaitId>, Fence> fences_;
+  Millis firstFenceAt_ = kNever;
   Millis nextFenceCheck_ = 0;
   Millis fenceGap_ = 0;
   std::vector<std::pair<Rank, Query>> queries_;

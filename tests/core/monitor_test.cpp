@@ -178,6 +178,40 @@ TEST_CASE("A fence holds until every member has made its calls", "[monitor]") {
   }
 }
 
+TEST_CASE("A fence holds while a member's call is counted but not yet shown", "[monitor]") {
+  FakeJob job(2);
+  job.complete(Op::AllReduce, 3);
+  job[1].complete(Op::AllReduce);
+  job[0].call(Op::Broadcast, 0);
+  const WaitId fence = job[1].enterFence();
+
+  CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
+  CHECK_FALSE(job[1].monitor->takeClearedFence(fence));
+}
+
+TEST_CASE("A fence gives a member the time to join the channel", "[monitor]") {
+  FakeRank first(0, {});
+  FakeRank second(1, {});
+  const auto invitation = first.monitor->openWorld({.worldSize = 2, .address = {"127.0.0.1"}});
+  REQUIRE(invitation);
+  REQUIRE(second.monitor->openWorld({.rank = 1, .worldSize = 2, .address = {"127.0.0.1"}}));
+  first.makeGroup("0", 2);
+  second.makeGroup("0", 2);
+  first.complete(Op::AllReduce);
+  second.complete(Op::Broadcast);
+  const WaitId fence = first.enterFence();
+
+  SECTION("and then compares its calls") {
+    sleepFor(100);
+    REQUIRE(second.monitor->follow(*invitation));
+    CHECK(eventually([&] { return first.lane->released && second.lane->released; }));
+    CHECK_FALSE(first.monitor->takeClearedFence(fence));
+  }
+  SECTION("and clears without one that never does") {
+    CHECK(eventually([&] { return first.monitor->takeClearedFence(fence); }));
+  }
+}
+
 TEST_CASE("A second world starts afresh after a verdict in the first", "[monitor]") {
   FakeJob job(3);
   uint64_t previous = 0;
