@@ -25,6 +25,7 @@ SHARED_GPU = {
     "NCCL_SHM_DISABLE": "1",
     "NCCL_NVLS_ENABLE": "0",
 }
+_reserved = []  # sockets
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,16 @@ class Rank:
 
 
 def free_port():
-    """Below the ports that the kernel hands out, which another job's socket could take first."""
-    while True:
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(20_000)))
-            return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, and reserved against other test processes."""
+    while len(_reserved) >= 16:
+        _reserved.pop(0).close()
+    holder = socket.socket()
+    while holder.getsockname()[1] == 0:
+        with contextlib.suppress(OSError):
+            holder.bind(("127.0.0.1", 10_000 + secrets.randbelow(20_000)))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Only now: a store may bind it.
+    _reserved.append(holder)
+    return holder.getsockname()[1]
 
 
 class Launcher:

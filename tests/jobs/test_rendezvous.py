@@ -1,7 +1,6 @@
 """Groups that cannot be set up, and the stores through which ranks meet."""
 
 import os
-import socket
 import time
 from datetime import timedelta
 
@@ -37,9 +36,7 @@ def test_a_rank_that_never_joins_is_named_at_either_timeout(run_gloo, whose):
 
 def test_an_address_that_nobody_answers_is_named_with_the_launchers_variables(run_gloo):
     def job(rank):
-        with socket.socket() as deaf:
-            deaf.bind(("127.0.0.1", int(os.environ["MASTER_PORT"])))
-            dist.init_process_group("gloo", rank=1, world_size=2)
+        dist.init_process_group("gloo", rank=1, world_size=2)
 
     ranks = run_gloo(job, 1, enable={"timeout": 1}, init=None)
     assert_told(ranks, "nobody answers at 127.0.0.1:", "MASTER_ADDR=127.0.0.1")
