@@ -222,10 +222,12 @@ std::vector<Shelter> findShelters(const WaitGraph& graph) {
 }
 
 // When all have arrived, the clock that counts is that of the last to do so.
-bool hasJustFilled(const Meeting& meeting, const Wait& wait) {
+bool hasJustFilled(const Meeting& meeting, const Alarm& alarm, Millis warnAfter) {
+  const Wait& wait = *alarm.wait;
   const bool full = meeting.isUnderWay() && meeting.absent.empty();
+  const Millis beforeVerdict = wait.torchLimit && !meeting.onDevice() ? kNever : kSettleTime;
   const Millis grace =
-      std::min(wait.limit, wait.torchLimit && !meeting.onDevice() ? kNever : kSettleTime);
+      std::min(wait.limit, alarm.urgency == Urgency::Due ? beforeVerdict : warnAfter);
   if (!full || meeting.hasError() || meeting.lane == nullptr || meeting.lane->members.empty()) {
     return false;
   }
@@ -296,7 +298,7 @@ void checkMeeting(
       worst = {due ? Urgency::Due : Urgency::Warning, rank, wait, at};
     }
   }
-  if (worst && !hasJustFilled(meeting, *worst->wait)) {
+  if (worst && !hasJustFilled(meeting, *worst, graph.job[worst->rank].snapshot.warnAfter)) {
     alarms.push_back(*worst);
   }
 }

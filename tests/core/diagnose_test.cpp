@@ -298,6 +298,16 @@ TEST_CASE("A call that the last member has only just joined gets time", "[diagno
   CHECK(outcome(job) == "nothing");
 }
 
+TEST_CASE("A call that all made is logged once the last of them has waited long", "[diagnose]") {
+  StagedJob job(2, GENERATE(false, true));
+  job.block(0, kAllReduce, kWarnAfter + kSettled).torchLimit = true;
+  Wait& last = job.block(1, kAllReduce, kWarnAfter - 1);
+  last.torchLimit = true;
+  CHECK(outcome(job) == "nothing");
+  last.age = last.counted = kWarnAfter;
+  CHECK(outcome(job) == "warned transport: no rank");
+}
+
 TEST_CASE("A device that never reaches a call is blamed", "[diagnose]") {
   StagedJob job(2, true);
   job.block(0, kAllReduce, kTimeout);

@@ -6,8 +6,9 @@ import socket
 
 import torch.distributed as dist
 
+import watchdog
 from harness import assert_verdict, check_sum, ones, warm_up
-from harness.order import meet
+from harness.order import meet, wait_for_log
 
 
 def own_sockets():
@@ -42,6 +43,17 @@ def test_a_collective_that_all_made_blames_no_rank_and_names_the_hosts(run_gloo)
     says = ["The program is not at fault", f"Hosts: {socket.gethostname()}", "doctor"]
     ranks = run_gloo(job, enable={"timeout": 2})
     assert_verdict(ranks, "TransportError", suspects=[], group="deaf", seq=2, says=says)
+
+
+def test_it_is_logged_long_before_torchs_timeout(run_gloo):
+    def job(rank):
+        dist.all_reduce(ones(), group=deaf_group(), async_op=True)
+        wait_for_log("every member made the same call and it does not complete")
+        verdicts = int(watchdog.last_report() is not None)
+        meet()
+        os._exit(verdicts)
+
+    assert [rank.code for rank in run_gloo(job, 2, enable={"warn_after": 1})] == [0, 0]
 
 
 def test_a_message_that_does_not_arrive_is_no_deadlock(run_gloo):
