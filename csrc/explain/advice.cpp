@@ -216,6 +216,10 @@ std::string remedyFor(const Job& job, const Finding& finding) {
   if (lane != nullptr && lane->members.empty()) {
     return "The members of this group are unknown, so the watchdog can only warn.";
   }
+  if (finding.cause == Cause::Transport && lane != nullptr && lane->failed && !lane->device) {
+    return "The earlier failure on this group may have blocked Gloo's other connections. Keep the "
+           "sends and receives that must outlast a peer in a group without collectives.";
+  }
   if (finding.cause == Cause::Transport && maySizesDiffer(job, finding.stuck)) {
     return "Check that the sizes of this send and recv agree. If they do, the network is at fault: "
            "run `collective-watchdog doctor` under the same launcher.";

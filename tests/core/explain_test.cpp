@@ -322,6 +322,15 @@ TEST_CASE("Two threads that share a group are named", "[explain]") {
   CHECK_THAT(messageOf(job), Contains("on thread \"saver\"") && Contains("its own group"));
 }
 
+TEST_CASE("A transfer stuck on a failed group is not blamed on the network", "[explain]") {
+  StagedJob job(2);
+  job.block(0, floats(Op::Send, 4, 1), kTimeout);
+  job.block(1, floats(Op::Recv, 4, 0), kTimeout);
+  CHECK_THAT(messageOf(job), Contains("doctor"));
+  job.laneOf(0).failed = job.laneOf(1).failed = true;
+  CHECK_THAT(messageOf(job), Contains("earlier failure on this group") && !Contains("doctor"));
+}
+
 TEST_CASE("A message stays short at 16,384 ranks that all differ", "[explain]") {
   constexpr Rank kRanks = 16'384;
   const bool cycle = GENERATE(false, true);

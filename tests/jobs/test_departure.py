@@ -147,7 +147,8 @@ def test_transfers_between_live_ranks_go_on_after_a_death(run_gloo):
         meet("warm")
         if rank == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        for call in (dist.barrier, lambda: dist.recv(ones(), 2)):
+        # In this order the barrier never reaches Gloo, where its failure could block a live pair.
+        for call in (lambda: dist.recv(ones(), 2), dist.barrier):
             with pytest.raises(watchdog.PeerError) as caught:
                 call()
             assert caught.value.report.suspects == [2]
