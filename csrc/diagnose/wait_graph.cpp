@@ -28,6 +28,18 @@ Arrival arrivalAtGroup(const Snapshot& snapshot, const Wait& wait) {
       std::any_of(snapshot.formed.begin(), snapshot.formed.end(), same));
 }
 
+// Without counts, only a peer that is in a fitting receive right now is known to have arrived.
+bool isReceiving(const Member& peer, const Waiter& sender) {
+  const Wait& send = *sender.wait;
+  const auto fits = [&](const Wait& each) {
+    const Signature& call = each.call.signature;
+    return each.lane == send.lane && each.tag == send.tag && call.op == Op::Recv &&
+           (call.peer == kNoRank || call.peer == sender.rank);
+  };
+  return send.call.signature.op == Op::Send && peer.isActive() &&
+         std::any_of(peer.snapshot.waits.begin(), peer.snapshot.waits.end(), fits);
+}
+
 Arrival arrivalOf(const Member& member, Meeting& meeting) {
   const Snapshot& snapshot = member.snapshot;
   const Wait& wait = meeting.wait();
@@ -44,8 +56,11 @@ Arrival arrivalOf(const Member& member, Meeting& meeting) {
   }
   if (wait.kind == WaitKind::Transfer) {
     meeting.exact = meeting.exact && lane->streamsExact;
+    if (!meeting.exact) {
+      return arrivalIf(isReceiving(member, meeting.waiters.front()));
+    }
     const Stream* stream = counterpartOf(member, meeting.waiters.front().rank, wait);
-    return arrivalIf(meeting.exact && stream != nullptr && stream->last.slot >= wait.call.slot);
+    return arrivalIf(stream != nullptr && stream->last.slot >= wait.call.slot);
   }
   if (wait.kind == WaitKind::Destroy) {
     return arrivalIf(lane->closed || snapshot.hasLeft());

@@ -308,6 +308,16 @@ TEST_CASE("A call that all made is logged once the last of them has waited long"
   CHECK(outcome(job) == "warned transport: no rank");
 }
 
+TEST_CASE("A slow message to a receive from any rank is no cycle", "[diagnose]") {
+  StagedJob job(2);
+  job.block(0, floats(Op::Send, 4, 1));
+  Wait& receive = job.block(1, floats(Op::Recv));
+  job.laneOf(1).streamsExact = false;
+  CHECK(outcome(job) == "nothing");
+  receive.tag = 7;
+  CHECK(outcome(job) == "warned deadlock: no rank");
+}
+
 TEST_CASE("A device that never reaches a call is blamed", "[diagnose]") {
   StagedJob job(2, true);
   job.block(0, kAllReduce, kTimeout);

@@ -36,7 +36,8 @@ Limits limitsFor(const Model& model, Dice& dice) {
       limits.timeout = std::max(limits.timeout, part.endsAt - part.issuedAt + 1);
     }
   } else {
-    limits.timeout = model.settledAt() + (needsTimeout(model.program.fault) ? 2000 : kProofTime);
+    const bool isTight = needsTimeout(model.program.fault) && limits.warnAfter > kProofTime;
+    limits.timeout = model.settledAt() + (isTight ? 2000 : kProofTime);
   }
   return limits;
 }

@@ -20,6 +20,9 @@ class Judge {
 
   // Empty if the outcome is right.
   std::string objection() const {
+    if (outcome_.warned && mustBeQuiet()) {
+      return "a warning before any wait was long";
+    }
     if (!outcome_.verdict) {
       return mustBeCaught() ? "no verdict" : "";
     }
@@ -37,6 +40,9 @@ class Judge {
     if (needsTimeout(program_.fault) ? outcome_.at < firstHangAt() + limits_.timeout
                                      : outcome_.at > model_.settledAt() + kProofTime) {
       return needsTimeout(program_.fault) ? "before the timeout" : "not at once";
+    }
+    if (needsTimeout(program_.fault) && limits_.warnAfter < limits_.timeout && !outcome_.warned) {
+      return "no warning before the timeout";
     }
     if (report.cause == Cause::Mismatch) {
       return isTrueMismatch(report) ? "" : "not the first mismatch, or not its minority";
@@ -80,6 +86,13 @@ class Judge {
       default:
         return cause == Cause::Mismatch;
     }
+  }
+
+  // A receive from any rank has no number, so a message on its way to one can pass for a cycle.
+  bool mustBeQuiet() const {
+    const auto isFromAny = [](const Part& each) { return each.call.fromAny; };
+    return program_.fault == Fault::None && limits_.warnAfter > limits_.timeout &&
+           std::none_of(model_.parts.begin(), model_.parts.end(), isFromAny);
   }
 
   // Only a rank's last few transfers are kept, and it may have gone on after this one.

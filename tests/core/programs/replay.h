@@ -156,6 +156,7 @@ struct Outcome {
   Millis at = 0;
   Millis askedAt = 0; // when the inquiry behind it went out
   size_t inquiries = 0;
+  bool warned = false; // of a wait, with its diagnosis
 };
 
 class Replay : Transport {
@@ -271,6 +272,8 @@ class Replay : Transport {
         verdict != nullptr && !outcome_.verdict) {
       outcome_.verdict = *verdict;
       outcome_.at = now_;
+    } else if (const auto* notice = std::get_if<Notice>(&lastMessage_)) {
+      outcome_.warned = outcome_.warned || contains(notice->text, "\n\n");
     }
   }
 
