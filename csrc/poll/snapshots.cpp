@@ -112,7 +112,7 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
   int64_t waited = 0;
   for (const auto& scanner : scanners_) {
     snapshot.lanes.push_back(describeLane(*scanner, snapshot, inquiry, isWitness));
-    waited += scanner->lane->waitedNanos;
+    waited += scanner->lane->waited.nanos();
   }
   if (!trainingSince_ || waited < waitedBefore_) {
     trainingSince_ = waited > 0 ? std::optional(now_) : std::nullopt;

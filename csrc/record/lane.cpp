@@ -61,16 +61,9 @@ void Lane::mark(Batch batch, uint16_t marks) {
 
 void Lane::finish(Batch batch, int64_t beganNanos) {
   mark(batch, kDone);
-  // Start-up and a rare long pause say nothing about who is usually late.
-  constexpr uint64_t kWarmUpCalls = 8;
-  constexpr int64_t kLongestUsualNanos = 10'000'000'000;
-  // Overlapping calls count once. Racing threads may lose a little, which a statistic can bear.
-  constexpr auto kRelaxed = std::memory_order_relaxed;
-  const int64_t now = coarseNanos();
-  const int64_t from = std::max(beganNanos, lastFinishNanos_.load(kRelaxed));
-  lastFinishNanos_.store(now, kRelaxed);
-  if (batch.first.index() > kWarmUpCalls && now > from && now - from < kLongestUsualNanos) {
-    waitedNanos.store(waitedNanos.load(kRelaxed) + now - from, kRelaxed);
+  constexpr uint64_t kWarmUpCalls = 8; // start-up says nothing about who is usually late
+  if (batch.first.index() > kWarmUpCalls) {
+    waited.add(beganNanos, coarseNanos());
   }
 }
 

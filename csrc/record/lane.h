@@ -10,6 +10,7 @@
 #include "record/ring.h"
 #include "record/splits.h"
 #include "record/transfers.h"
+#include "record/waited_time.h"
 
 namespace watchdog {
 
@@ -108,11 +109,11 @@ class Lane {
   Ring ring;
   Transfers transfers;
   Splits splits;
+  WaitedTime waited;
   std::atomic<Millis> torchTimeout{kNever};
   std::atomic<bool> closed{false};
   std::atomic<bool> drifted{false};
   std::atomic<bool> passesErrors{false}; // one had no cause that we could find
-  std::atomic<int64_t> waitedNanos{0};
   std::atomic<uint64_t> fencedUpTo{0}; // a slot
 
  private:
@@ -131,7 +132,6 @@ class Lane {
 
   SpinLock issuing_;
   std::atomic<uint64_t> issued_;
-  std::atomic<int64_t> lastFinishNanos_{0};
   std::atomic<bool> failed_{false};
   std::atomic<bool> hasErrors_{false};
   mutable std::mutex troubleMutex_;

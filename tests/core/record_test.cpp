@@ -301,6 +301,21 @@ TEST_CASE("A scanner finds the oldest open call, and counts the sites before it"
   CHECK(own.scanner.oldestPending() == 0);
 }
 
+TEST_CASE("Waited time counts overlaps once, and long waits only if they recur", "[record]") {
+  constexpr int64_t kSecond = 1'000'000'000;
+  WaitedTime waited;
+  const auto totalAfter = [&](int64_t from, int64_t to) {
+    waited.add(from * kSecond, to * kSecond);
+    return waited.nanos() / kSecond;
+  };
+  CHECK(totalAfter(1, 4) == 3);
+  CHECK(totalAfter(2, 6) == 5);
+  CHECK(totalAfter(10, 25) == 5);
+  CHECK(totalAfter(100, 115) == 20);
+  CHECK(totalAfter(190, 205) == 35);
+  CHECK(totalAfter(2000, 2060) == 35);
+}
+
 TEST_CASE("The awake clock leaves out a suspension", "[base]") {
   AwakeClock clock;
   CHECK(clock.advance(5000) == 0);

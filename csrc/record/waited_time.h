@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+namespace watchdog {
+
+// The time that a lane has spent with a call in flight, by which stragglers are found. Racing
+// threads may lose a little, which a statistic can bear.
+class WaitedTime {
+ public:
+  // Overlapping calls count once.
+  void add(int64_t beganNanos, int64_t endedNanos) {
+    const int64_t length = endedNanos - std::max(beganNanos, lastEnd_.load(kRelaxed));
+    lastEnd_.store(endedNanos, kRelaxed);
+    if (length > 0 && (length < kLongNanos || recurs(length, endedNanos))) {
+      total_.store(total_.load(kRelaxed) + length, kRelaxed);
+    }
+  }
+
+  int64_t nanos() const {
+    return total_.load(kRelaxed);
+  }
+
+ private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+  static constexpr int64_t kLongNanos = 10'000'000'000;
+  static constexpr int64_t kRareAfterLengths = 12;
+
+  // A rare long pause says nothing about who is usually late. One at every step does.
+  bool recurs(int64_t length, int64_t endedNanos) {
+    const int64_t before = lastLongEnd_.exchange(endedNanos, kRelaxed);
+    return before != 0 && (endedNanos - before) / kRareAfterLengths <= length;
+  }
+
+  std::atomic<int64_t> total_{0};
+  std::atomic<int64_t> lastEnd_{0};
+  std::atomic<int64_t> lastLongEnd_{0};
+};
+
+} // namespace watchdog
