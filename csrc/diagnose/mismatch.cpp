@@ -120,7 +120,8 @@ Finding describeMismatch(
     const LaneState* own = member.snapshot.lane(lane.id);
     if (own == nullptr || own->callAt(slot) == nullptr) {
       finding.involved.push_back({.rank = rank, .role = Role::Bystander, .lane = lane.id});
-      finding.awaitsMembers = finding.awaitsMembers || member.isActive();
+      const bool mayBeJoining = member.presence == Presence::Unknown;
+      finding.awaitsMembers = finding.awaitsMembers || member.isActive() || mayBeJoining;
     }
   }
   return finding;

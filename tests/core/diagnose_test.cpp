@@ -41,6 +41,16 @@ TEST_CASE("A mismatch blames the minority", "[diagnose]") {
   CHECK_FALSE(findingOf(job).tainted);
 }
 
+TEST_CASE("A mismatch waits for a member that has yet to join, not a dead one", "[diagnose]") {
+  StagedJob job(3);
+  job.block(0, floats(Op::Barrier), 20);
+  job.block(1, kAllReduce, 20);
+  job.members[2] = {};
+  CHECK(findingOf(job).awaitsMembers);
+  job.members[2].presence = Presence::Dead;
+  CHECK_FALSE(findingOf(job).awaitsMembers);
+}
+
 TEST_CASE("A mismatch that completed is found, and taints the job", "[diagnose]") {
   StagedJob job(3);
   job.complete(0, kAllReduce);

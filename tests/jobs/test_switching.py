@@ -98,6 +98,7 @@ def test_it_diagnoses_again_after_calls_that_it_did_not_see(run):
         watchdog.disable()
         warm_up()
         watchdog.enable()
+        meet()
         dist.all_reduce(ones()) if rank else dist.broadcast(ones(), 0)
         warm_up()
 
