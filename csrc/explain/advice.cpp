@@ -231,6 +231,14 @@ std::string remedyFor(const Job& job, const Finding& finding) {
     return "Look at that sample, and for locks or connections made before the workers forked; "
            "num_workers=0 shows whether forking is the cause.";
   }
+  const auto makesSameGroup = [&](const Involved& each) {
+    return makesGroup(each) && each.wait->members == finding.cycle.front().wait->members;
+  };
+  if (!finding.cycle.empty() &&
+      std::all_of(finding.cycle.begin(), finding.cycle.end(), makesSameGroup)) {
+    return "These ranks have not made the same groups before, so torch gives this one two names. "
+           "Look for an earlier new_group that only some made, as with use_local_synchronization.";
+  }
   if (std::any_of(finding.cycle.begin(), finding.cycle.end(), makesGroup) ||
       (finding.cause == Cause::Rendezvous && makesGroup(finding.stuck) &&
        !finding.suspects.empty())) {

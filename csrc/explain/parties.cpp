@@ -124,7 +124,7 @@ void describeRank(const Member& member, LaneId lane, Party& party) {
   } else if (own.life == Life::Destroyed || (left != nullptr && left->closed)) {
     set("finished", "destroyed the group");
   } else if (own.life == Life::Finished || (own.life == Life::Exiting && !member.isActive())) {
-    set("finished", "reached the end of the program");
+    set("finished", "reached the end of the program, or sys.exit()");
   } else if (member.presence == Presence::Dead) {
     set("lost", "gone without a word");
   } else if (member.presence != Presence::Live && !own.inDebugger) {

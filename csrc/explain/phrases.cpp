@@ -171,7 +171,8 @@ std::string numberOf(const Job& job, const Involved& involved) {
 std::string_view activityName(Activity activity) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"", "spinning or computing", "asleep", "waiting on a lock", "in disk I/O", "reading stdin",
-       "waiting on a socket or pipe", "keeping the GIL in native code"});
+       "waiting on a socket or pipe", "waiting for a child process",
+       "keeping the GIL in native code"});
   return kNames.at(static_cast<size_t>(activity));
 }
 

@@ -146,6 +146,7 @@ enum class Activity : uint8_t {
   InDiskIo,
   ReadingStdin,
   InOtherIo,
+  AwaitingChild,
   KeepingGil,
   Last = KeepingGil,
 };

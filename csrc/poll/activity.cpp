@@ -39,6 +39,9 @@ Activity activityAt(const std::string& folder) {
   if (call == SYS_futex || call == SYS_flock || call == SYS_fcntl) {
     return Activity::OnLock;
   }
+  if (call == SYS_wait4 || call == SYS_waitid) {
+    return Activity::AwaitingChild;
+  }
   // A prompt on a terminal selects on descriptor 0 alone.
   if ((call == SYS_read && first == 0) || (isSelect(call) && first == 1)) {
     return Activity::ReadingStdin;

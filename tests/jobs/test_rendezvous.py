@@ -84,6 +84,17 @@ def test_new_group_against_a_collective_is_a_cycle(run_gloo):
         assert "watchdog.DeadlockError: ranks 0-1 wait for each other" in rank.log
 
 
+def test_an_earlier_group_that_only_some_made_is_suspected_in_new_group(run_gloo):
+    def job(rank):
+        if rank == 0:
+            dist.new_group([0], use_local_synchronization=True)
+        dist.new_group()
+
+    for rank in run_gloo(job, 2):
+        assert rank.code in (1, 75)
+        assert "have not made the same groups before" in rank.log
+
+
 def test_a_rank_that_crashes_before_new_group_is_the_cause(run_gloo):
     def job(rank):
         warm_up()

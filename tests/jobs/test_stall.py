@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -53,6 +54,7 @@ ACTIVITIES = {
     "waiting on a lock": lock_twice,
     "reading stdin": lambda: sys.stdin.readline(),
     "waiting on a socket or pipe": lambda: os.read(os.pipe()[0], 1),
+    "waiting for a child process": lambda: subprocess.run(["cat"], check=False),
     "in disk I/O": open_a_file_that_never_answers,
     "keeping the GIL in native code": lambda: ctypes.PyDLL(None).sleep(600),
 }
@@ -65,7 +67,7 @@ def test_each_stalled_rank_is_shown_with_what_it_does(run_gloo):
         watchdog.enable(timeout=2)
         [check_sum, *ACTIVITIES.values()][rank]()
 
-    report = assert_verdict(run_gloo(job, 8), "StallError", suspects=list(range(1, 8)))
+    report = assert_verdict(run_gloo(job, 9), "StallError", suspects=list(range(1, 9)))
     details = [report["parties"][rank["party"]]["detail"] for rank in report["ranks"][1:]]
     assert details == list(ACTIVITIES)
 
