@@ -88,7 +88,7 @@ def test_an_earlier_group_that_only_some_made_is_suspected_in_new_group(run_gloo
     def job(rank):
         if rank == 0:
             dist.new_group([0], use_local_synchronization=True)
-        dist.new_group()
+        dist.new_group([0, 1], use_local_synchronization=True)
 
     for rank in run_gloo(job, 2):
         assert rank.code in (1, 75)
