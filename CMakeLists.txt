@@ -91,7 +91,7 @@ if(NOT WATCHDOG_CORE_ONLY)
   target_include_directories(uses_torch SYSTEM INTERFACE "${torch_include}/torch/csrc/api/include")
   target_include_directories(uses_torch INTERFACE csrc/shims/lean)
   target_compile_definitions(uses_torch INTERFACE
-    USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS FMT_HEADER_ONLY=1)
+    WATCHDOG_TORCH=${WATCHDOG_TORCH_RELEASE} USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS FMT_HEADER_ONLY=1)
   target_compile_options(uses_torch INTERFACE
     -fno-access-control "-idirafter${PROJECT_SOURCE_DIR}/csrc/shims")
   target_link_libraries(uses_torch INTERFACE uses_python)

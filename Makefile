@@ -101,7 +101,7 @@ lint-python: $(call needs,lint bench)
 lint-cpp: $(call needs,lint) $(CATCH2)
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(PYTHON) -m watchdog._build --dev build/tidy --unity --configure-only
-	$(TIDY) -p build/tidy
+	$(TIDY) -p build/tidy -extra-arg=-faccess-control
 	$(call configure-core,build/core)
 	$(TIDY) -p build/core '/(tests|bench)/(core|fuzz|native)/(?!main\.cpp)'
 	printf '#include "$(CURDIR)/%s"\n' tests/standin/*.cpp > build/tidy/standin.cpp

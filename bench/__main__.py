@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--minutes", type=float, default=30, help="length of the soak (default: 30)")
     add("--burners", type=int, help="busy processes during the soak (default: two per core)")
     add("--simulator", type=Path, default=ROOT / "build/core/bench_scale", metavar="PROGRAM")
-    add("--standin", type=Path, default=ROOT / "build/standin/libcuda.so.1", metavar="LIBRARY")
+    add("--standin", type=Path, default=ROOT / "build/standin", metavar="FOLDER")
     arguments = parser.parse_args()
     known = ("calls", "steps") if is_under_torchrun() else parts.ALL
     if unknown := [part for part in arguments.parts if part not in known]:

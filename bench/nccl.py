@@ -22,9 +22,9 @@ def find_nccl(options: Options) -> Nccl:
         return Nccl("stand-in")
     if torch.cuda.device_count():
         return Nccl("real")
-    if str(torch.version.cuda).startswith("13.") and options.standin.exists():
-        paths = {"LD_PRELOAD": options.standin, "LD_LIBRARY_PATH": options.standin.parent}
-        return Nccl("stand-in", {name: str(path) for name, path in paths.items()})
+    if str(torch.version.cuda).startswith("13.") and (options.standin / "env").exists():
+        lines = (options.standin / "env").read_text().splitlines()
+        return Nccl("stand-in", dict(line.split("=", 1) for line in lines))
     return Nccl("absent")
 
 

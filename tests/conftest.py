@@ -9,7 +9,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import Backend, Launcher  # noqa: E402
-from harness.launch import STANDIN  # noqa: E402
+from harness.launch import has_standin  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -18,6 +18,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "standin: needs a fault that only the stand-in can make")
+    config.addinivalue_line("markers", "nccl: uses NCCL; added to every test that does")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_chosen = hasattr(item, "callspec") and item.callspec.params.get("run") == "nccl"
+        if is_chosen or "nccl" in item.fixturenames:
+            item.add_marker("nccl")
 
 
 def pytest_runtest_setup(item):
@@ -35,13 +44,11 @@ def gloo():
 
 @pytest.fixture(scope="session")
 def nccl(gloo, pytestconfig):
-    import torch
-
     if pytestconfig.getoption("--gpu"):
         ask = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
         gpus = int(subprocess.run(ask, check=True, capture_output=True, timeout=120).stdout)
         return Backend("nccl", gpus) if gpus else pytest.fail("--gpu was given, but there is none")
-    if not str(torch.version.cuda).startswith("13.") or not STANDIN.exists():
+    if not has_standin():
         pytest.skip("needs a CUDA 13 build of torch and `make standin`")
     return Backend("nccl")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _host, _state
+from . import _host, _state, _torch_private
 from ._hooks import cuda, exits, groups, loader, shutdown
 from ._hooks.patches import Patches
 from ._settings import Settings
@@ -22,6 +22,7 @@ def switch_on(native: Any, settings: Settings) -> None:
         native.learn_interpreter(_library_folders())
         _state.native = native
         exits.register()
+        _report_missing_names()
     was_running = _state.is_running()
     _state.last_report()  # Keeps the report of an extension that has failed.
     _start(settings)
@@ -44,6 +45,14 @@ def switch_off() -> None:
     groups.forget()
     _state.native.stop()
     _host.set_signal_handler(False)
+
+
+def _report_missing_names() -> None:
+    by_cost: dict[str, list[str]] = {}
+    for name, cost in _state.native.missing_torch_names() + _torch_private.missing_names():
+        by_cost.setdefault(cost, []).append(name)
+    for cost, names in by_cost.items():
+        _state.logger.warning("watchdog: this torch lacks %s, so %s", " and ".join(names), cost)
 
 
 def _start(settings: Settings) -> None:

@@ -1,7 +1,6 @@
 #include "deliver/delivery.h"
 
 #include <algorithm>
-#include <csignal>
 #include <functional>
 #include <system_error>
 
@@ -9,6 +8,7 @@
 #include "base/fault.h"
 #include "base/text.h"
 #include "deliver/output.h"
+#include "deliver/trace_dump.h"
 #include "explain/explain.h"
 
 namespace watchdog {
@@ -18,6 +18,7 @@ constexpr Millis kSpeakingTime = 700;
 // A thread that waits in one of our calls raises by itself, well within this time.
 constexpr Millis kSignalAfter = 60;
 constexpr Millis kInsistAfter = 1000;
+constexpr Millis kDumpingTime = 1200; // the coordinator waits a little longer for each rank
 constexpr size_t kMostCases = 16;
 
 std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<void()> work) {
@@ -34,6 +35,10 @@ bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
   const bool isCollective = report.op != opName(Op::Send) && report.op != opName(Op::Recv);
   return report.cause == Cause::Mismatch && verdict.speaker != kNoRank && isCollective &&
          lane.info.label == report.group && *lane.info.seq >= report.seq;
+}
+
+bool isOnDevice(const std::shared_ptr<Lane>& lane) {
+  return lane->info.device;
 }
 
 bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
@@ -91,8 +96,14 @@ void Delivery::failLanes(Case& current) {
       }
     }
   }
+  const auto fails = [&](const auto& lane) {
+    return isNamed(lane) || (aborts && lane->isBusyOnDevice() && !lane->members.empty());
+  };
+  const bool abortIsShared = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    return lane->info.sharesAbort && !lane->closed && fails(lane);
+  });
   for (const auto& lane : lanes) {
-    if (isNamed(lane) || (aborts && lane->isBusyOnDevice() && !lane->members.empty())) {
+    if (fails(lane) || (abortIsShared && lane->info.sharesAbort)) {
       lane->fail(current.incident);
       current.lanes.push_back(lane);
     }
@@ -118,11 +129,11 @@ bool Delivery::onlyHasUnawaitedCalls(const Verdict& verdict) const {
   const auto lanes = recorder_->lanes();
   bool hasCalls = false;
   for (const Wait& wait : sampler_.waits()) {
-    const auto isOnDevice = [&](const auto& lane) {
+    const auto isItsDevice = [&](const auto& lane) {
       return lane->info.id == wait.lane && lane->info.device;
     };
     if (std::find(verdict.lanes.begin(), verdict.lanes.end(), wait.lane) != verdict.lanes.end()) {
-      if (wait.hold != Hold::None || std::any_of(lanes.begin(), lanes.end(), isOnDevice)) {
+      if (wait.hold != Hold::None || std::any_of(lanes.begin(), lanes.end(), isItsDevice)) {
         return false;
       }
       hasCalls = true;
@@ -134,6 +145,7 @@ bool Delivery::onlyHasUnawaitedCalls(const Verdict& verdict) const {
 void Delivery::enterScope(Case& current) {
   current.inScope = true;
   lastInScope_ = current.incident->verdict.id;
+  recorder_->setIncidentInScope(current.incident);
   current.lastResort.emplace(recorder_, sampler_, host_, current.incident);
   // Calls on other groups stay watched. What else the rank is in, this verdict has dealt with.
   for (const Wait& wait : sampler_.waits()) {
@@ -164,6 +176,7 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
   if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
     return;
   }
+  recorder_->hasHadVerdict = true;
   current.inScope = incident->verdict.scope.contains(self);
   current.spared = incident->verdict.spared.contains(self);
   if (current.inScope && incident->verdict.survivable && onlyHasUnawaitedCalls(incident->verdict)) {
@@ -180,26 +193,41 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
     const std::lock_guard lock(mutex_);
     latest_ = incident;
   }
-  if (rescues) {
-    current.rescued =
-        startFlagged("watchdog-rescue", [&host = host_, recorder = recorder_, incident] {
-          sigset_t none;
-          sigemptyset(&none);
-          pthread_sigmask(SIG_SETMASK, &none, nullptr); // the user's code may start processes
-          recorder->thread().isRescuing = true;
-          host.rescue(toJson(incident->verdict.report));
-        });
+  if (incident->verdict.onDevice) {
+    current.dumped = startDump(current);
   }
+  if (rescues) {
+    current.rescue = Rescue::start(recorder_, host_, incident);
+  }
+}
+
+// On every rank, as torch does: the tools that read these dumps compare them all.
+Delivery::Flag Delivery::startDump(const Case& current) {
+  auto lanes = current.lanes;
+  const auto others = recorder_->lanes();
+  lanes.insert(lanes.end(), others.begin(), others.end());
+  const auto lane = std::find_if(lanes.begin(), lanes.end(), [](const auto& each) {
+    return each->info.device && !each->closed;
+  });
+  const bool withStacks = sampler_.standing().life == Life::Running;
+  return lane != lanes.end() ? startTraceDump(*lane, withStacks) : nullptr;
 }
 
 bool Delivery::becomesReady(Case& current, Millis now) {
   const Millis spent = now - current.receivedAt;
   const Millis rescueTime = sampler_.standing().settings.rescueTime;
+  const bool isRescuing = current.rescue && !current.rescue->isDone();
   if (current.ready || (!isDone(current.spoken) && spent < kSpeakingTime) ||
-      (!isDone(current.rescued) && spent < rescueTime)) {
+      (!isDone(current.dumped) && spent < kDumpingTime) || (isRescuing && spent < rescueTime)) {
     return false;
   }
-  if (!isDone(current.rescued)) {
+  if (isRescuing && std::any_of(current.lanes.begin(), current.lanes.end(), isOnDevice)) {
+    current.rescue->stop();
+    log(cat(
+        "the on_hang callback did not finish within ", duration(rescueTime),
+        ". A copy from the GPU can block behind the stuck call, and would hold garbage once NCCL is "
+        "aborted. So the callback is being stopped: do not use what it has saved"));
+  } else if (isRescuing) {
     log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
   }
   return current.ready = true;
@@ -234,9 +262,8 @@ void Delivery::interrupt(const Case& current) {
 
 void Delivery::arm(Case& current, Millis now) {
   current.armedAt = now;
-  const auto onDevice = [](const auto& lane) { return lane->info.device; };
   // An abort frees a blocked host with garbage, so the exception must be there before it.
-  if (std::any_of(current.lanes.begin(), current.lanes.end(), onDevice)) {
+  if (std::any_of(current.lanes.begin(), current.lanes.end(), isOnDevice)) {
     current.attempts = 1;
     interrupt(current);
   }

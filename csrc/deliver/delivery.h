@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "deliver/last_resort.h"
+#include "deliver/rescue.h"
 #include "poll/host.h"
 #include "poll/sampler.h"
 #include "record/recorder.h"
@@ -58,7 +59,8 @@ class Delivery {
     Millis armedAt = kNever;
     int attempts = 0;
     Flag spoken;
-    Flag rescued;
+    Flag dumped;
+    std::shared_ptr<Rescue> rescue;
     std::vector<Flag> released;
     std::vector<uint64_t> deviceCallers; // threads that may be blocked on the device
     std::optional<LastResort> lastResort;
@@ -68,6 +70,7 @@ class Delivery {
   void failLanes(Case& current);
   void failBlockedLanes(Case& current);
   bool onlyHasUnawaitedCalls(const Verdict& verdict) const;
+  Flag startDump(const Case& current);
   void enterScope(Case& current);
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
   void arm(Case& current, Millis now);

@@ -14,9 +14,16 @@ std::shared_ptr<Incident> awaitCause(
   if (incident || !recorder.raises || lane.members.empty() || lane.passesErrors || lane.closed) {
     return incident;
   }
+  // The verdict on a call that was refused fails no lane, because the job may try again.
+  const auto earlier = recorder.incidentInScope();
+  const auto cause = [&] {
+    const auto failure = lane.failureOf(call);
+    const auto latest = recorder.incidentInScope();
+    return failure || latest == earlier || !latest->verdict.lanes.empty() ? failure : latest;
+  };
   lane.setError(ticket, error);
   recorder.wakeMonitor();
-  pollUntil(kCausePatience, [&] { return (incident = lane.failureOf(call)) || !recorder.active; });
+  pollUntil(kCausePatience, [&] { return (incident = cause()) || !recorder.active; });
   lane.clearError(ticket);
   // Every call queued behind this one fails too, and they must not each wait in turn.
   lane.passesErrors = lane.passesErrors || !incident;

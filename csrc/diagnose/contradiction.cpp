@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "base/hash.h"
-#include "base/text.h"
 #include "diagnose/rules.h"
 
 namespace watchdog {
@@ -87,27 +86,58 @@ std::optional<Finding> atNewGroup(const WaitGraph& graph, size_t meeting) {
   return finding;
 }
 
-std::optional<Finding> atCommunicatorSetup(const WaitGraph& graph, size_t meeting) {
+// Sharing a GPU proves nothing until NCCL has failed, whose words for it change between versions.
+std::optional<Finding> withSharedGpu(const WaitGraph& graph, size_t meeting) {
   const Meeting& met = graph.meetings[meeting];
-  const auto complains = [](const Waiter& each) {
-    return contains(each.wait->error, "Duplicate GPU");
+  const auto hasFailedInSetUp = [](const Waiter& each) {
+    return !each.wait->error.empty() && (each.wait->connecting || !each.wait->isCall());
   };
-  if (std::none_of(met.waiters.begin(), met.waiters.end(), complains)) {
+  if (std::none_of(met.waiters.begin(), met.waiters.end(), hasFailedInSetUp)) {
     return std::nullopt;
   }
-  Finding finding = contradiction(graph, meeting, Variant::SharedDevice);
-  std::map<std::pair<std::string, std::string>, std::vector<Rank>> byDevice;
-  for (const Rank rank : met.lane->members.list()) {
-    const Member& member = graph.job[rank];
-    if (!member.snapshot.gpu.empty()) {
-      byDevice[{member.identity.host, member.snapshot.gpu}].push_back(rank);
+  const Wait& wait = met.wait();
+  const RankSet pair({met.waiters.front().rank, std::max(wait.call.signature.peer, 0)});
+  const RankSet& group = met.lane != nullptr ? met.lane->members : wait.members;
+  std::map<std::pair<std::string, uint64_t>, std::vector<Rank>> byGpu;
+  for (const Rank rank : (wait.tag == kUnbatchedTag ? pair : group).list()) {
+    if (const Member& member = graph.job[rank]; member.snapshot.gpuClaim != 0) {
+      byGpu[{member.identity.host, member.snapshot.gpuClaim}].push_back(rank);
     }
   }
-  for (const auto& [device, ranks] : byDevice) {
+  Finding finding = contradiction(graph, meeting, Variant::SharedDevice);
+  for (const auto& [gpu, ranks] : byGpu) {
     if (ranks.size() > 1) {
       finding.suspects.insert(finding.suspects.end(), ranks.begin(), ranks.end());
     }
   }
+  return finding.suspects.empty() ? std::nullopt : std::optional(std::move(finding));
+}
+
+// nccl2 refuses such a call. The older backend sets up another communicator, which is legal if all
+// members do so, and never ends if one has used the communicator that it had.
+std::optional<Finding> withOtherGpu(const WaitGraph& graph, size_t meeting) {
+  const Meeting& met = graph.meetings[meeting];
+  const Waiter* moved = nullptr;
+  std::vector<Rank> suspects;
+  bool someStayed = false;
+  for (const Waiter& each : met.waiters) {
+    someStayed = someStayed || !each.wait->connecting;
+    if (each.wait->onOtherGpu) {
+      suspects.push_back(each.rank);
+      moved = moved == nullptr || moved->wait->error.empty() ? &each : moved;
+    }
+  }
+  const bool refused = moved != nullptr && !moved->wait->error.empty();
+  if (moved == nullptr || !(refused || (someStayed && met.exact))) {
+    return std::nullopt;
+  }
+  Finding finding = contradiction(graph, meeting, Variant::OtherDevice);
+  finding.key = mix(finding.key, moved->wait->id);
+  finding.refused = refused;
+  finding.suspects = std::move(suspects);
+  finding.stuck = *std::find_if(
+      finding.involved.begin(), finding.involved.end(),
+      [&](const Involved& each) { return each.wait == moved->wait; });
   return finding;
 }
 
@@ -122,7 +152,10 @@ std::optional<Finding> findContradiction(const WaitGraph& graph) {
     } else if (meeting.wait().kind == WaitKind::NewGroup) {
       finding = atNewGroup(graph, at);
     } else if (meeting.onDevice()) {
-      finding = atCommunicatorSetup(graph, at);
+      finding = withOtherGpu(graph, at);
+    }
+    if (!finding && (meeting.onDevice() || meeting.lane == nullptr)) {
+      finding = withSharedGpu(graph, at);
     }
     if (finding) {
       return finding;

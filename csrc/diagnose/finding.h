@@ -36,6 +36,7 @@ enum class Variant : uint8_t {
   TwinRanks,
   GroupMembers,
   SharedDevice,
+  OtherDevice, // a call is not on the GPU of its group's communicator
 };
 
 // Points into the Job that was diagnosed.
@@ -65,6 +66,7 @@ struct Finding {
   bool awaitsMembers = false; // a mismatch that not every member has reached
   bool tainted = false;
   bool survivable = false; // stock Gloo raises here too, and a job may be built to live with that
+  bool refused = false; // torch has refused the stuck call, and the job may catch that and go on
   std::vector<Rank> suspects;
   Involved stuck; // the call that the report names
   Involved trigger; // the wait that lasted too long, if time is the reason
@@ -75,6 +77,8 @@ struct Finding {
   std::vector<Rank> scope;
   std::vector<Rank> spared;
   std::vector<LaneId> lanes;
+  bool onDevice = false; // one of those lanes is
+  bool abortIsShared = false; // some fail only because they share resources with another
 
   // The calls that a closer look must include.
   std::optional<Focus> focus() const;

@@ -91,11 +91,12 @@ void blameSplits(const Callers& callers, Finding& finding) {
 }
 
 // The backend may not notice such a difference, and then ends the calls at any moment.
+// NCCL's kernels compare nothing at all.
 bool canComplete(const Callers& callers, const LaneState& lane) {
   const Signature& first = callers.front().call->signature;
-  return std::all_of(callers.begin(), callers.end(), [&](const Involved& each) {
+  return lane.device || std::all_of(callers.begin(), callers.end(), [&](const Involved& each) {
     const Signature& own = each.call->signature;
-    const bool anySizeFits = own.op == Op::Broadcast && !lane.device; // if the root's is smaller
+    const bool anySizeFits = own.op == Op::Broadcast; // if the root's is smaller
     return own.op == first.op && own.peer == first.peer &&
            (own.bytes == first.bytes || anySizeFits);
   });
@@ -219,6 +220,7 @@ std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
           .variant = Variant::ShortBuffer,
           .urgency = Urgency::Proof,
           .key = mix(mix(wait->lane, sender.rank), other->slot),
+          .tainted = meeting.onDevice(),
           .stuck = sender.rank < receiver.rank ? sender : receiver,
           .involved = {sender, receiver}};
     }

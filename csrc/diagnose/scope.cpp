@@ -68,9 +68,41 @@ void spreadOverDevices(const WaitGraph& graph, std::set<Rank>& scope, std::set<L
   }
 }
 
+// Communicators that share resources share their abort flag, and the others' kernels would then
+// return garbage without a word. Returns whether that adds a lane.
+bool spreadOverSharers(const Job& job, std::set<LaneId>& lanes) {
+  std::set<LaneId> sharers;
+  for (const Member& member : job.members) {
+    for (const LaneState& lane : member.snapshot.lanes) {
+      if (lane.sharesAbort && !lane.closed) {
+        sharers.insert(lane.id);
+      }
+    }
+  }
+  const size_t before = lanes.size();
+  if (std::any_of(sharers.begin(), sharers.end(), [&](LaneId id) { return lanes.contains(id); })) {
+    lanes.merge(sharers);
+  }
+  return lanes.size() > before;
+}
+
+// The others hear of it if the error ends one of these ranks.
+void confineToRefused(Finding& finding) {
+  finding.survivable = true;
+  for (const Involved& each : finding.involved) {
+    if (each.wait->onOtherGpu && !each.wait->error.empty()) {
+      finding.scope.push_back(each.rank);
+    }
+  }
+}
+
 } // namespace
 
 void setScope(const WaitGraph& graph, Finding& finding) {
+  if (finding.refused) {
+    confineToRefused(finding);
+    return;
+  }
   if (finding.cause == Cause::Mismatch) {
     involveOtherWaiters(graph, finding);
   }
@@ -95,6 +127,13 @@ void setScope(const WaitGraph& graph, Finding& finding) {
     }
   }
   spreadOverDevices(graph, scope, lanes);
+  finding.abortIsShared = spreadOverSharers(graph.job, lanes);
+  if (finding.abortIsShared) {
+    spreadOverDevices(graph, scope, lanes);
+  }
+  finding.onDevice = std::any_of(finding.involved.begin(), finding.involved.end(), [&](auto& each) {
+    return lanes.contains(each.lane) && isOnDevice(graph.job, each.rank, each.lane);
+  });
   // A rank that left has nothing to raise. One that is frozen raises if it ever wakes.
   const auto hasLeft = [&](Rank rank) {
     const bool suspect = std::binary_search(finding.suspects.begin(), finding.suspects.end(), rank);

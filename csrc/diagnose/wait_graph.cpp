@@ -23,6 +23,9 @@ Arrival arrivalAtGroup(const Snapshot& snapshot, const Wait& wait) {
   const auto same = [&](const auto& each) {
     return each.name == wait.name && each.members == wait.members;
   };
+  if (wait.splits && !snapshot.countsSplits) {
+    return Arrival::Unknown;
+  }
   return arrivalIf(
       std::any_of(snapshot.waits.begin(), snapshot.waits.end(), same) ||
       std::any_of(snapshot.formed.begin(), snapshot.formed.end(), same));

@@ -11,7 +11,7 @@
 
 namespace watchdog {
 
-constexpr uint32_t kProtocolVersion = 1;
+constexpr uint32_t kProtocolVersion = 2;
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {

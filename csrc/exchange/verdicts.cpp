@@ -70,7 +70,8 @@ void Verdicts::issue(const Finding& finding, Millis now) {
       .scope = RankSet(finding.scope),
       .spared = RankSet(finding.spared),
       .lanes = finding.lanes,
-      .survivable = finding.survivable};
+      .survivable = finding.survivable,
+      .onDevice = finding.onDevice};
   verdict.departed = isDeparture(finding.cause) ? RankSet(finding.suspects) : RankSet();
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
 #include "base/text.h"
@@ -48,7 +49,11 @@ constexpr auto kRemedies = std::to_array<Remedy>({
     {Cause::Rendezvous, Variant::GroupMembers,
      "Every rank must make every new_group call, with the same ranks and in the same order."},
     {Cause::Rendezvous, Variant::SharedDevice,
-     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before the first collective."},
+     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before the first collective, and start no "
+     "more ranks on a host than it has GPUs."},
+    {Cause::Rendezvous, Variant::OtherDevice,
+     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) first: .cuda() and the object "
+     "collectives use the current GPU, which is otherwise the same on every rank."},
 });
 
 std::string times(uint64_t count) {
@@ -100,6 +105,23 @@ void addHosts(const Job& job, const Finding& finding, std::vector<std::string>& 
         "Hosts: ", join(shown, ", "),
         hosts.size() > kMostHosts ? cat(" and ", hosts.size() - kMostHosts, " more") : "", '.'));
   }
+}
+
+void addGpus(const Job& job, const Finding& finding, std::vector<std::string>& lines) {
+  constexpr size_t kMostGpus = 8;
+  const LaneState* lane = laneOf(job, finding.stuck);
+  const std::string& host = job[finding.suspects.front()].identity.host;
+  std::map<std::string, std::vector<Rank>> byGpu;
+  for (const Rank rank : (lane != nullptr ? lane->members : finding.stuck.wait->members).list()) {
+    if (job[rank].identity.host == host && !job[rank].snapshot.gpu.empty()) {
+      byGpu[job[rank].snapshot.gpu].push_back(rank);
+    }
+  }
+  std::vector<std::string> parts;
+  for (auto each = byGpu.begin(); each != byGpu.end() && parts.size() < kMostGpus; ++each) {
+    parts.push_back(cat(RankSet(each->second).describe(), " on ", each->first));
+  }
+  lines.push_back(cat("GPUs on ", host, ": ", join(parts, "; "), '.'));
 }
 
 // The remedy of whichever library made one of the calls that disagree.
@@ -186,6 +208,13 @@ std::string remedyForCycle(const Finding& finding) {
   if (transfers == 0) {
     return generalRemedy({.cause = Cause::Deadlock});
   }
+  const auto unbatched = std::count_if(
+      finding.cycle.begin(), finding.cycle.end(),
+      [](const Involved& each) { return each.wait->tag == kUnbatchedTag; });
+  if (unbatched > 0 && unbatched < transfers) {
+    return "A single send or recv never meets one in batch_isend_irecv, which uses another "
+           "communicator: use the same form on both ranks.";
+  }
   return transfers == std::ssize(finding.cycle)
              ? "One rank must send while the other receives: let even ranks send first, or use "
                "batch_isend_irecv. Also check that peers and tags agree."
@@ -234,6 +263,12 @@ std::string remedyFor(const Job& job, const Finding& finding) {
   const auto makesSameGroup = [&](const Involved& each) {
     return makesGroup(each) && each.wait->members == finding.cycle.front().wait->members;
   };
+  const auto splits = [](const Involved& each) { return each.wait != nullptr && each.wait->splits; };
+  if (!finding.suspects.empty() ? splits(finding.stuck) && finding.cause == Cause::Rendezvous
+                                : std::any_of(finding.cycle.begin(), finding.cycle.end(), splits)) {
+    return "A group is split from its parent's NCCL communicator, so the ranks outside it must "
+           "make the call too, in the same order.";
+  }
   if (!finding.cycle.empty() &&
       std::all_of(finding.cycle.begin(), finding.cycle.end(), makesSameGroup)) {
     return "These ranks have not made the same groups before, so torch gives this one two names. "
@@ -283,6 +318,15 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
        finding.suspects.empty())) {
     addHosts(job, finding, lines);
   }
+  if (finding.variant == Variant::SharedDevice || finding.variant == Variant::OtherDevice) {
+    addGpus(job, finding, lines);
+  }
+  if (finding.refused) {
+    lines.push_back(cat("Torch refused the call: ", printable(stuck->error, 200)));
+  }
+  if (finding.abortIsShared && finding.urgency >= Urgency::Due) {
+    lines.emplace_back("The NCCL groups share their resources (splitShare), so they all fail.");
+  }
   if (finding.variant == Variant::Unproven && finding.urgency < Urgency::Due) {
     lines.emplace_back("Another thread or a timeout may still break this cycle.");
   }
@@ -298,7 +342,7 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
     lines.push_back(
         cat("Calls that did not belong together ", completed ? "have completed" : "can complete",
             ", so tensors may hold wrong values."));
-  } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due) {
+  } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due && !finding.refused) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
   }

@@ -263,6 +263,37 @@ std::string groupMembers(const Scene& scene) {
   return cat("rank ", other.rank, " called new_group for ", theirs);
 }
 
+std::vector<Rank> ranksOnGpu(const Job& job, const std::string& host, const std::string& gpu) {
+  std::vector<Rank> ranks;
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    if (job[rank].identity.host == host && job[rank].snapshot.gpu == gpu) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+std::string sharedGpu(const Scene& scene) {
+  const Member& first = scene.firstSuspect();
+  std::vector<Rank> sharers = ranksOnGpu(scene.job, first.identity.host, first.snapshot.gpu);
+  std::erase_if(sharers, [&](Rank rank) { return !scene.suspects.contains(rank); });
+  const size_t more = scene.suspects.size() - sharers.size();
+  return cat(
+      RankSet(sharers).describe(), " use the same GPU (", first.snapshot.gpu, " on ",
+      first.identity.host, "), which NCCL refuses",
+      more > 0 ? cat("; ", more, " more ranks share one too") : "");
+}
+
+std::string otherGpu(const Scene& scene) {
+  const Involved& stuck = scene.finding.stuck;
+  const Member& moved = scene.job[stuck.rank];
+  const RankSet owners(ranksOnGpu(scene.job, moved.identity.host, moved.snapshot.otherGpu));
+  return cat(
+      "rank ", stuck.rank, " called ", nameOf(scene.job, stuck), " on GPU ", moved.snapshot.otherGpu,
+      owners.empty() ? "" : cat(", the same GPU as ", owners.describe()),
+      ", but its communicator is on ", moved.snapshot.gpu, scene.number());
+}
+
 std::string rendezvous(const Scene& scene) {
   const Wait& wait = *scene.finding.stuck.wait;
   const Member& first = scene.firstSuspect();
@@ -279,10 +310,9 @@ std::string rendezvous(const Scene& scene) {
           twin.host);
     }
     case Variant::SharedDevice:
-      return scene.suspects.empty()
-                 ? "two ranks use the same GPU, which NCCL refuses"
-                 : cat(scene.suspects.describe(), " use the same GPU (", first.snapshot.gpu, " on ",
-                       first.identity.host, "), which NCCL refuses");
+      return sharedGpu(scene);
+    case Variant::OtherDevice:
+      return otherGpu(scene);
     default:
       break;
   }

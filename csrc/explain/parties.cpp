@@ -33,7 +33,8 @@ std::string sectionPhrase(const Snapshot& own) {
 std::string callPhrase(const Job& job, const Involved& involved) {
   const Wait* wait = involved.wait;
   if (wait != nullptr && wait->kind == WaitKind::NewGroup) {
-    return cat("new_group(", wait->members.describe(), ')');
+    return wait->splits ? cat("new_group, which splits the communicator of ", wait->members.describe())
+                        : cat("new_group(", wait->members.describe(), ')');
   }
   if (wait != nullptr && wait->kind == WaitKind::Init) {
     return cat("init_process_group(world_size=", wait->members.size(), ')');
@@ -72,7 +73,9 @@ void describeCall(const Job& job, const Involved& involved, const Involved& stuc
     party.detail +=
         cat(party.detail.ends_with(')') ? " for " : ", for ", party.waitsFor.describe());
   }
-  if (wait != nullptr && wait->connecting) {
+  if (wait != nullptr && wait->onOtherGpu) {
+    party.detail += cat(", on GPU ", own.otherGpu);
+  } else if (wait != nullptr && wait->connecting) {
     party.detail += ", setting up the NCCL communicator";
   } else if (wait != nullptr && !wait->started) {
     party.detail += ", which its GPU has not started";

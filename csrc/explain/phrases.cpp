@@ -162,7 +162,7 @@ std::string numberOf(const Job& job, const Involved& involved) {
     return groupPhrase(*lane);
   }
   const Op op = involved.call->signature.op;
-  const bool tagged = involved.wait != nullptr && involved.wait->tag != 0;
+  const bool tagged = involved.wait != nullptr && involved.wait->tag > 0;
   return cat(
       isTransfer(op) ? opName(op) : "collective", " #", involved.call->seq,
       tagged ? cat(" with tag ", involved.wait->tag) : "", ", ", groupPhrase(*lane));

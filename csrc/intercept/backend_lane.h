@@ -35,6 +35,7 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
     std::shared_ptr<Recorder> recorder;
     WeakGroup group;
     c10::DeviceType deviceType;
+    bool mayHaveMissedTransfers = true; // for a backend that does not count them
   };
   explicit BackendLane(Origin origin);
 

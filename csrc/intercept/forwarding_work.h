@@ -1,12 +1,9 @@
 #pragma once
 
-#include <torch/headeronly/version.h>
-
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "intercept/backend_lane.h"
-
-#define WATCHDOG_WORK_HAS_TIMEOUT (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+#include "intercept/torch_private.h"
 
 namespace watchdog {
 
@@ -14,7 +11,7 @@ namespace watchdog {
 class ForwardingWork : public c10d::Work {
  public:
   explicit ForwardingWork(WorkPtr inner)
-      : Work(inner->rank_, inner->opType_), inner_(std::move(inner)) {}
+      : Work(torch_private::rank(*inner), torch_private::opType(*inner)), inner_(std::move(inner)) {}
 
   bool isCompleted() override {
     return inner_->isCompleted();
@@ -41,6 +38,11 @@ class ForwardingWork : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
     return inner_->getFutureResult();
   }
+#if WATCHDOG_WORK_TELLS_OF_FUTURE_RESULT
+  bool hasFutureResult() const override {
+    return inner_->hasFutureResult();
+  }
+#endif
   float getDuration() const override {
     return inner_->getDuration();
   }

@@ -8,16 +8,18 @@
 
 namespace watchdog {
 
+namespace gloo = torch_private::gloo;
+
 std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& backend) {
-  origin.info.base = backend.collectiveCounter_;
+  origin.info.base = gloo::collectiveCount(backend);
   return std::make_shared<GlooLane>(std::move(origin), backend);
 }
 
 GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
     : BackendLane(std::move(origin)), backend_(backend) {
-  torchTimeout = backend.options_->timeout.count();
+  torchTimeout = gloo::timeout(backend).count();
   // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
-  if (backend.seq_ != backend.collectiveCounter_) {
+  if (gloo::callCount(backend) != gloo::collectiveCount(backend)) {
     transfers.loseCount();
   }
 }
@@ -70,7 +72,7 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
 WorkPtr GlooLane::run(Invocation& call) {
   const Signature& signature = call.request.signature;
   // Calls in flight keep the timeout under which they were made.
-  if (const Millis timeout = backend_.options_->timeout.count();
+  if (const Millis timeout = gloo::timeout(backend_).count();
       timeout != torchTimeout.load(std::memory_order_relaxed) &&
       (timeout > torchTimeout || !hasPendingCalls())) {
     torchTimeout = timeout;
@@ -82,10 +84,10 @@ WorkPtr GlooLane::run(Invocation& call) {
   }
   const bool moved = keeps && !signature.timed && call.setTimeout(kMovedTimeout);
   const int64_t beganNanos = coarseNanos();
-  const uint64_t seqBefore = backend_.seq_;
+  const uint64_t seqBefore = gloo::callCount(backend_);
   // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.
   const bool isComposed = signature.op == Op::ReduceScatter;
-  const Batch batch = begin(call.request, credit(call), backend_.collectiveCounter_, isComposed);
+  const Batch batch = begin(call.request, credit(call), gloo::collectiveCount(backend_), isComposed);
   if (signature.op == Op::MonitoredBarrier) {
     runMonitoredBarrier(call, batch, beganNanos);
     return nullptr;
@@ -123,8 +125,8 @@ void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beg
       nullptr,
       [lane = shared_from_this(), batch, beganNanos](void*) { lane->finish(batch, beganNanos); });
   for (const auto& work : unfinishedWorks(backend_)) {
-    if (work->seq_ > seqBefore) {
-      work->future_->addCallback([shares](c10::ivalue::Future&) {}, false);
+    if (gloo::callNumber(*work) > seqBefore) {
+      work->getFuture()->addCallback([shares](c10::ivalue::Future&) {}, false);
     }
   }
 }

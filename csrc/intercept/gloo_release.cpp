@@ -9,6 +9,9 @@
 #include "intercept/gloo_lane.h"
 
 namespace watchdog {
+
+namespace gloo = torch_private::gloo;
+
 namespace {
 
 using GlooPtr = c10::intrusive_ptr<c10d::ProcessGroupGloo>;
@@ -21,9 +24,9 @@ GlooPtr asGloo(const c10::intrusive_ptr<c10d::Backend>& backend) {
 // connections, which fails every call on them.
 std::vector<WorkPtr> setTraps(c10d::ProcessGroupGloo& backend) {
   std::vector<WorkPtr> traps;
-  traps.reserve(backend.contexts_.size());
+  traps.reserve(gloo::deviceCount(backend));
   std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
-  for (size_t device = 0; device < backend.contexts_.size(); ++device) {
+  for (size_t device = 0; device < gloo::deviceCount(backend); ++device) {
     traps.push_back(backend.recvAnysource(buffer, INT_MAX - static_cast<int>(device)));
   }
   return traps;
@@ -40,20 +43,20 @@ void springTraps(const std::vector<WorkPtr>& traps) {
 
 // Wakes whoever is in its wait(). The worker thread goes on, and finishes it a second time.
 void cutShort(c10d::Work& work) {
-  const std::lock_guard lock(work.mutex_);
-  if (!std::exchange(work.completed_, true)) {
-    work.exception_ = std::make_exception_ptr(std::runtime_error("cut short by the watchdog"));
-    work.cv_.notify_all();
+  const std::lock_guard lock(gloo::workMutex(work));
+  if (!std::exchange(gloo::isCompleted(work), true)) {
+    gloo::error(work) = std::make_exception_ptr(std::runtime_error("cut short by the watchdog"));
+    gloo::completion(work).notify_all();
   }
 }
 
 } // namespace
 
 GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend) {
-  const std::lock_guard lock(backend.workMutex_);
-  Works works(backend.workQueue_.begin(), backend.workQueue_.end());
+  const std::lock_guard lock(gloo::queueMutex(backend));
+  Works works(gloo::queued(backend).begin(), gloo::queued(backend).end());
   std::copy_if(
-      backend.workInProgress_.begin(), backend.workInProgress_.end(), std::back_inserter(works),
+      gloo::running(backend).begin(), gloo::running(backend).end(), std::back_inserter(works),
       [](const auto& work) { return static_cast<bool>(work); });
   return works;
 }

@@ -30,7 +30,7 @@ thread_local Lookups lookups;
 
 c10d::Backend* backendOf(const c10d::ProcessGroup& group, c10::DeviceType deviceType) {
   // It has one or two entries, so this is quicker than hashing.
-  for (const auto& [type, backend] : group.deviceTypeToBackend_) {
+  for (const auto& [type, backend] : torch_private::backends(group)) {
     if (type == deviceType) {
       return backend.get();
     }
@@ -60,32 +60,38 @@ std::vector<Rank> membersOf(
   return fits ? members : std::vector<Rank>{};
 }
 
-bool isWatchable(const c10d::Backend& backend) {
-#ifdef WATCHDOG_NCCL
-  if (typeid(backend) == typeid(c10d::ProcessGroupNCCL)) {
-    return true;
-  }
-#endif
-  return typeid(backend) == typeid(c10d::ProcessGroupGloo);
-}
-
 } // namespace
 
 Groups::Groups(std::shared_ptr<Recorder> recorder, Notify notify)
     : recorder_(std::move(recorder)), notify_(std::move(notify)) {}
 
-std::shared_ptr<BackendLane> Groups::makeLane(c10d::Backend& backend, BackendLane::Origin origin) {
-  origin.info.device = typeid(backend) != typeid(c10d::ProcessGroupGloo);
-  recorder_->identify(origin.info);
+std::shared_ptr<BackendLane> Groups::makeLane(
+    c10d::Backend& backend, BackendLane::Origin origin, bool isDefault) {
+  const auto identify = [&](bool onDevice) {
+    origin.info.device = onDevice;
+    origin.info.globalRanks = membersOf(*origin.group.lock(), backend, origin.info.self, isDefault);
+    recorder_->identify(origin.info);
+  };
+  if (typeid(backend) == typeid(c10d::ProcessGroupGloo) && isAvailable(Feature::Gloo)) {
+    identify(false);
+    return GlooLane::make(std::move(origin), static_cast<c10d::ProcessGroupGloo&>(backend));
+  }
 #ifdef WATCHDOG_NCCL
-  if (origin.info.device) {
-    return NcclLane::make(std::move(origin), static_cast<c10d::ProcessGroupNCCL&>(backend));
+  if (auto nccl = NcclBackend::of(backend)) {
+    identify(true);
+    return NcclLane::make(std::move(origin), std::move(nccl));
   }
 #endif
-  return GlooLane::make(std::move(origin), static_cast<c10d::ProcessGroupGloo&>(backend));
+  const std::string type = c10::demangle(typeid(backend).name());
+  if (!contains(type, "Fake") && !std::exchange(warned_, true)) {
+    notify_(cat(
+        "calls on ", printable(type),
+        " pass through unwatched: only torch's usual Gloo and NCCL backends are supported"));
+  }
+  return nullptr;
 }
 
-void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault) {
+void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   std::erase_if(entries_, [](const Entry& each) {
     const bool gone = each.group.expired();
     if (gone && each.lane) {
@@ -96,21 +102,11 @@ void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault) {
   const WeakGroup weak(
       c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(&group));
   const auto seq = std::make_shared<std::atomic<uint64_t>>(0);
-  for (const auto& [deviceType, backend] : group.deviceTypeToBackend_) {
+  for (const auto& [deviceType, backend] : torch_private::backends(group)) {
     if (entryIn(entries_, group, backend.get()) != nullptr) {
       continue;
     }
     Entry& entry = entries_.emplace_back(Entry{weak, backend.get(), nullptr});
-    if (!isWatchable(*backend)) {
-      const c10d::Backend& unknown = *backend;
-      const std::string type = c10::demangle(typeid(unknown).name());
-      if (!contains(type, "Fake") && !std::exchange(warned_, true)) {
-        notify_(cat(
-            "calls on ", printable(type),
-            " pass through unwatched: only torch's usual Gloo and NCCL backends are supported"));
-      }
-      continue;
-    }
     const std::string& name = backend->getGroupUid();
     const std::string& description = group.getGroupDesc();
     const std::string label =
@@ -118,19 +114,21 @@ void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault) {
     LaneInfo info{
         .group = name,
         .label = isDefault ? "default" : printable(label.empty() ? "unnamed" : label, 60),
-        .globalRanks = membersOf(group, *backend, self, isDefault),
         .self = self,
         .seq = seq};
-    entry.lane = makeLane(*backend, {std::move(info), recorder_, weak, deviceType});
-    *seq += entry.lane->info.base;
-    recorder_->add(entry.lane);
+    entry.lane = makeLane(
+        *backend, {std::move(info), recorder_, weak, deviceType, mayHaveMissedTransfers}, isDefault);
+    if (entry.lane) {
+      *seq += entry.lane->info.base;
+      recorder_->add(entry.lane);
+    }
   }
   ++generation;
 }
 
-void Groups::watch(c10d::ProcessGroup& group, Rank self, bool isDefault) {
+void Groups::watch(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   const std::lock_guard lock(mutex_);
-  add(group, self, isDefault);
+  add(group, self, isDefault, mayHaveMissedTransfers);
 }
 
 std::vector<std::shared_ptr<Lane>> Groups::lanesOf(const c10d::ProcessGroup& group) {
@@ -148,7 +146,7 @@ Groups::Entry Groups::find(c10d::ProcessGroup& group, c10::DeviceType deviceType
   const c10d::Backend* backend = backendOf(group, deviceType);
   const std::lock_guard lock(mutex_);
   if (entryIn(entries_, group, backend) == nullptr) {
-    add(group, kNoRank, false);
+    add(group, kNoRank, false, true);
   }
   return *entryIn(entries_, group, backend);
 }
@@ -190,9 +188,9 @@ c10d::ProcessGroup& groupIn(pybind11::handle object) {
   return object.cast<c10d::ProcessGroup&>();
 }
 
-void watchGroup(pybind11::handle group, Rank self, bool isDefault) {
+void watchGroup(pybind11::handle group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   if (const auto groups = currentGroups()) {
-    groups->watch(groupIn(group), self, isDefault);
+    groups->watch(groupIn(group), self, isDefault, mayHaveMissedTransfers);
   }
 }
 

@@ -14,7 +14,7 @@ class Groups {
  public:
   Groups(std::shared_ptr<Recorder> recorder, Notify notify);
 
-  void watch(c10d::ProcessGroup& group, Rank self, bool isDefault);
+  void watch(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
   std::vector<std::shared_ptr<Lane>> lanesOf(const c10d::ProcessGroup& group);
 
   struct Entry {
@@ -26,8 +26,9 @@ class Groups {
 
  private:
   // `self` is kNoRank for a group from outside the default world.
-  void add(c10d::ProcessGroup& group, Rank self, bool isDefault);
-  std::shared_ptr<BackendLane> makeLane(c10d::Backend& backend, BackendLane::Origin origin);
+  void add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
+  // Null for a backend that passes through.
+  std::shared_ptr<BackendLane> makeLane(c10d::Backend& backend, BackendLane::Origin origin, bool isDefault);
 
   const std::shared_ptr<Recorder> recorder_;
   const Notify notify_;

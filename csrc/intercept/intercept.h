@@ -21,7 +21,7 @@ void stopIntercepting();
 void abandonIntercepting();
 
 // For a group of the default world. Any other is found at its first call, with unknown members.
-void watchGroup(pybind11::handle group, Rank self, bool isDefault);
+void watchGroup(pybind11::handle group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
 std::vector<std::shared_ptr<Lane>> lanesOfGroup(pybind11::handle group);
 
 // The recent incident that was thrown with this message, if any. Torch passes Python only the text.

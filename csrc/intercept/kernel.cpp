@@ -4,6 +4,7 @@
 #include "base/fault.h"
 #include "intercept/gloo_crash.h"
 #include "intercept/groups.h"
+#include "intercept/torch_private.h"
 
 namespace watchdog {
 namespace {
@@ -49,7 +50,7 @@ class BoxedInvocation final : public Invocation {
 
  private:
   c10::IValue& workSlot() {
-    return stack_.back().toObjectRef().slots_[0];
+    return torch_private::slots(stack_.back().toObjectRef())[0];
   }
 
   const OpLayout& layout_;
@@ -117,17 +118,19 @@ std::vector<c10::OperatorHandle> registerKernels() {
 // Removing a kernel would free it under a thread that is running it. Telling the dispatcher to skip
 // its key is safe at any time, and leaves calls as they were without us.
 void setBypass(bool bypass) {
-  static const auto* const operators = new std::vector(registerKernels());
+  static const auto* const operators = new std::vector(isAvailable(Feature::Calls) ? registerKernels() : std::vector<c10::OperatorHandle>{});
   for (const c10::OperatorHandle& op : *operators) {
-    op.operatorDef_->op.dispatchKeyExtractor_.setOperatorHasFallthroughForKey(kKey, bypass);
+    torch_private::keyExtractor(op).setOperatorHasFallthroughForKey(kKey, bypass);
   }
 }
 
 } // namespace
 
 void startIntercepting(std::shared_ptr<Recorder> recorder, Notify notify) {
-  setGroups(std::make_shared<Groups>(std::move(recorder), std::move(notify)));
-  setBypass(false);
+  if (isAvailable(Feature::Calls)) {
+    setGroups(std::make_shared<Groups>(std::move(recorder), std::move(notify)));
+    setBypass(false);
+  }
 }
 
 void stopIntercepting() {

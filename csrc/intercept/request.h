@@ -7,6 +7,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
+#include "base/time.h"
+#include "intercept/torch_private.h"
 #include "model/call.h"
 
 namespace watchdog {
@@ -18,6 +20,7 @@ struct Request {
   std::vector<int64_t> sendBytes; // of an all_to_all
   std::vector<int64_t> recvBytes;
   int64_t tag = 0;
+  Millis timeout = -1; // the call's own; negative if it has none
   bool async = true;
   c10::DeviceIndex device = -1;
 };
@@ -58,7 +61,7 @@ class OpLayout {
 template <typename Class>
 Class* unboxed(const c10::IValue& boxed) {
   const c10::IValue& capsule = boxed.toObjectRef().getSlot(0);
-  return static_cast<Class*>(capsule.payload.u.as_intrusive_ptr);
+  return static_cast<Class*>(torch_private::pointerIn(capsule));
 }
 
 } // namespace watchdog

@@ -103,6 +103,7 @@ struct Verdict {
   RankSet departed; // on Gloo, transfers with other ranks go on
   std::vector<LaneId> lanes;
   bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
+  bool onDevice = false; // it forestalls a timeout of NCCL's
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
 
@@ -110,7 +111,7 @@ struct Verdict {
     return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
   }
   // The lanes must come last: see addLanes.
-  WATCHDOG_FIELDS(id, report, scope, spared, departed, survivable, speaker, releaseWithin, lanes)
+  WATCHDOG_FIELDS(id, report, scope, spared, departed, survivable, onDevice, speaker, releaseWithin, lanes)
 };
 
 } // namespace watchdog

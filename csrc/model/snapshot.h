@@ -15,6 +15,9 @@ using LaneId = uint64_t;
 // Names a wait within one rank.
 using WaitId = uint64_t;
 
+// The tag of a send or a receive that has a communicator of its own, apart from the batched ones.
+constexpr int64_t kUnbatchedTag = -1;
+
 // The sends or the receives between this rank and one peer under one tag.
 struct Stream {
   int64_t tag = 0;
@@ -36,6 +39,7 @@ struct LaneState {
   std::string label; // the user's
   RankSet members; // empty if they cannot be identified
   bool device = false; // NCCL: calls run on a stream, behind the host
+  bool sharesAbort = false; // aborting it breaks every other lane that has this set
   bool closed = false;
   bool failed = false; // a verdict has dealt with its collectives
   bool met = false; // one of its collectives has finished
@@ -56,6 +60,7 @@ struct LaneState {
       label,
       members,
       device,
+      sharesAbort,
       closed,
       failed,
       met,
@@ -96,6 +101,9 @@ struct Wait {
   bool started = true; // false while the device has not reached it
   bool replayed = false; // part of a CUDA graph
   bool connecting = false; // still in communicator set-up
+  bool launching = false; // the backend has yet to return from the call; not sent
+  bool onOtherGpu = false; // not on that of its group's communicator
+  bool splits = false; // new_group: splits the communicator of `members`, so it needs them all
   bool onSideStream = false; // for this rank's own use, so not sent
   bool torchLimit = false; // the limit is torch's timeout, not the user's
   WaitId behind = 0; // what it is queued behind on its stream
@@ -127,6 +135,8 @@ struct Wait {
       started,
       replayed,
       connecting,
+      onOtherGpu,
+      splits,
       torchLimit,
       behind,
       age,
@@ -204,6 +214,7 @@ struct Snapshot {
   Life life = Life::Running;
   bool raises = true; // action="raise"
   bool late = false; // enabled after init_process_group
+  bool countsSplits = true; // else its name for a split is not the others'
   bool inDebugger = false;
   bool othersMayCall = false; // a thread that is not blocked may yet make a call
   uint64_t verdict = 0; // the last one that had this rank in scope
@@ -213,6 +224,8 @@ struct Snapshot {
   uint64_t waitedMicros = 0; // spent with a call in flight
   std::string reportDir;
   std::string gpu; // the bus id of its device
+  std::string otherGpu; // that of its latest call on another one
+  uint64_t gpuClaim = 0; // NCCL refuses two ranks of one host with the same claim; 0 is none
   std::vector<LaneState> lanes;
   std::vector<Wait> waits;
   std::vector<FormedGroup> formed;
@@ -235,6 +248,7 @@ struct Snapshot {
       life,
       raises,
       late,
+      countsSplits,
       inDebugger,
       othersMayCall,
       verdict,
@@ -244,6 +258,8 @@ struct Snapshot {
       waitedMicros,
       reportDir,
       gpu,
+      otherGpu,
+      gpuClaim,
       lanes,
       waits,
       formed,

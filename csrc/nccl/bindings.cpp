@@ -5,6 +5,7 @@
 
 #include "base/errand.h"
 #include "intercept/groups.h"
+#include "intercept/torch_private.h"
 #include "nccl/graphs.h"
 #include "nccl/nccl_lane.h"
 #include "python/gil.h"
@@ -16,6 +17,26 @@ namespace {
 NcclLane* ncclLaneOf(py::handle group) {
   BackendLane* lane = laneFor(groupIn(group), c10::kCUDA);
   return lane != nullptr && lane->info.device ? static_cast<NcclLane*>(lane) : nullptr;
+}
+
+// Returns false for a group that is not ours to shut down. A closed lane is found here too.
+bool shutDown(py::handle group) {
+  const auto recorder = Runtime::current().recorder;
+  for (const auto& lane : recorder && recorder->raises ? lanesOfGroup(group) : std::vector<std::shared_ptr<Lane>>{}) {
+    if (lane->info.device && !lane->members.empty()) {
+      const auto owned = group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
+      const GilReleased released;
+      static_cast<NcclLane&>(*lane).shutDown(owned);
+      return true;
+    }
+  }
+  return false;
+}
+
+// The lane whose abort frees a thread that is splitting this group; 0 if none does.
+LaneId laneThatEndsSplit(py::handle group) {
+  const NcclLane* lane = ncclLaneOf(group);
+  return lane != nullptr && lane->traits.isNonBlocking ? lane->info.id : 0;
 }
 
 void openBlock(py::handle group) {
@@ -96,9 +117,28 @@ uintptr_t spareStream(int device) {
   return reinterpret_cast<uintptr_t>(stream);
 }
 
+void noteSetUpDevice(int device) {
+  if (const auto recorder = Runtime::current().recorder) {
+    const GilReleased released;
+    noteDevice(*recorder, static_cast<c10::DeviceIndex>(device));
+  }
+}
+
+// Nothing if Flight Recorder's hook on the group, which may be None, cannot tell.
+std::optional<size_t> recordedTransfers([[maybe_unused]] py::handle hook) {
+#ifdef WATCHDOG_NCCL2_IS_RECORDED
+  if (!hook.is_none() && isAvailable(Feature::LateTransfers)) {
+    return torch_private::nccl2::transferCount(hook.cast<c10d::FlightRecorderHook&>());
+  }
+#endif
+  return std::nullopt;
+}
+
 } // namespace
 
 void bindNccl(py::module_& module) {
+  module.def("shut_down_nccl", shutDown);
+  module.def("lane_that_ends_split", laneThatEndsSplit);
   module.def("open_block", openBlock);
   module.def("close_block", closeBlock);
   module.def("prepare_capture", GraphPlan::prepare);
@@ -108,6 +148,8 @@ void bindNccl(py::module_& module) {
   module.def("set_estimating", [](bool estimating) { NcclLane::isEstimating = estimating; });
   module.def("await_stuck_call", awaitStuckCall);
   module.def("spare_stream", spareStream);
+  module.def("note_device", noteSetUpDevice);
+  module.def("recorded_transfers", recordedTransfers);
 }
 
 } // namespace watchdog

@@ -1,6 +1,7 @@
 #include "nccl/device.h"
 
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
 
 #include <array>
 #include <atomic>
@@ -94,6 +95,26 @@ uint64_t captureOf(const c10::cuda::CUDAStream& stream) {
 std::string busIdOf(c10::DeviceIndex device) {
   std::array<char, 32> id{};
   return succeeded(cudaDeviceGetPCIBusId(id.data(), id.size(), device)) ? id.data() : "";
+}
+
+void noteDevice(Recorder& recorder, c10::DeviceIndex device) {
+  if (recorder.standing().device == device) {
+    return;
+  }
+  const std::string gpu = busIdOf(device);
+  // The parts of a partitioned GPU differ only in their UUIDs. NCCL also lets ranks share a GPU if
+  // they pass for different hosts, or if it is told to.
+  cudaDeviceProp properties{};
+  succeeded(cudaGetDeviceProperties(&properties, device));
+  const std::string_view uuid(properties.uuid.bytes, sizeof(properties.uuid.bytes));
+  const std::string host = c10::utils::get_env("NCCL_HOSTID").value_or("");
+  const bool mayShare = gpu.empty() || c10::utils::get_env("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
+  const uint64_t claim = mayShare ? 0 : mixText(mixText(mixText(0, gpu), uuid), host);
+  recorder.update([&](auto& standing) {
+    standing.gpu = gpu;
+    standing.gpuClaim = claim;
+    standing.device = static_cast<unsigned char>(device);
+  });
 }
 
 uint16_t awaitedBy(const c10::cuda::CUDAStream& stream) {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "record/ticket.h"
+#include "record/recorder.h"
 
 namespace watchdog {
 
@@ -52,6 +52,8 @@ bool hasHappened(cudaEvent_t event);
 uint64_t captureOf(const c10::cuda::CUDAStream& stream);
 
 std::string busIdOf(c10::DeviceIndex device);
+// This is the GPU of the rank's communicators.
+void noteDevice(Recorder& recorder, c10::DeviceIndex device);
 
 // The marks of a call that this stream has been made to wait for.
 uint16_t awaitedBy(const c10::cuda::CUDAStream& stream);

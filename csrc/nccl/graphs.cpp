@@ -216,7 +216,7 @@ void GraphPlan::replay(const std::function<void()>& launch) const {
           !lane->recorder->thread().isRescuing,
           "watchdog: the on_hang callback may not replay a graph with collectives in it, because "
           "the other ranks cannot answer. Save what this rank has.");
-      lane->admit(call.request.signature, call.site, device_);
+      lane->admit(call.request.signature, call.site);
       flight->calls.push_back({std::move(lane), {}, call.start, call.end});
       watched.push_back(at);
     }
@@ -235,7 +235,7 @@ void GraphPlan::replay(const std::function<void()>& launch) const {
     Flight::Call& call = flight->calls[at];
     base.site = planned.site;
     base.behind = planned.behind ? tickets[*planned.behind] : lastCallOn(stream);
-    call.batch = call.lane->beginReplayed(planned.request, base);
+    call.batch = call.lane->beginReplayed(planned.request, base, device_);
     tickets[watched[at]] = call.batch.first;
   }
   setLastCallOn(stream, flight->calls.back().batch.first);

@@ -4,11 +4,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "intercept/backend_lane.h"
+#include "nccl/nccl_backend.h"
 #include "nccl/poller.h"
-#include "nccl/torch_watchdog.h"
 
 namespace watchdog {
 
@@ -16,33 +15,32 @@ namespace watchdog {
 // an abort frees whoever waits for them.
 class NcclLane final : public BackendLane {
  public:
-  static std::shared_ptr<NcclLane> make(Origin origin, c10d::ProcessGroupNCCL& backend);
-  NcclLane(Origin origin, c10d::ProcessGroupNCCL& backend);
+  static std::shared_ptr<NcclLane> make(Origin origin, std::unique_ptr<NcclBackend> backend);
+  NcclLane(Origin origin, std::unique_ptr<NcclBackend> backend);
 
   void release() override;
   void retire() override;
   void standDown() override;
-  bool refresh() override {
-    return poller->poll();
-  }
-  bool isBeyondRepair() const override {
-    return hasFailed() && !aborted_;
-  }
+  bool refresh() override;
+  bool dumpAsAtTimeout(bool withStacks) override;
 
-  // The calls of a coalescing block are launched at its end, which passes no operator.
+  // Shuts down the group that this lane belongs to. It returns early once a verdict has shown that
+  // the other ranks may never come, whom NCCL waits for from 2.32 on.
+  void shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+
+  // A coalescing block launches calls at its end, which passes no operator.
   void openBlock();
-  bool isCoalescing() const {
-    return backend_.coalescing_state_ != 0;
-  }
   WorkPtr closeBlock(const std::function<WorkPtr()>& endCoalescing);
 
   // While torch estimates how long calls would take, this thread's calls meet no peer.
   static inline thread_local bool isEstimating = false;
 
   // Raises if the call may not be made, and waits while a verdict is under way.
-  void admit(const Signature& call, SiteId site, c10::DeviceIndex device);
-  // Records a call of a graph that is about to be replayed.
-  Batch beginReplayed(Request request, const Record& base);
+  void admit(const Signature& call, SiteId site);
+  // Records a call of a graph that is about to be replayed on this device.
+  Batch beginReplayed(Request request, const Record& base, c10::DeviceIndex device);
+  // Does the waiting of a wait() that blocks the host, for as long as the deadline is ours.
+  void blockUntilEnded(Ticket ticket);
   // The poller's routine work. Returns false once the lane needs no more of it.
   bool tend();
   // Whether the device has nothing left to do before the group's collective of this number.
@@ -55,6 +53,7 @@ class NcclLane final : public BackendLane {
   }
 
   const std::shared_ptr<Poller> poller;
+  const NcclBackend::Traits traits;
 
  private:
   // The calls that share one of torch's streams and communicators.
@@ -64,31 +63,54 @@ class NcclLane final : public BackendLane {
   };
   static constexpr Rank kSharedQueue = kNoRank;
 
+  struct Block {
+    bool isOpen = false;
+    bool async = false;
+    decltype(Flight::calls) calls;
+  };
+
+  // An abort and a shutdown each free the communicators, so only the first of them may happen.
+  enum class Ending : uint8_t { None, Abort, Shutdown };
+
   WorkPtr run(Invocation& call) override;
   WorkPtr runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream);
   WorkPtr enter(Invocation& call, Batch batch);
+  // Returns false for a call on another GPU than that of the group's communicator.
+  bool place(Request& request, bool hasPairCommunicator);
   void useDevice(c10::DeviceIndex device);
   std::shared_ptr<Flight> takeOff(
-      decltype(Flight::calls) calls, const c10::cuda::CUDAStream& stream, Rank queue, bool async);
+      decltype(Flight::calls) calls,
+      const c10::cuda::CUDAStream& stream,
+      Rank queue,
+      bool async,
+      Millis askedTimeout);
   WorkPtr land(
       Flight& flight,
       WorkPtr work,
       const c10::cuda::CUDAStream& stream,
       const Signature& call,
       SiteId site);
-  void reportAsyncError(c10d::ProcessGroupNCCL& backend, Ticket ticket);
+  // Whether torch's deadlines may be moved: we have one, and our monitor is there to keep it.
+  bool replacesDeadline() const;
+  // Runs a function of the backend's that may wait for NCCL on the host.
+  template <typename Launch>
+  WorkPtr launch(const Launch& inBackend);
+  bool isInsideNccl() const;
+  void abort();
+  void abortAgain();
+  void setSilent(bool silent);
   Ticket oldestPending() const;
-  c10::intrusive_ptr<c10d::ProcessGroupNCCL> lockNccl() const;
 
-  c10d::ProcessGroupNCCL& backend_; // only for use during a call, which keeps it alive
-  TorchWatchdog torchWatchdog_;
+  const std::unique_ptr<NcclBackend> backend_; // for use during a call, or with lockBackend()
   std::atomic<c10::DeviceIndex> device_{-1};
-  std::atomic<bool> aborting_{false};
+  std::atomic<Ending> ending_{Ending::None};
   std::atomic<bool> aborted_{false};
+  std::atomic<int> launches_{0}; // under way
+  std::mutex abortMutex_;
+  std::mutex silenceMutex_;
   std::mutex callersMutex_;
   std::map<Rank, Queue> queues_;
-  bool inBlock_ = false;
-  decltype(Flight::calls) block_;
+  Block block_;
 };
 
 } // namespace watchdog

@@ -1,42 +1,142 @@
 // The half of NcclLane that runs on the watchdog's threads.
+#include <future>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
+
 #include "base/errand.h"
-#include "intercept/errors.h"
+#include "base/fault.h"
 #include "nccl/nccl_lane.h"
 
 namespace watchdog {
 namespace {
 
 constexpr Millis kMonitorIsLostAfter = 10'000;
-constexpr Millis kUnseenCallIsLateAfter = 500;
+constexpr Millis kUnseenCallIsLateAfter = 1500; // nccl2 keeps a call for a second after its end
 constexpr Millis kAbortTime = 3000;
+constexpr Millis kShutdownTimeAfterVerdict = 2000;
 
 } // namespace
 
-c10::intrusive_ptr<c10d::ProcessGroupNCCL> NcclLane::lockNccl() const {
-  return c10::static_intrusive_pointer_cast<c10d::ProcessGroupNCCL>(lockBackend());
+bool NcclLane::replacesDeadline() const {
+  const bool hasDeadline = torchTimeout != kNever || recorder->givenTimeout != kNever;
+  return hasDeadline && keepsDeadline() &&
+         steadyMillis() - recorder->monitorSeenAt < kMonitorIsLostAfter;
 }
 
-void NcclLane::release() {
-  const auto backend = lockNccl();
-  if (aborting_.exchange(true)) {
-    return;
-  }
-  if (backend) {
-    torchWatchdog_.silenceForGood(*backend);
-    for (const auto& lane : recorder->lanes()) {
-      auto* other = dynamic_cast<NcclLane*>(lane.get());
-      if (const auto its = other != nullptr ? other->lockNccl() : nullptr) {
-        TorchWatchdog::surviveDumpSignal(*its);
-      }
-    }
+// A failed backend stays silent for good.
+void NcclLane::setSilent(bool silent) {
+  const std::lock_guard lock(silenceMutex_);
+  silent || hasFailed() ? backend_->silence() : backend_->restore();
+}
+
+bool NcclLane::isInsideNccl() const {
+  const auto threads = recorder->threads();
+  const auto splitsIt = [&](const auto& thread) {
+    const std::lock_guard lock(thread->regionMutex);
+    return std::any_of(thread->regions.begin(), thread->regions.end(), [&](const Region& region) {
+      return region.splits && region.lane == info.id;
+    });
+  };
+  return launches_ > 0 || std::any_of(threads.begin(), threads.end(), splitsIt);
+}
+
+void NcclLane::abort() {
+  const std::lock_guard lock(abortMutex_);
+  if (const auto alive = lockBackend()) {
     try {
       succeeded(device_ >= 0 ? cudaSetDevice(device_) : cudaSuccess);
-      backend->abort();
+      if (traits.isNonBlocking && isInsideNccl()) {
+        backend_->interruptPolling();
+        pollUntil(kAbortTime, [&] { return !isInsideNccl(); });
+      }
+      backend_->abort();
     } catch (const std::exception&) {
       return; // it timed out; the last resort deals with whoever is still blocked
     }
   }
   aborted_ = true;
+}
+
+void NcclLane::release() {
+  const auto alive = lockBackend();
+  Ending none = Ending::None;
+  const Ending ending = alive && !backend_->hasEnded() ? Ending::Abort : Ending::Shutdown;
+  if (!ending_.compare_exchange_strong(none, ending) || ending != Ending::Abort) {
+    return;
+  }
+  setSilent(true);
+  backend_->detachFromOtherGroups();
+  for (const auto& lane : recorder->lanes()) {
+    auto* other = dynamic_cast<NcclLane*>(lane.get());
+    if (const auto itsAlive = other != nullptr ? other->lockBackend() : nullptr) {
+      other->backend_->surviveOthersAbort();
+    }
+  }
+  abort();
+}
+
+void NcclLane::abortAgain() {
+  aborted_ = false;
+  try {
+    startErrand("watchdog-abort", [lane = self()] { lane->abort(); });
+  } catch (const std::system_error& error) {
+    reportFault("watchdog-abort", error.what());
+  }
+}
+
+void NcclLane::shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  Ending none = Ending::None;
+  if (hasFailed() || !ending_.compare_exchange_strong(none, Ending::Shutdown)) {
+    retire();
+    if (ending_ == Ending::Abort && !aborted_) {
+      return; // it would hang as the abort does
+    }
+  } else {
+    backend_->detachFromOtherGroups();
+  }
+  const auto task = std::make_shared<std::packaged_task<void()>>([group, device = device_.load()] {
+    succeeded(device >= 0 ? cudaSetDevice(device) : cudaSuccess);
+    group->shutdown();
+  });
+  std::future<void> outcome = task->get_future();
+  try {
+    startErrand("watchdog-end", [task] { (*task)(); });
+  } catch (const std::system_error&) {
+    (*task)(); // no thread is to be had
+  }
+  // A job may have dozens of groups that wait for the same rank.
+  static std::atomic<Millis> gaveUpAt{-kNever};
+  const Millis patience = kShutdownTimeAfterVerdict / (steadyMillis() - gaveUpAt < 1000 ? 10 : 1);
+  Millis verdictAt = kNever;
+  while (outcome.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    verdictAt = recorder->hasHadVerdict ? std::min(verdictAt, steadyMillis()) : kNever;
+    if (steadyMillis() - verdictAt >= patience) {
+      gaveUpAt = steadyMillis();
+      return;
+    }
+  }
+  outcome.get();
+}
+
+bool NcclLane::refresh() {
+  if (closed) {
+    // A block that an exception left open launches nothing more. Its calls own this lane.
+    const std::lock_guard lock(callersMutex_);
+    for (const Flight::Call& call : std::exchange(block_, {}).calls) {
+      mark(call.batch, kDone);
+    }
+  }
+  return poller->poll();
+}
+
+bool NcclLane::dumpAsAtTimeout(bool withStacks) {
+  const auto alive = lockBackend();
+  if (!alive || (withStacks && !c10d::getCvarBool({"TORCH_INCLUDE_STACK_TRACE"}, true))) {
+    return false;
+  }
+  // It queries events. Without a device, this thread would take memory on device 0.
+  succeeded(cudaSetDevice(std::max(recorder->standing().device, 0)));
+  const RelaxedCapture relaxed;
+  return backend_->dumpAsAtTimeout(withStacks);
 }
 
 void NcclLane::retire() {
@@ -46,12 +146,12 @@ void NcclLane::retire() {
   }
   // This rank may be leaving before the others have all been told.
   startErrand("watchdog-abort", [lane = self()] { lane->release(); });
-  pollUntil(kAbortTime, [&] { return aborted_.load(); });
+  pollUntil(kAbortTime, [&] { return aborted_ || ending_ == Ending::Shutdown; });
 }
 
 void NcclLane::standDown() {
-  if (const auto backend = lockNccl(); backend && !hasFailed()) {
-    torchWatchdog_.restore(*backend);
+  if (const auto alive = lockBackend()) {
+    setSilent(false);
   }
 }
 
@@ -77,43 +177,28 @@ bool NcclLane::hasReached(uint64_t seq) const {
   return true;
 }
 
-void NcclLane::reportAsyncError(c10d::ProcessGroupNCCL& backend, Ticket ticket) {
-  std::unique_lock lock(backend.mutex_, std::try_to_lock);
-  auto communicators = lock ? backend.devNCCLCommMap_ : decltype(backend.devNCCLCommMap_){};
-  lock = {};
-  for (auto& [key, communicator] : communicators) {
-    // Its lock keeps it from being destroyed. One that the job itself has ended is no news to it.
-    const std::unique_lock alive(communicator->mutex_, std::try_to_lock);
-    const auto error = !alive || communicator->aborted_
-                           ? nullptr
-                           : c10d::ProcessGroupNCCL::checkForNCCLErrorsInternal(communicator);
-    if (error) {
-      setError(ticket, textOf(error));
-    }
-  }
-}
-
 bool NcclLane::tend() {
-  const auto backend = lockNccl();
+  const auto alive = lockBackend();
   const Ticket oldest = oldestPending();
-  if (!backend || !recorder->active || aborted_ || (closed && !oldest)) {
+  if (!alive || !recorder->active || aborted_ || (closed && !oldest)) {
     standDown(); // our last turn may have come after somebody else's standDown()
     const std::lock_guard lock(callersMutex_);
-    block_.clear(); // a block that an exception left open owns this lane
+    block_ = {}; // one that an exception left open owns this lane
     return false;
   }
-  const bool keeps =
-      keepsDeadline() && steadyMillis() - recorder->monitorSeenAt < kMonitorIsLostAfter;
-  const auto torchsOldest = TorchWatchdog::visitCalls(*backend, hasFailed() || (keeps && oldest));
+  const bool replaces = replacesDeadline();
+  // Under a blocking wait, a call that nobody waits for has no deadline of ours but a given one.
+  const bool renews = replaces && (!traits.blocksInWait || recorder->givenTimeout != kNever);
+  const auto torchsOldest = backend_->visitCalls(hasFailed() || (renews && oldest));
   // A call made straight on the backend is one that only torch watches.
   const bool unseenIsLate = !oldest && torchsOldest.value_or(0) > kUnseenCallIsLateAfter;
-  hasFailed() || (keeps && !unseenIsLate) ? torchWatchdog_.silence(*backend)
-                                          : torchWatchdog_.restore(*backend);
-  if (oldest && torchsOldest) {
-    mark({oldest, 1}, kEntered); // a barrier does not return when its set-up is over
+  setSilent(renews && !unseenIsLate);
+  if (oldest && torchsOldest && read(oldest).value_or(Record{}).signature.op == Op::Barrier) {
+    mark({oldest, 1}, kEntered); // it does not return when its set-up is over
   }
-  if (oldest && !hasFailed()) {
-    reportAsyncError(*backend, oldest);
+  if (const std::string error = oldest && !hasFailed() ? backend_->asyncError() : "";
+      !error.empty()) {
+    setError(oldest, error);
   }
   return true;
 }

@@ -34,6 +34,11 @@ bool StreamWork::wait(std::chrono::milliseconds timeout) {
   creditedThread(*lane().recorder, thread);
   // It blocks the host only for a barrier, with a timeout, or under TORCH_NCCL_BLOCKING_WAIT.
   const Blocked blocked(thread, ticket, timed);
+  if (!timed && lane().traits.blocksInWait) {
+    markAwaited(kWaitedForOnHost);
+    lane().blockUntilEnded(ticket);
+    lane().raiseIfFailed(call_, site_);
+  }
   bool completed = false;
   try {
     completed = inner_->wait(timeout);

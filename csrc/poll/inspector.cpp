@@ -9,6 +9,7 @@
 #include "base/errand.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "model/torch_frames.h"
 #include "poll/activity.h"
 
 namespace watchdog {
@@ -57,7 +58,7 @@ std::vector<WorkerState> findBusyWorkers(Host& host) {
     }
     const auto loop = std::find_if(
         worker->stack.begin(), worker->stack.end(),
-        [](const Frame& each) { return each.function == "_worker_loop"; });
+        [](const Frame& each) { return each.function == kWorkerLoopFunction; });
     const bool idle = loop != worker->stack.begin() && (loop - 1)->file.ends_with("/queues.py");
     if (!idle) {
       worker->stack.erase(loop, worker->stack.end()); // beyond it lies the stack that forked it
@@ -156,7 +157,7 @@ Hold settleHold(const Wait& wait, bool onDevice, const ThreadState& thread, bool
     return Hold::None;
   }
   // DDP waits for its gradients at the end of backward(), in C++.
-  if (thread.stack[0].function == "_engine_run_backward") {
+  if (thread.stack[0].function == kRunBackwardFunction) {
     return old && isQuiet ? Hold::Certain : Hold::Likely;
   }
   const bool awaits =

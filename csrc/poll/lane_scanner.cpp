@@ -80,6 +80,7 @@ LaneState LaneScanner::state() const {
       .label = lane->info.label,
       .members = lane->members,
       .device = lane->info.device,
+      .sharesAbort = lane->info.sharesAbort,
       .closed = lane->closed,
       .failed = lane->hasFailed(),
       .met = met_,

@@ -84,7 +84,9 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   wait.started = !lane.info.device || record->has(kStarted) || blind_;
   wait.onSideStream = record->has(kOnSideStream);
   wait.replayed = record->has(kReplayed);
-  wait.connecting = record->has(kConnecting) && !record->has(kEntered);
+  wait.launching = lane.info.device && !record->has(kEntered);
+  wait.connecting = record->has(kConnecting) && wait.launching;
+  wait.onOtherGpu = record->has(kOnOtherGpu) && wait.launching;
   wait.behind = wait.started ? 0 : waitBehind(record->behind);
   // A receive that nobody waits for is not late, though NCCL's own deadline still holds for it.
   const bool unawaited =
@@ -92,10 +94,9 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   wait.torchLimit = standing_.settings.timeout == kNever || unawaited;
   // Torch has no deadline for a replay, for set-up or for a launch that blocks, as NCCL's does when
   // it first connects to a peer. It keeps that of a timed call itself.
-  const bool launching =
-      lane.info.device && !record->has(kEntered) && record->signature.op != Op::Barrier;
+  const bool awaitsWait = record->has(kTimedOnlyInWait) && !record->has(kWaitedForOnHost);
   const bool torchIsOurs =
-      !wait.replayed && !wait.connecting && !launching && !record->signature.timed;
+      !wait.replayed && !wait.launching && !awaitsWait && !record->signature.timed;
   const Millis torchTimeout = torchIsOurs ? lane.torchTimeout.load() : kNever;
   wait.limit = wait.torchLimit ? torchTimeout : standing_.settings.timeout;
   return &wait;
@@ -155,6 +156,7 @@ void Sampler::collectRegions(const ThreadRecord& thread) {
     wait.name = region.name;
     wait.note = region.note;
     wait.members = region.members;
+    wait.splits = region.splits;
   }
 }
 
@@ -211,8 +213,8 @@ void Sampler::runClocks(Millis now) {
         clock.countsFrom = earlier->second.countsFrom;
       }
     }
-    // Torch's clock for a communicator's first call starts after the set-up.
-    if (std::exchange(clock.connecting, wait.connecting) && !wait.connecting && wait.torchLimit) {
+    // Torch's clock for a call starts once it has connected.
+    if (std::exchange(clock.launching, wait.launching) && !wait.launching && wait.torchLimit) {
       clock.countsFrom = now;
     }
     wait.age = now - clock.firstSeen;

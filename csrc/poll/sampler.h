@@ -71,7 +71,7 @@ class Sampler {
     Millis errorSince = kNever;
     uint64_t turn = 0;
     bool muted = false;
-    bool connecting = false;
+    bool launching = false;
   };
 
   void refresh();

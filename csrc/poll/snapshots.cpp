@@ -100,8 +100,10 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
       .life = standing_.life,
       .raises = settings.raises,
       .late = standing_.late,
+      .countsSplits = standing_.countsSplits,
       .warnAfter = settings.warnAfter,
       .rescueTime = settings.rescueTime,
+      .gpuClaim = standing_.gpuClaim,
       .formed = standing_.formed,
       .crash = standing_.crash};
   std::copy_if(
@@ -123,6 +125,7 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
   if (inquiry != nullptr && inquiry->depth >= Depth::Stacks) {
     snapshot.reportDir = settings.reportDir;
     snapshot.gpu = standing_.gpu;
+    snapshot.otherGpu = standing_.otherGpu;
     addSites(snapshot, *inquiry, isWitness);
   }
   return snapshot;

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "deliver/output.h"
 #include "deliver/retire.h"
+#include "deliver/trace_dump.h"
 #include "python/frames.h"
 #include "python/gil.h"
 #include "python/python_host.h"
@@ -68,6 +69,10 @@ void prepareToExit() {
     auto lanes = runtime.recorder->lanes();
     std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
     retire(lanes);
+  }
+  {
+    const GilReleased released;
+    awaitTraceDumps();
   }
   PythonHost::instance().close();
 }

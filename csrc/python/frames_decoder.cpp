@@ -131,10 +131,11 @@ int64_t FrameDecoder::indexArgument(const Link& link) {
     }
   }
 #endif
-  const PyObject* value = nullptr;
-  if (!memory_.read(past(link.address, cpython::kLocalsOffset + slot * sizeof(void*)), value)) {
+  uintptr_t bits = 0;
+  if (!memory_.read(past(link.address, cpython::kLocalsOffset + slot * sizeof(void*)), bits)) {
     return -1;
   }
+  const PyObject* value = cpython::objectIn(bits);
   PyCellObject cell;
   const bool isCell = memory_.read(value, cell) && isA(cell.ob_base, PyCell_Type);
   return readIndex(isCell ? cell.ob_ref : value);

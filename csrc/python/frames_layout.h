@@ -5,15 +5,19 @@
 
 #include <Python.h>
 
-#if PY_VERSION_HEX < 0x030a0000 || PY_VERSION_HEX >= 0x030e0000 || defined(Py_GIL_DISABLED)
-#error "collective-watchdog needs CPython 3.10 to 3.13, built with the GIL"
+#if PY_VERSION_HEX < 0x030a0000 || PY_VERSION_HEX >= 0x030f0000 || defined(Py_GIL_DISABLED)
+#error "collective-watchdog needs CPython 3.10 to 3.14, built with the GIL"
 #endif
 
 #if PY_MINOR_VERSION == 10
 #include <frameobject.h>
 #else
 #define Py_BUILD_CORE
+#if PY_MINOR_VERSION < 14
 #include <internal/pycore_frame.h>
+#else
+#include <internal/pycore_interpframe_structs.h>
+#endif
 #undef Py_BUILD_CORE
 #endif
 
@@ -23,6 +27,11 @@
 namespace watchdog::cpython {
 
 constexpr int64_t kInstructionBytes = 2;
+
+// The object in one of a frame's slots. From 3.14 the lowest bit says that it is borrowed.
+inline const PyObject* objectIn(uintptr_t slot) {
+  return reinterpret_cast<const PyObject*>(slot & ~uintptr_t{1});
+}
 
 #if PY_MINOR_VERSION == 10
 
@@ -58,10 +67,14 @@ inline const PyCodeObject* codeOf(const RawFrame& frame) {
   return frame.f_code;
 #elif PY_MINOR_VERSION == 12
   return frame.owner == FRAME_OWNED_BY_CSTACK ? nullptr : frame.f_code;
-#else
+#elif PY_MINOR_VERSION == 13
   return frame.owner == FRAME_OWNED_BY_CSTACK
              ? nullptr
              : reinterpret_cast<const PyCodeObject*>(frame.f_executable);
+#else
+  return frame.owner >= FRAME_OWNED_BY_INTERPRETER
+             ? nullptr
+             : reinterpret_cast<const PyCodeObject*>(objectIn(frame.f_executable.bits));
 #endif
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "model/torch_frames.h"
 #include "python/frames.h"
 #include "python/frames_decoder.h"
 #include "python/frames_setup.h"
@@ -113,7 +114,7 @@ ForeignStack readStack(const Memory& memory, FrameDecoder& decoder, const Listed
 int64_t findSample(FrameDecoder& decoder, const FrameDecoder::Chain& chain) {
   const FrameDecoder::Link* outermost = nullptr;
   for (const FrameDecoder::Link& link : chain) {
-    if (decoder.runs(link, "_worker_loop")) {
+    if (decoder.runs(link, kWorkerLoopFunction)) {
       break; // beyond it lies the stack that forked the worker
     }
     outermost = decoder.runs(link, "__getitem__") ? &link : outermost;

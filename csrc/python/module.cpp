@@ -11,6 +11,7 @@
 #include "deliver/fence.h"
 #include "deliver/hold.h"
 #include "explain/explain.h"
+#include "intercept/features.h"
 #include "intercept/intercept.h"
 #include "python/exits.h"
 #include "python/frames.h"
@@ -61,21 +62,25 @@ WaitId enter(
     double limit,
     const std::string& name,
     const std::string& note,
-    std::vector<Rank> members) {
+    std::vector<Rank> members,
+    LaneId lane) {
   const auto recorder = Runtime::current().recorder;
   if (!recorder) {
     return 0;
   }
+  const bool splits = kind == "split";
   const WaitKind region = kind == "init"        ? WaitKind::Init
-                          : kind == "new_group" ? WaitKind::NewGroup
+                          : kind == "new_group" || splits ? WaitKind::NewGroup
                                                 : WaitKind::Section;
   return recorder->enter(
       {.kind = region,
        .site = currentSite(recorder->sites),
        .limit = millisOf(limit),
+       .lane = lane,
        .name = printable(name, 100),
        .note = printable(note, 400),
-       .members = RankSet(std::move(members))});
+       .members = RankSet(std::move(members)),
+       .splits = splits});
 }
 
 void leave(WaitId region) {
@@ -85,7 +90,7 @@ void leave(WaitId region) {
 }
 
 // Set-up has raised. Returns the verdict to raise instead, if one comes.
-MaybeJson explainError(WaitId region, const std::string& error, bool timedOut) {
+MaybeJson explainError(WaitId region, const std::string& error, bool mayHaveCause) {
   const Runtime runtime = Runtime::current();
   if (!runtime || !runtime.recorder->raises) {
     return std::nullopt;
@@ -95,8 +100,8 @@ MaybeJson explainError(WaitId region, const std::string& error, bool timedOut) {
     const auto incident = runtime.monitor->delivery().latest();
     return incident && !incident->raised ? incident : nullptr;
   };
-  if (timedOut) {
-    runtime.recorder->setError(region, cat("timed out: ", error));
+  if (mayHaveCause) {
+    runtime.recorder->setError(region, error);
     pollUntil(kCausePatience, [&] { return unraised() != nullptr; });
   }
   const auto incident = unraised();
@@ -162,6 +167,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("report_fault", [](const std::string& where, const std::string& what) {
     reportFault(where, what);
   });
+  module.def("missing_torch_names", missingNames);
   module.def("has_faulted", hasFaulted);
   module.def("inject_fault", [](const std::string& thread) { injectFault(thread); });
   module.def("is_signal_free", isSignalFree);

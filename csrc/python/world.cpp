@@ -68,8 +68,8 @@ void closeWorld(bool destroyed) {
   }
 }
 
-// Returns the regions to leave once the group is shut down, or nothing if that would hang.
-std::optional<std::vector<WaitId>> beginShutdown(py::handle group, bool wholeWorld) {
+// Returns the regions to leave once the group is shut down.
+std::vector<WaitId> announceShutdown(py::handle group, bool wholeWorld) {
   std::vector<WaitId> regions;
   const Runtime runtime = Runtime::current();
   if (!runtime) {
@@ -84,10 +84,6 @@ std::optional<std::vector<WaitId>> beginShutdown(py::handle group, bool wholeWor
     return lane->hasFailed();
   });
   retire(failed);
-  if (std::any_of(
-          lanes.begin(), lanes.end(), [](const auto& lane) { return lane->isBeyondRepair(); })) {
-    return std::nullopt;
-  }
   for (const auto& lane : lanes) {
     if (!lane->hasFailed() && !lane->members.empty()) {
       regions.push_back(runtime.recorder->enter(
@@ -97,22 +93,24 @@ std::optional<std::vector<WaitId>> beginShutdown(py::handle group, bool wholeWor
   return regions;
 }
 
-// Gloo's destructor waits for calls in flight, after we would have stopped watching. But it runs
-// only if nothing else holds the group, so we wait in its place only under the user's own timeout.
+// We wait for calls in flight in the backend's place. NCCL's shutdown does so too, but cannot be
+// aborted safely. Gloo's destructor does so after we would have stopped watching, and only if
+// nothing else holds the group, so there we wait only under the user's own timeout.
 bool isDraining(py::handle group) {
   const Runtime runtime = Runtime::current();
-  if (!runtime || !runtime.recorder->raises ||
-      runtime.recorder->standing().settings.timeout == kNever) {
+  if (!runtime || !runtime.recorder->raises) {
     return false;
   }
   const Lanes lanes = lanesOfGroup(group);
+  const GilReleased released;
   const auto threads = runtime.recorder->threads();
   return std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
     const auto waitsThere = [&](const auto& thread) {
       return Ticket{thread->blockedOn}.lane() == lane->info.number;
     };
-    return !lane->info.device && !lane->members.empty() && !lane->hasFailed() &&
-           lane->hasPendingCalls() && std::none_of(threads.begin(), threads.end(), waitsThere);
+    lane->refresh();
+    return (lane->info.device || runtime.recorder->givenTimeout != kNever) &&
+           !lane->members.empty() && !lane->hasFailed() && lane->hasPendingCalls() && std::none_of(threads.begin(), threads.end(), waitsThere);
   });
 }
 
@@ -120,7 +118,10 @@ bool isDraining(py::handle group) {
 std::optional<std::string> takeFailure(py::handle group) {
   const Runtime runtime = Runtime::current();
   for (const auto& lane : runtime ? lanesOfGroup(group) : Lanes{}) {
-    if (const auto incident = lane->collectiveFailure(); incident && !incident->raised) {
+    const auto incident = lane->collectiveFailure();
+    // Whoever waits for NCCL is in scope, unlike a rank that has only left the group.
+    if (incident && !incident->raised &&
+        (!lane->info.device || incident == runtime.recorder->incidentInScope())) {
       const GilReleased released;
       beginRaise(*runtime.recorder, *incident, 0);
       return toJson(incident->verdict.report);
@@ -144,6 +145,12 @@ void noteGroupMade(const std::string& name, std::vector<Rank> members) {
   }
 }
 
+void loseSplitCount() {
+  if (const Runtime runtime = Runtime::current()) {
+    runtime.recorder->update([](auto& standing) { standing.countsSplits = false; });
+  }
+}
+
 } // namespace
 
 void bindWorld(py::module_& module) {
@@ -152,7 +159,8 @@ void bindWorld(py::module_& module) {
   module.def("close_world", closeWorld);
   module.def("watch_group", watchGroup);
   module.def("note_group_made", noteGroupMade);
-  module.def("begin_shutdown", beginShutdown);
+  module.def("lose_split_count", loseSplitCount);
+  module.def("announce_shutdown", announceShutdown);
   module.def("is_draining", isDraining);
   module.def("take_failure", takeFailure);
 }

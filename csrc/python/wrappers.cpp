@@ -51,7 +51,7 @@ py::object wrapFetch(py::handle original) {
 }
 
 py::object wrapBackward(py::handle original) {
-  static PyMethodDef definition = definitionOf("_engine_run_backward", backward);
+  static PyMethodDef definition = definitionOf("backward", backward);
   return owned(PyCFunction_New(&definition, original.ptr()));
 }
 

@@ -22,6 +22,7 @@ struct LaneInfo {
   std::vector<Rank> globalRanks; // by rank within the group; empty if unknown
   Rank self = 0;
   bool device = false;
+  bool sharesAbort = false; // with every other lane that has this set
   uint64_t base = 0;
   std::shared_ptr<std::atomic<uint64_t>> seq; // shared by the lanes of a group
 };
@@ -46,8 +47,9 @@ class Lane {
   virtual bool refresh() {
     return true;
   }
-  // Whether shutting the backend down would hang.
-  virtual bool isBeyondRepair() const {
+  // Leaves the trace that the backend would at its own timeout, which our verdict forestalls. It may
+  // block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
+  virtual bool dumpAsAtTimeout(bool /*withStacks*/) {
     return false;
   }
 

@@ -50,6 +50,7 @@ uint16_t nextFree(uint16_t& last, const Users& users, const Number& number) {
 
 Recorder::Recorder(const Settings& settings)
     : raises(settings.raises),
+      givenTimeout(settings.timeout),
       monitorSeenAt(steadyMillis()),
       serial_(randomNumber()),
       wake_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
@@ -124,6 +125,8 @@ void Recorder::clearWorld() {
   standing_.life = Life::Running;
   standing_.crash = {};
   standing_.late = false;
+  standing_.countsSplits = true;
+  hasHadVerdict = false;
   raises = standing_.settings.raises;
   ++revision_;
 }
@@ -176,6 +179,16 @@ void Recorder::setError(WaitId region, const std::string& text) {
 Recorder::Standing Recorder::standing() const {
   const std::lock_guard lock(mutex_);
   return standing_;
+}
+
+std::shared_ptr<Incident> Recorder::incidentInScope() const {
+  const std::lock_guard lock(mutex_);
+  return incidentInScope_;
+}
+
+void Recorder::setIncidentInScope(std::shared_ptr<Incident> incident) {
+  const std::lock_guard lock(mutex_);
+  incidentInScope_.swap(incident);
 }
 
 void Recorder::wakeMonitor() const {

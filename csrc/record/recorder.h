@@ -23,7 +23,10 @@ class Recorder {
     Life life = Life::Running;
     bool late = false;
     Crash crash;
+    bool countsSplits = true;
     std::string gpu;
+    std::string otherGpu;
+    uint64_t gpuClaim = 0;
     int device = -1;
     std::vector<FormedGroup> formed;
   };
@@ -61,10 +64,15 @@ class Recorder {
       // No verdict reaches a rank that has ended, so its last calls keep torch's deadlines.
       raises = standing_.settings.raises && standing_.life != Life::Crashed &&
                standing_.life != Life::Finished;
+      givenTimeout = standing_.settings.timeout;
       ++revision_;
     }
     wakeMonitor();
   }
+
+  // The latest incident that this rank must raise.
+  std::shared_ptr<Incident> incidentInScope() const;
+  void setIncidentInScope(std::shared_ptr<Incident> incident);
 
   void wakeMonitor() const;
   int wakeDescriptor() const {
@@ -74,6 +82,8 @@ class Recorder {
   Sites sites;
   std::atomic<bool> active{true};
   std::atomic<bool> raises;
+  std::atomic<Millis> givenTimeout; // as in the settings
+  std::atomic<bool> hasHadVerdict{false}; // in this world
   std::atomic<Millis> monitorSeenAt; // steady time of its last turn
   // The site and thread of the running backward(), for autograd's threads to borrow.
   std::atomic<SiteId> backwardSite{0};
@@ -98,6 +108,7 @@ class Recorder {
   std::atomic<uint64_t> lastRegion_{0};
   mutable std::mutex mutex_;
   Standing standing_;
+  std::shared_ptr<Incident> incidentInScope_;
   std::vector<std::shared_ptr<ThreadRecord>> threads_;
   std::vector<std::shared_ptr<Lane>> lanes_;
   std::map<LaneId, uint64_t> incarnations_;

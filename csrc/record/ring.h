@@ -20,6 +20,9 @@ enum Mark : uint16_t {
   kReplayed = 1U << 5U,
   kConnecting = 1U << 6U, // the first call of a communicator, which sets it up
   kOnSideStream = 1U << 7U, // the stream that waits for it is not the default one
+  kOnOtherGpu = 1U << 8U, // not on that of the group's communicator
+  kTimedOnlyInWait = 1U << 9U, // torch has no deadline for it until the next mark
+  kWaitedForOnHost = 1U << 10U,
 };
 
 struct Record {

@@ -22,6 +22,7 @@ struct Region {
   std::string note;
   std::string error;
   RankSet members;
+  bool splits = false;
 };
 
 // What one thread of the job is doing. Only that thread writes it.

@@ -9,14 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 from command import COMMAND, ROOT, TIME_LIMIT, environment
 from doctor_launcher import Launcher, job
 
+from harness.launch import standin_variables
 from hosts import INTERFACE, Hosts
 from watchdog._cli.checkup.child import Child, begin_stage, run_bounded
 
-STANDIN = ROOT / "build/standin/libcuda.so.1"
 # Long enough for the pairs that work, on a busy machine.
 PAIR_TIME = ("--timeout", 4)
 
@@ -28,10 +27,10 @@ def launcher():
 
 
 @pytest.fixture(scope="module")
-def standin_launcher():
-    if torch.version.cuda is None or not STANDIN.exists():
-        pytest.skip("needs a CUDA build of torch, and `make standin`")
-    with Launcher(LD_PRELOAD=str(STANDIN), LD_LIBRARY_PATH=str(STANDIN.parent)) as started:
+def standin_launcher(nccl):
+    if not nccl.is_standin:
+        pytest.skip("only the stand-in can make these faults")
+    with Launcher(**standin_variables()) as started:
         yield started
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-STANDIN = ROOT / "build" / "standin" / "libcuda.so.1"
+STANDIN = ROOT / "build" / "standin"
 # Lets real NCCL ranks share one GPU, by looking like different hosts.
 SHARED_GPU = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -28,6 +28,17 @@ SHARED_GPU = {
 _reserved = []  # sockets
 
 
+def has_standin():
+    import torch
+
+    return str(torch.version.cuda).startswith("13.") and (STANDIN / "env").exists()
+
+
+def standin_variables():
+    """Those that put a new process on the stand-in, with the real libnccl in front."""
+    return dict(line.split("=", 1) for line in (STANDIN / "env").read_text().splitlines())
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str  # "gloo" or "nccl"
@@ -37,13 +48,22 @@ class Backend:
     def is_standin(self):
         return self.name == "nccl" and not self.gpus
 
+    @property
+    def is_nccl2(self):
+        """TORCH_DIST_USE_NCCL2 chooses, where torch has both."""
+        import torch
+
+        chosen = os.environ.get("TORCH_DIST_USE_NCCL2")
+        first = {"0": "2.16", "1": "2.14"}.get(chosen, "2.15")
+        return self.name == "nccl" and torch.__version__ >= first
+
     def environment(self):
         """For a new process that is to use this backend."""
         paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         if self.is_standin:
-            env |= {"LD_PRELOAD": str(STANDIN), "LD_LIBRARY_PATH": str(STANDIN.parent)}
+            env |= standin_variables()
         elif self.name == "gloo":
             env["CUDA_VISIBLE_DEVICES"] = ""
         return env
@@ -132,6 +152,8 @@ class Launcher:
             "JOB_FOLDER": str(folder),
             "JOB_DEVICE": "cuda" if self.backend.name == "nccl" else "cpu",
             "FAKE_DIR": str(folder),
+            "TORCH_FR_DUMP_TEMP_FILE": str(folder / "dump_"),
+            "TORCH_NCCL_DEBUG_INFO_TEMP_FILE": str(folder / "dump_"),
             "COLLECTIVE_WATCHDOG_REPORT_DIR": str(folder / "reports"),
         }
 

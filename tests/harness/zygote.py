@@ -102,6 +102,7 @@ def run_rank():
 
 if __name__ == "__main__":
     import torch._dynamo  # DDP and optimizers import it, which takes seconds.
+    import torch._inductor.codecache  # So does Flight Recorder, for the stacks in its dump.
 
     while sys.argv[1:]:
         __import__(sys.argv.pop())

@@ -1,4 +1,8 @@
 // Every collective is the same exchange: all ranks give their input, and each works out its output.
+#include <algorithm>
+#include <sstream>
+
+#include "faults.h"
 #include "groups.h"
 #include "reductions.h"
 
@@ -7,8 +11,26 @@ namespace {
 
 using Inputs = std::vector<std::string>;
 
+// What ranks must agree on. Data type and operator are left out, because they change no step.
+struct Shape {
+  std::string name;
+  size_t bytes = 0;
+  int root = 0;
+
+  // It is the first line of a rank's message.
+  std::string line() const {
+    return name + " " + std::to_string(bytes) + " " + std::to_string(root) + "\n";
+  }
+  static Shape from(const std::string& message) {
+    Shape shape;
+    std::istringstream(message.substr(0, message.find('\n'))) >> shape.name >> shape.bytes >>
+        shape.root;
+    return shape;
+  }
+  bool operator==(const Shape&) const = default;
+};
+
 struct Collective {
-  // What ranks must agree on, or hang. Data type and operator are left out: NCCL never checks them.
   const char* name;
   size_t bytes;
   int root = 0;
@@ -34,26 +56,38 @@ void concatenate(std::span<char> output, const Inputs& inputs, size_t offset) {
   }
 }
 
+// NCCL's kernels compare nothing. Two that take the same steps end together, whatever their sizes.
+bool takeSameSteps(const Shape& one, const Shape& other) {
+  constexpr size_t kLargestWithFlagsInData = 64 << 10; // below, a reader waits for each word
+  const auto [smaller, larger] = std::minmax(one.bytes, other.bytes);
+  return one.name == other.name && one.root == other.root && smaller > kLargestWithFlagsInData &&
+         larger - smaller < larger / 64;
+}
+
 Poll startCollective(Communicator& comm, const Collective& call) {
   const std::string topic = "collective-" + std::to_string(comm.collectives++);
-  const std::string signature = std::string(call.name) + " of " + std::to_string(call.bytes) +
-                                " bytes, root " + std::to_string(call.root) + "\n";
-  comm.exchange.sendToAll(topic, std::string(signature).append(call.input));
+  const Shape own{call.name, call.bytes, call.root};
+  comm.exchange.sendToAll(topic, own.line().append(call.input));
 
-  return [&call, signature, gathering = Gathering(comm.exchange, topic, comm.size)]() mutable {
+  return [&call, own, gathering = Gathering(comm.exchange, topic, comm.size)]() mutable {
     std::vector<int> awaited = gathering.collect();
     if (!awaited.empty()) {
       return awaited;
     }
     Inputs& inputs = gathering.messages();
+    bool allAgree = true;
     for (size_t rank = 0; rank < inputs.size(); ++rank) {
-      if (!inputs[rank].starts_with(signature)) {
-        awaited.push_back(static_cast<int>(rank)); // for ever: it made another call
+      const Shape theirs = Shape::from(inputs[rank]);
+      allAgree = allAgree && theirs == own;
+      if (theirs != own && !takeSameSteps(own, theirs) && !faults().mismatchCompletes) {
+        awaited.push_back(static_cast<int>(rank)); // for ever
       }
     }
-    if (awaited.empty() && !call.output.empty()) {
+    if (awaited.empty() && !allAgree) {
+      std::ranges::fill(call.output, kGarbage);
+    } else if (awaited.empty() && !call.output.empty()) {
       for (std::string& input : inputs) {
-        input.erase(0, signature.size());
+        input.erase(0, own.line().size());
       }
       call.finish(call.output, inputs);
     }

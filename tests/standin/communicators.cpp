@@ -32,7 +32,7 @@ std::vector<NumberPair> meet(
   comm.exchange.sendToAll(topic, std::to_string(own.first) + " " + std::to_string(own.second));
   Gathering gathering(comm.exchange, topic, comm.size);
   pollUntil([&] {
-    if (abortable && comm.aborted) {
+    if (abortable && *comm.aborted) {
       throw NcclError{ncclInternalError, "The communicator was aborted during set-up"};
     }
     return gathering.collect().empty();
@@ -44,26 +44,9 @@ std::vector<NumberPair> meet(
   return all;
 }
 
-void rejectSharedDevice(const std::vector<NumberPair>& pidsAndDevices) {
-  std::map<int, size_t> rankOnDevice;
-  for (size_t rank = 0; rank < pidsAndDevices.size(); ++rank) {
-    const int device = pidsAndDevices[rank].second;
-    if (auto [first, alone] = rankOnDevice.emplace(device, rank); !alone) {
-      throw NcclError{
-          ncclInvalidUsage, "Duplicate GPU detected : rank " + std::to_string(first->second) +
-                                " and rank " + std::to_string(rank) + " both on CUDA device " +
-                                std::to_string(device)};
-    }
-  }
-}
-
 ncclResult_t setUp(Communicator& comm, bool abortable) {
   const ncclResult_t result = ncclCall([&] {
-    const auto members = meet(comm, "set-up", {getpid(), comm.device}, abortable);
-    if (faults().rejectSharedDevice) {
-      rejectSharedDevice(members);
-    }
-    for (const auto& [pid, device] : members) {
+    for (const auto& [pid, device] : meet(comm, "set-up", {getpid(), comm.device}, abortable)) {
       comm.pids.push_back(pid);
     }
   });
@@ -91,7 +74,11 @@ std::shared_ptr<Communicator> splitOff(Communicator& parent, int color, int key)
     }
   }
   const std::string name = parent.name + "-" + topic + "-" + std::to_string(color);
-  return std::make_shared<Communicator>(name, rank, size);
+  auto child = std::make_shared<Communicator>(name, rank, size);
+  if (parent.sharesWithChildren || faults().splitSharesResources) {
+    child->aborted = parent.aborted;
+  }
+  return child;
 }
 
 void waitForKernels(const Communicator& comm) {
@@ -160,6 +147,7 @@ ncclResult_t ncclCommInitRankConfig(
     }
     const std::string name(id.internal, strnlen(id.internal, sizeof(id.internal)));
     comm = std::make_shared<Communicator>(name, rank, size);
+    comm->sharesWithChildren = config != nullptr && config->splitShare == 1;
     *handle = publish(comm);
   });
   if (result != ncclSuccess) {
@@ -216,7 +204,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
     while (faults().abortHangs) {
       pause();
     }
-    comm->aborted = true;
+    *comm->aborted = true;
     // A kernel sees the flag only once it runs, so this blocks behind other stuck work.
     atGroupEnd([handle, comm] { retire(handle, *comm); });
   });

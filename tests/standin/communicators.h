@@ -29,7 +29,9 @@ struct Communicator {
 
   std::vector<pid_t> pids; // by rank, filled in by set-up
   std::atomic<bool> settingUp = true;
-  std::atomic<bool> aborted = false;
+  bool sharesWithChildren = false;
+  // One flag serves all the communicators that share resources.
+  std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>(false);
   std::atomic<ncclResult_t> asyncError = ncclSuccess;
   std::atomic<uint64_t> splits = 0;
 

@@ -8,8 +8,6 @@
 namespace standin {
 namespace {
 
-constexpr int kFirstPciBus = 0x10;
-
 thread_local int threadDevice = 0;
 
 void requireDevice(int device) {
@@ -34,6 +32,7 @@ cudaDeviceProp describeDevice(int device) {
   properties.maxBlocksPerMultiProcessor = 32;
   properties.regsPerMultiprocessor = 1 << 16;
   properties.sharedMemPerBlock = 48 << 10;
+  properties.sharedMemPerBlockOptin = 227 << 10;
   for (int axis = 0; axis < 3; ++axis) {
     properties.maxThreadsDim[axis] = properties.maxThreadsPerBlock;
     properties.maxGridSize[axis] = axis == 0 ? INT_MAX : USHRT_MAX;
@@ -55,6 +54,8 @@ int deviceAttribute(const cudaDeviceProp& properties, cudaDeviceAttr attribute) 
       return properties.maxGridSize[0];
     case cudaDevAttrMaxSharedMemoryPerBlock:
       return static_cast<int>(properties.sharedMemPerBlock);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      return static_cast<int>(properties.sharedMemPerBlockOptin);
     case cudaDevAttrCanMapHostMemory:
       return properties.canMapHostMemory;
     case cudaDevAttrUnifiedAddressing:

@@ -6,6 +6,7 @@
 namespace standin {
 
 constexpr int kDeviceCount = 8;
+constexpr int kFirstPciBus = 0x10;
 constexpr size_t kDeviceMemory = size_t{16} << 30;
 
 // The calling thread's device, 0 until it calls cudaSetDevice.

@@ -18,9 +18,10 @@ const Faults& faults() {
       .abortHangs = isSet("FAKE_ABORT_HANGS"),
       .abortReleasesPeers = isSet("FAKE_ABORT_RELEASES_PEERS"),
       .graphHoldsCommunicator = isSet("FAKE_GRAPH_HOLDS_COMM"),
+      .mismatchCompletes = isSet("FAKE_MISMATCH_COMPLETES"),
       .queryBlocks = isSet("FAKE_QUERY_BLOCKS"),
-      .rejectSharedDevice = isSet("FAKE_REJECT_SHARED_DEVICE"),
       .remoteError = isSet("FAKE_REMOTE_ERROR"),
+      .splitSharesResources = isSet("NCCL_COMM_SPLIT_SHARE_RESOURCES"),
   };
   return chosen;
 }

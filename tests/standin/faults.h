@@ -7,9 +7,10 @@ struct Faults {
   bool abortHangs;
   bool abortReleasesPeers;
   bool graphHoldsCommunicator;
+  bool mismatchCompletes;
   bool queryBlocks;
-  bool rejectSharedDevice;
   bool remoteError;
+  bool splitSharesResources;
 };
 
 // Read once, at first use: getenv on a stream's thread would race with the application's setenv.

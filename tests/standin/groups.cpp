@@ -9,8 +9,6 @@
 namespace standin {
 namespace {
 
-// Far from any right answer in every type, yet not a NaN that would give itself away.
-constexpr char kGarbage = 0x5A;
 constexpr const char* kAbortNotice = "kernel-aborted";
 
 struct Kernel {
@@ -56,7 +54,7 @@ bool advance(Communicator& comm, const Poll& poll) {
 }
 
 bool released(const Communicator& comm) {
-  return comm.aborted || (faults().abortReleasesPeers && comm.exchange.hasNotice(kAbortNotice));
+  return *comm.aborted || (faults().abortReleasesPeers && comm.exchange.hasNotice(kAbortNotice));
 }
 
 // Removes transfers from `unfinished` as they complete, until none is left or an abort comes.

@@ -7,6 +7,9 @@
 
 namespace standin {
 
+// Far from any right answer in every type, yet not a NaN that would give itself away.
+constexpr char kGarbage = 0x5A;
+
 // Does what it can without blocking. Returns the ranks that it still waits for: none when done.
 using Poll = std::function<std::vector<int>()>;
 

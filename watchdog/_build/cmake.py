@@ -37,6 +37,7 @@ def configure(
         "CMAKE_MAKE_PROGRAM": tools.ninja,
         "WATCHDOG_ABI": target.abi,
         "WATCHDOG_TORCH_DIR": target.torch_dir,
+        "WATCHDOG_TORCH_RELEASE": "{}{:02}".format(*target.torch_release),
         "WATCHDOG_TORCH_DEBUG": int(target.debug),
         "WATCHDOG_CXX11_ABI": int(target.cxx11_abi),
         "WATCHDOG_PYTHON_INCLUDE_DIRS": ";".join(tools.python_include_dirs),

@@ -11,8 +11,8 @@ from types import ModuleType
 
 from .errors import BuildError
 
-_OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
-_NEWEST_PYTHON = (3, 13)
+_OLDEST_TORCH, _NEWEST_TORCH = (2, 9), (2, 16)
+_NEWEST_PYTHON = (3, 14)
 
 
 class Target:
@@ -25,6 +25,7 @@ class Target:
         _check_python()
         _check_torch(torch)
         self.torch_version = str(torch.__version__)
+        self.torch_release = _release_of(torch)
         self.torch_dir: str = torch.__path__[0]
         self.cxx11_abi = bool(torch.compiled_with_cxx11_abi())
         self.debug = bool(torch.version.debug)
@@ -78,9 +79,12 @@ def _check_python() -> None:
         )
 
 
+def _release_of(torch: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
 def _check_torch(torch: ModuleType) -> None:
-    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-    if not _OLDEST_TORCH <= release <= _NEWEST_TORCH:
+    if not _OLDEST_TORCH <= _release_of(torch) <= _NEWEST_TORCH:
         raise BuildError(
             f"collective-watchdog supports torch {_torch_range()}, and this is torch "
             f"{torch.__version__}. Use a supported torch, or set COLLECTIVE_WATCHDOG=0 to run "

@@ -11,25 +11,26 @@ import torch
 from torch.distributed import ProcessGroup
 
 from .. import _state
+from .. import _torch_private as private
 from .patches import Patches, harmless
 
 _PLAN = "_collective_watchdog_plan"
 
 
 def install(patches: Patches) -> None:
-    if not hasattr(_state.native, "replay"):  # Built for a torch without NCCL.
-        return
-    patches.replace(torch.autograd, "_engine_run_backward", _state.native.wrap_backward)
-    patches.wrap(ProcessGroup, "_start_coalescing", _start_coalescing)
-    patches.wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _capture_end)
-    if "capture_end_pre" in vars(torch.cuda.CUDAGraph):
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end_pre", _capture_end)
-    patches.wrap(torch.cuda.CUDAGraph, "replay", _replay)
-    backend = torch.distributed.ProcessGroupNCCL
-    patches.wrap(backend, "_start_time_estimate", _start_time_estimate)
-    patches.wrap(backend, "_end_time_estimate", _end_time_estimate)
+    if private.BACKWARD:
+        patches.replace(*private.RUN_BACKWARD, _state.native.wrap_backward)
+    if private.COALESCING:
+        patches.wrap(*private.START_COALESCING, _start_coalescing)
+        patches.wrap(*private.END_COALESCING, _end_coalescing)
+    if private.GRAPHS:
+        patches.wrap(*private.BEGIN_CAPTURE, _capture_begin)
+        for end in private.END_CAPTURE:
+            patches.wrap(*end, _capture_end)
+        patches.wrap(*private.REPLAY, _replay)
+    if private.ESTIMATES:
+        patches.wrap(*private.START_ESTIMATE, _start_time_estimate)
+        patches.wrap(*private.END_ESTIMATE, _end_time_estimate)
 
 
 @contextlib.contextmanager

@@ -7,24 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import math
 import os
-import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed import ProcessGroup
-from torch.distributed import distributed_c10d as c10d
+import torch.distributed as dist
 
 from .. import _state
-from .._errors import HangError, error_from
-from .._join import Endpoint, World, endpoint_of, launcher_note
-from . import exits
+from .. import _torch_private as private
+from .._join import Endpoint, World, endpoint_of
+from . import exits, splits
 from .patches import Patches, harmless
+from .set_up import note_gpu, note_made, setting_up
 
 _world: World | None = None
 # A rank that enables again must be known as the same rank, or it would look like a twin.
@@ -38,30 +33,37 @@ def install(patches: Patches, restart: Callable[[], None]) -> None:
             exits.watch_child_process(patches)
 
     exits.watch_child_process(patches)
-    patches.wrap(c10d, "rendezvous", functools.partial(_rendezvous, prepare))
-    patches.wrap(c10d, "_new_process_group_helper", functools.partial(_make_group, prepare))
-    patches.wrap(c10d, "_register_process_group", _register)
-    patches.wrap(c10d, "_update_default_pg", _update_default)
-    patches.wrap(ProcessGroup, "split_group", _split)
+    if not private.GROUPS:
+        return
+    patches.wrap(*private.RENDEZVOUS, functools.partial(_rendezvous, prepare))
+    patches.wrap(*private.MAKE_GROUP, functools.partial(_make_group, prepare))
+    patches.wrap(*private.REGISTER_GROUP, _register)
+    patches.wrap(*private.UPDATE_DEFAULT_GROUP, _update_default)
+    if private.CHOSEN_GPU:
+        patches.wrap(*private.CHOOSE_GPU, _choose_gpu)
+    splits.install(patches)
 
 
 def watch_existing() -> None:
     """For enable() after init_process_group."""
-    default = c10d._world.default_pg
+    default = private.DEFAULT_GROUP.get() if private.GROUPS else None
     # A loader worker may have inherited its parent's group.
     inherited = torch.utils.data.get_worker_info() is not None or (
         _nonce and _nonce[0] != os.getpid()
     )
-    if default is None or inherited or not _is_watchable(c10d.get_backend()):
+    if default is None or inherited or not _is_watchable(dist.get_backend()):
         return
     with harmless("enable"):
         world = _open_world(default.rank(), default.size(), late=True)
         world.has_connected = True
-        for group in list(c10d._world.pg_map):
-            _state.native.watch_group(group, world.rank, group is default)
+        for group in list(private.ALL_GROUPS.get()):
+            _state.native.watch_group(
+                group, world.rank, group is default, _may_have_made_transfers(group)
+            )
+            splits.count_from_now(group, late=True)
         # Without the group's prefix, as a rank that was enabled before init_process_group has it.
-        store = c10d._get_default_store()
-        world.join(store.underlying_store if isinstance(store, PrefixStore) else store)
+        store = private.DEFAULT_STORE.get()()
+        world.join(store.underlying_store if isinstance(store, dist.PrefixStore) else store)
 
 
 def forget() -> None:
@@ -69,6 +71,12 @@ def forget() -> None:
     if _world is not None:
         _world.cancel()
     _world = None
+    splits.forget()
+
+
+def _may_have_made_transfers(group: dist.ProcessGroup) -> bool:
+    hook = private.recorder_hook_of(group)
+    return hook is None or bool(_state.native.recorded_transfers(hook) != 0)
 
 
 def _is_watchable(backend: object) -> bool:
@@ -92,31 +100,6 @@ def _open_world(
     return _world
 
 
-@contextlib.contextmanager
-def _setting_up(
-    kind: str, name: str, size_or_members: int | list[int], timeout: object
-) -> Iterator[None]:
-    """A wait for other ranks. Torch's error for it becomes ours if there is a verdict."""
-    members = list(range(size_or_members)) if isinstance(size_or_members, int) else size_or_members
-    region, began = 0, time.monotonic()
-    with harmless("group set-up"):
-        note = launcher_note() if kind == "init" else ""
-        region = _state.native.enter(kind, math.inf, os.fsencode(name), os.fsencode(note), members)
-    try:
-        yield
-    except HangError:
-        raise
-    except Exception as error:
-        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else math.inf
-        timed_out = time.monotonic() - began >= 0.9 * limit
-        text = str(error).partition("\n")[0].encode(errors="replace")
-        if region and (report := _state.native.explain_error(region, text, timed_out)) is not None:
-            raise error_from(report) from error
-        raise
-    finally:
-        _state.native.leave(region)
-
-
 def _rendezvous(
     prepare: Callable[[], None],
     original: Callable[..., Iterator[Any]],
@@ -126,7 +109,7 @@ def _rendezvous(
     **keywords: Any,
 ) -> Iterator[Any]:
     stores = original(url, rank, world_size, **keywords)
-    if c10d._world.default_pg is not None:  # For a group outside the default world.
+    if private.DEFAULT_GROUP.get() is not None:  # For a group outside the default world.
         yield from stores
         return
     prepare()
@@ -135,7 +118,8 @@ def _rendezvous(
         if _state.is_running() and (endpoint := endpoint_of(url, rank, world_size)) is not None:
             world = _open_world(endpoint.rank, endpoint.size, endpoint=endpoint)
     if world is not None and world.endpoint is not None:
-        waiting = _setting_up("init", world.endpoint.awaited, world.size, keywords.get("timeout"))
+        everyone = list(range(world.size))
+        waiting = setting_up("init", world.endpoint.awaited, everyone, keywords.get("timeout"))
         with waiting, world.joining_early():
             first = [next(stores)]
         yield first.pop()  # This frame must not keep the store alive.
@@ -145,68 +129,60 @@ def _rendezvous(
 def _make_group(
     prepare: Callable[[], None], original: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Any:
-    waiting: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    world, members, name = None, [], ""
+    waits: list[contextlib.AbstractContextManager[None]] = []
+    subgroup = None
     with harmless("group set-up"):
-        given = inspect.signature(original).bind(*arguments, **keywords).arguments
-        members, name = list(given["global_ranks_in_group"]), str(given["group_name"])
-        rank, size, timeout = given["group_rank"], given["group_size"], given.get("timeout")
-        if c10d._world.default_pg is None and _is_watchable(given["backend"]):
+        group = private.NewGroup.read(original, arguments, keywords)
+        if private.DEFAULT_GROUP.get() is None and _is_watchable(group.backend):
             prepare()
-            world = _own_world()
-            if world is None or (world.rank, world.size) != (rank, size) or world.has_connected:
-                world = (
-                    _open_world(rank, size) if _state.is_running() and 0 <= rank < size else None
-                )
-            if world is not None:
-                world.has_connected = True
-                world.join(given["store"])
-                waiting = _setting_up("init", "", size, timeout)
-        elif (world := _own_world()) is not None and world.rank in members:
-            waiting = _setting_up("new_group", name, members, timeout)
-    with waiting:
+            if _connect_world(group):
+                waits.append(setting_up("init", "", list(range(group.size)), group.timeout))
+        elif (world := _own_world()) is not None and group.members:
+            subgroup = group
+            if world.rank in group.members:
+                waits.append(setting_up("new_group", group.name, group.members, group.timeout))
+            waits.append(splits.making(group))
+        if waits and group.backend != "gloo":
+            note_gpu(group.device)
+    with contextlib.ExitStack() as stack:
+        for wait in waits:
+            stack.enter_context(wait)
         made = original(*arguments, **keywords)
-        if world is not None and members:
-            _note_made(name, members)
+        if subgroup is not None:
+            note_made(subgroup.name, subgroup.members)
     return made
 
 
-def _split(
-    original: Callable[..., Any], parent: ProcessGroup, /, *arguments: Any, **keywords: Any
-) -> Any:
-    """NCCL needs every rank of the parent for this, whichever part it ends up in."""
-    name, members = "", []
-    with harmless("group set-up"):
-        backends = [parent._get_backend(device) for device in parent._device_types]
-        counts = [each.comm_split_count() for each in backends if hasattr(each, "comm_split_count")]
-        if counts and _own_world() is not None:
-            name = f"split {counts[0] + 1} of group {parent.group_name}"
-            members = sorted(c10d._world.pg_group_ranks.get(parent, ()))
-    if not members:
-        return original(parent, *arguments, **keywords)
-    with _setting_up("new_group", name, members, keywords.get("timeout")):
-        made = original(parent, *arguments, **keywords)
-        _note_made(name, members)
-    return made
+def _connect_world(default: private.NewGroup) -> bool:
+    """Returns whether the default group is watched."""
+    world, rank, size = _own_world(), default.rank, default.size
+    if world is None or (world.rank, world.size) != (rank, size) or world.has_connected:
+        if not (_state.is_running() and 0 <= rank < size):
+            return False
+        world = _open_world(rank, size)
+    world.has_connected = True
+    world.join(default.store)
+    return True
 
 
-def _note_made(name: str, members: list[int]) -> None:
-    with harmless("group set-up"):
-        _state.native.note_group_made(os.fsencode(name), members)
+def _choose_gpu(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    note_gpu(device := original(*arguments, **keywords))
+    return device
 
 
-def _register(original: Callable[..., Any], name: str, group: ProcessGroup) -> Any:
+def _register(original: Callable[..., Any], name: str, group: dist.ProcessGroup) -> Any:
     result = original(name, group)
     if (world := _own_world()) is not None and world.has_connected:
         with harmless("group set-up"):
-            is_default = c10d._world.default_pg is None
-            _state.native.watch_group(group, world.rank, is_default)
+            is_default = private.DEFAULT_GROUP.get() is None
+            _state.native.watch_group(group, world.rank, is_default, False)
+            splits.count_from_now(group, late=False)
             if is_default:  # Gloo has let go of the store, and the first call may be the bad one.
                 world.wait_for_join()
     return result
 
 
-def _update_default(original: Callable[..., Any], group: ProcessGroup | None) -> Any:
+def _update_default(original: Callable[..., Any], group: dist.ProcessGroup | None) -> Any:
     global _nonce
     if group is None and _own_world() is not None:
         with harmless("destroy_process_group"):

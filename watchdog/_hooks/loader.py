@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
 from .. import _state
+from .. import _torch_private as private
 from .patches import Patches
 
 
 def install(patches: Patches) -> None:
-    patches.replace(_BaseDataLoaderIter, "__next__", _state.native.wrap_fetch)
+    if private.LOADERS:
+        patches.replace(*private.NEXT_BATCH, _state.native.wrap_fetch)

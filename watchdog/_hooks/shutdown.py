@@ -8,40 +8,40 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import ProcessGroup
-from torch.distributed import distributed_c10d as c10d
 
 from .. import _state
+from .. import _torch_private as private
 from .._errors import error_from
 from . import exits
 from .patches import Patches, harmless
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(ProcessGroup, "shutdown", _shut_down)
+    if private.SHUTDOWN:
+        patches.wrap(*private.SHUT_DOWN_GROUP, _shut_down)
 
 
 def _shut_down(original: Callable[..., Any], group: ProcessGroup) -> Any:
-    regions: list[int] | None = []
+    regions: list[int] = []
     with harmless("destroy_process_group"):
-        # destroy_process_group() shuts every group down in turn, with the default one in `pg`.
-        caller = sys._getframe(2)
-        whole_world = (
-            caller.f_globals is vars(c10d) and caller.f_locals.get("pg") is c10d._world.default_pg
-        )
-        del caller
+        whole_world = private.destroys_whole_world(sys._getframe(2))
         # As in `finally: destroy_process_group()`, where the error matters more than the call.
         if whole_world and (error := exits.exception_in_flight()) is not None:
             exits.note_crash(error)
-        regions = _state.native.begin_shutdown(group, whole_world)
-    if regions is None:
-        return None
+        regions = _state.native.announce_shutdown(group, whole_world)
     try:
         if regions and _state.native.is_draining(group):
             while _state.native.is_draining(group):
                 time.sleep(0.002)
-            if (report := _state.native.take_failure(group)) is not None:
-                raise error_from(report)
+            _raise_failure(group)
+        if hasattr(_state.native, "shut_down_nccl") and _state.native.shut_down_nccl(group):
+            return _raise_failure(group) if regions else None
         return original(group)
     finally:
         for region in regions:
             _state.native.leave(region)
+
+
+def _raise_failure(group: ProcessGroup) -> None:
+    if (report := _state.native.take_failure(group)) is not None:
+        raise error_from(report)

@@ -13,6 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 _T = TypeVar("_T")
 _PR_SET_PDEATHSIG = 1
+_UNBUFFERED = 2
 _LOG_BYTES = 1 << 16
 _REAPING_TIME = 2
 
@@ -95,11 +96,14 @@ class Child(Generic[_T]):
 def _serve(function: Callable[[], Any], sender: Connection, log: int, parent: int) -> NoReturn:
     global _to_parent
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() != parent:
             os._exit(1)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        # NCCL prints its warnings there, and the kill would lose what is still in the buffer.
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _UNBUFFERED, 0)
         _to_parent = sender
         try:
             sender.send(("value", function()))

@@ -15,7 +15,7 @@ from .child import Child, run_bounded
 from .launch import Launch
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+    from torch.distributed import Store
 
 _T = TypeVar("_T")
 _STORE_TIME = 15  # for what should take no time at all
@@ -57,7 +57,7 @@ class Meeting:
 
     def connect(self, topic: str, limit: float) -> Store:
         """Only for a child."""
-        from torch._C._distributed_c10d import PrefixStore, TCPStore
+        from torch.distributed import PrefixStore, TCPStore
 
         timeout = timedelta(seconds=limit)
         store = TCPStore(self._launch.address, self._launch.port, timeout=timeout)
@@ -109,7 +109,7 @@ class Meeting:
             time.sleep(min(0.05 + self._launch.world_size / 2000, 2))  # All ranks poll one store.
 
     def _host(self) -> None:
-        from torch._C._distributed_c10d import TCPStore
+        from torch.distributed import TCPStore
 
         address, port = self._launch.address, self._launch.port
         _hosted.append(TCPStore(address, port, is_master=True, wait_for_workers=False))

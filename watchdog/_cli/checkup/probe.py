@@ -19,7 +19,7 @@ SMALL = "in a small all_reduce"
 LARGE = "in a 4 MiB all_reduce"
 STAGES = (ABSENT, GPU, CONNECT, SMALL, LARGE)
 
-_LONGEST_ERROR = 300
+_LONGEST_ERROR = 450
 
 
 class Failure(NamedTuple):
@@ -43,7 +43,8 @@ def probe(meeting: Meeting, backend: str, own: Member, peer: int, limit: float) 
     device = torch.device("cpu")
     if backend == "nccl":
         begin_stage(GPU)
-        os.environ.setdefault("NCCL_DEBUG", "WARN")
+        if os.environ.get("NCCL_DEBUG", "").upper() not in ("INFO", "TRACE"):
+            os.environ["NCCL_DEBUG"] = "WARN"
         device = torch.device(f"cuda:{own.gpu}")
         torch.cuda.set_device(device)
         torch.ones(1).to(device).cpu()
@@ -77,8 +78,9 @@ def failure_of(outcome: Outcome[None], backend: str, rank: int, peer: int) -> Fa
     if outcome.error is None:
         return None
     error = re.sub(r"\[[^\]]*\.(cc|h):\d+\] ", "", outcome.error.partition("\n")[0])
-    # torch's own first line only says that NCCL failed.
-    if warning := re.search(r"NCCL WARN (.+)", outcome.log):
-        error = f"{error[: _LONGEST_ERROR // 2]}; NCCL: {warning[1]}"
+    # torch's own first line only says that NCCL failed. NCCL's first lines may be harmless.
+    if warnings := list(dict.fromkeys(re.findall(r"NCCL WARN (.+)", outcome.log))):
+        latest = [line[: _LONGEST_ERROR // 3] for line in warnings[-2:]]
+        error = f"{error[: _LONGEST_ERROR // 4]}; NCCL: {'; '.join(latest)}"
     stage = outcome.stage or CONNECT
     return Failure(backend, rank, peer, stage, error[:_LONGEST_ERROR], outcome.timed_out)

@@ -1,0 +1,150 @@
+// Set-up, split, errors and the end of a communicator and its twin.
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "twins.h"
+
+namespace standin::front {
+namespace {
+
+std::atomic<bool> lastErrorIsTheModels = false;
+
+std::chrono::seconds extraSetUpTime() {
+  const char* value = std::getenv("REAL_NCCL_SLOW_INIT");
+  return std::chrono::seconds(value != nullptr && std::string_view(value) == "1" ? 2 : 0);
+}
+
+// The model names a folder after the id, and NCCL's own are binary.
+ncclUniqueId printableId(const ncclUniqueId& id) {
+  const size_t hash = std::hash<std::string_view>()({id.internal, sizeof(id.internal)});
+  ncclUniqueId name{};
+  std::snprintf(name.internal, sizeof(name.internal), "nccl-%016zx", hash);
+  return name;
+}
+
+// `result` is that of the real set-up. A non-blocking one is still under way, and so will ours be.
+ncclResult_t setUpTwin(
+    ncclResult_t result, ncclComm_t real, int size, const ncclUniqueId& id, int rank,
+    const ncclConfig_t* given) {
+  const auto twin = real != nullptr ? addTwin(real) : nullptr; // a failed one may yet be aborted
+  if (!twin || (result != ncclSuccess && result != ncclInProgress)) {
+    return result;
+  }
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = result == ncclSuccess ? 1 : 0;
+  config.splitShare = given != nullptr ? given->splitShare : config.splitShare;
+  twin->readyAt = std::chrono::steady_clock::now() + extraSetUpTime();
+  if (result == ncclSuccess) {
+    std::this_thread::sleep_until(twin->readyAt);
+  }
+  ncclComm_t model = nullptr;
+  result = MODEL(ncclCommInitRankConfig)(&model, size, printableId(id), rank, &config);
+  twin->model = model;
+  return result;
+}
+
+// The twin goes first, because it has the kernels and graphs that NCCL waits for before it frees.
+template <typename Function>
+ncclResult_t freeBoth(Function real, Function model, ncclComm_t comm) {
+  const auto twin = twinOf(comm);
+  model(twin->model);
+  return afterGroup([=] {
+    const ncclResult_t result = real(comm);
+    twin->isFreed = true;
+    return result;
+  });
+}
+
+ncclResult_t catchUp(Twin& twin) {
+  int callersDevice = 0;
+  cudaGetDevice(&callersDevice);
+  cudaSetDevice(twin.device); // which the null stream belongs to
+  const ncclResult_t result = runTogether(std::exchange(twin.afterProgress, {}));
+  cudaSetDevice(callersDevice);
+  return result;
+}
+
+} // namespace
+} // namespace standin::front
+
+using namespace standin::front;
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return REAL(ncclGetUniqueId)(id);
+}
+
+ncclResult_t ncclCommInitRankConfig(
+    ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+  const ncclResult_t result = REAL(ncclCommInitRankConfig)(comm, size, id, rank, config);
+  return setUpTwin(result, *comm, size, id, rank, config);
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(comm, size, id, rank, nullptr);
+}
+
+ncclResult_t ncclCommInitRankScalable(
+    ncclComm_t* comm, int size, int rank, int idCount, ncclUniqueId* ids, ncclConfig_t* config) {
+  const ncclResult_t result =
+      REAL(ncclCommInitRankScalable)(comm, size, rank, idCount, ids, config);
+  return setUpTwin(result, *comm, size, ids[0], rank, config);
+}
+
+ncclResult_t ncclCommSplit(
+    ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config) {
+  const auto parent = twinOf(comm);
+  return follow(REAL(ncclCommSplit)(comm, color, key, child, config), parent, [=] {
+    ncclComm_t model = nullptr;
+    const ncclResult_t result = MODEL(ncclCommSplit)(parent->model, color, key, &model, nullptr);
+    if (model != nullptr) {
+      addTwin(*child)->model = model;
+    }
+    return result;
+  });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  MODEL(ncclCommFinalize)(twinOf(comm)->model);
+  return REAL(ncclCommFinalize)(comm);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return freeBoth(REAL(ncclCommDestroy), MODEL(ncclCommDestroy), comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return freeBoth(REAL(ncclCommAbort), MODEL(ncclCommAbort), comm);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  const auto twin = twinOf(comm);
+  const std::lock_guard lock(twin->mutex); // nobody hears of success before the twin has caught up
+  const ncclResult_t result = REAL(ncclCommGetAsyncError)(comm, error);
+  if (result != ncclSuccess || *error != ncclSuccess) {
+    return result;
+  }
+  *error = std::chrono::steady_clock::now() < twin->readyAt ? ncclInProgress : catchUp(*twin);
+  if (*error == ncclSuccess) {
+    MODEL(ncclCommGetAsyncError)(twin->model, error);
+    lastErrorIsTheModels = lastErrorIsTheModels || *error == ncclRemoteError;
+  }
+  return result;
+}
+
+const char* ncclGetLastError(ncclComm_t comm) {
+  return lastErrorIsTheModels ? MODEL(ncclGetLastError)(comm) : REAL(ncclGetLastError)(comm);
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
+  return REAL(ncclCommCount)(comm, size);
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return REAL(ncclCommUserRank)(comm, rank);
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  return REAL(ncclCommCuDevice)(comm, device);
+}

@@ -1,0 +1,56 @@
+"""A wait for other ranks that makes no call: the set-up of a group or a communicator."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+
+from .. import _state
+from .._errors import HangError, error_from
+from .._join import launcher_note
+from .patches import harmless
+
+
+@contextlib.contextmanager
+def setting_up(kind: str, name: str, members: list[int], timeout: object, lane: int = 0) -> Iterator[None]:
+    """Torch's error for it becomes ours if there is a verdict, which also fails `lane`."""
+    region, began = 0, time.monotonic()
+    with harmless("group set-up"):
+        note = launcher_note() if kind == "init" else ""
+        region = _state.native.enter(kind, math.inf, os.fsencode(name), os.fsencode(note), members, lane)
+    try:
+        yield
+    except HangError:
+        raise
+    except Exception as error:
+        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else math.inf
+        timed_out = time.monotonic() - began >= 0.9 * limit
+        text = ("timed out: " if timed_out else "") + str(error).partition("\n")[0]
+        may_have_cause = timed_out or ("NCCL" in str(error) and _state.native.device() >= 0)
+        if region and (
+            report := _state.native.explain_error(
+                region, text.encode(errors="replace"), may_have_cause
+            )
+        ):
+            raise error_from(report) from error
+        raise
+    finally:
+        _state.native.leave(region)
+
+
+def note_made(name: str, members: list[int]) -> None:
+    with harmless("group set-up"):
+        _state.native.note_group_made(os.fsencode(name), members)
+
+
+def note_gpu(device: torch.device | None) -> None:
+    """A communicator is about to be set up on this device."""
+    if device is not None and device.type == "cuda" and hasattr(_state.native, "note_device"):
+        with harmless("group set-up"):
+            _state.native.note_device(device.index)

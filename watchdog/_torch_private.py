@@ -1,0 +1,185 @@
+"""Every name of torch's that is private, or that only some versions have. No other module uses one.
+
+Each belongs to a feature. If this torch lacks a name, that feature is off and one line says so.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+@dataclass
+class Feature:
+    cost: str  # of its absence
+    applies: bool = True  # False where this torch has nothing for it to do
+    missing: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        FEATURES.append(self)
+
+    def __bool__(self) -> bool:
+        return self.applies and not self.missing
+
+    def name(self, path: str, *parameters: str) -> Name:
+        """`path` starts at `torch`. `parameters` are those of a function that we read by name."""
+        owner_path, _, attribute = path.rpartition(".")
+        try:
+            owner = functools.reduce(getattr, owner_path.split("."), torch)
+            value = getattr(owner, attribute)
+        except AttributeError:
+            owner, lacks = None, [path]
+        else:
+            known = inspect.signature(value).parameters if parameters else ()
+            lacks = [f"{path}({each}=)" for each in parameters if each not in known]
+        self.missing += [f"torch.{each}" for each in lacks if self.applies]
+        return Name(owner, attribute)
+
+
+class Name(NamedTuple):
+    owner: object
+    attribute: str
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.attribute)
+
+    def of(self, instance: object) -> Any:
+        return getattr(instance, self.attribute)
+
+
+FEATURES: list[Feature] = []
+
+_C10D = "distributed.distributed_c10d"
+_GROUP = "distributed.ProcessGroup"
+_RELEASE = torch.torch_version.TorchVersion(".".join(torch.__version__.split(".")[:2]))
+_HAS_NCCL = dist.is_nccl_available() and torch.version.cuda is not None
+_HAS_LEGACY_NCCL = _HAS_NCCL and _RELEASE <= "2.15"
+_NCCL2_IS_DEFAULT = _HAS_NCCL and _RELEASE >= "2.15"
+
+GROUPS = Feature("ranks cannot find each other, so the watchdog only warns")
+RENDEZVOUS = GROUPS.name(f"{_C10D}.rendezvous")
+MAKE_GROUP = GROUPS.name(
+    f"{_C10D}._new_process_group_helper",
+    *("group_size", "group_rank", "global_ranks_in_group", "group_name"),
+    *("backend", "store", "timeout", "device_id"),
+)
+REGISTER_GROUP = GROUPS.name(f"{_C10D}._register_process_group")
+UPDATE_DEFAULT_GROUP = GROUPS.name(f"{_C10D}._update_default_pg")
+DEFAULT_STORE = GROUPS.name(f"{_C10D}._get_default_store")
+DEFAULT_GROUP = GROUPS.name(f"{_C10D}._world.default_pg")
+ALL_GROUPS = GROUPS.name(f"{_C10D}._world.pg_map")
+
+SHUTDOWN = Feature("destroy_process_group is not watched")
+SHUT_DOWN_GROUP = SHUTDOWN.name(f"{_GROUP}.shutdown")
+SHUTDOWN.name(f"{_C10D}._world.default_pg")
+if "pg" not in inspect.unwrap(c10d.destroy_process_group).__code__.co_varnames:
+    SHUTDOWN.missing.append("the variable `pg` of torch.distributed.destroy_process_group")
+
+SPLITS = Feature("a rank that is missing from a communicator's split is not named", _HAS_NCCL)
+SPLIT_GROUP = SPLITS.name(f"{_GROUP}.split_group")
+SPLIT_SOURCE = SPLITS.name(f"{_C10D}._get_split_source")
+GROUP_COUNT = SPLITS.name(f"{_C10D}._world.group_count")
+_BACKEND_FOR = SPLITS.name(f"{_GROUP}._get_backend")
+_DEVICE_TYPES = SPLITS.name(f"{_GROUP}._device_types")
+
+_LEGACY_SPLITS = Feature("after a late enable(), splits are not counted", _HAS_LEGACY_NCCL)
+_SPLIT_COUNT = _LEGACY_SPLITS.name("distributed.ProcessGroupNCCL.comm_split_count")
+
+CHOSEN_GPU = Feature("ranks that nccl2 puts on one GPU are not named", _NCCL2_IS_DEFAULT)
+CHOOSE_GPU = CHOSEN_GPU.name(f"{_C10D}._nccl2_device")
+
+_LATE_TRANSFERS = Feature(
+    "after a late enable(), sends and receives on nccl2 are not counted", _NCCL2_IS_DEFAULT
+)
+_RECORDER_HOOKS = _LATE_TRANSFERS.name(f"{_C10D}._world.pg_flight_recorder_hooks")
+
+BACKWARD = Feature("a call in backward() on a GPU is shown without its line", _HAS_NCCL)
+RUN_BACKWARD = BACKWARD.name("autograd._engine_run_backward")
+
+COALESCING = Feature("the end of a coalescing block is not watched", _HAS_NCCL)
+START_COALESCING = COALESCING.name(f"{_GROUP}._start_coalescing")
+END_COALESCING = COALESCING.name(f"{_GROUP}._end_coalescing")
+
+GRAPHS = Feature("replays of CUDA graphs are not watched", _HAS_NCCL)
+BEGIN_CAPTURE = GRAPHS.name("cuda.CUDAGraph.capture_begin")
+REPLAY = GRAPHS.name("cuda.CUDAGraph.replay")
+END_CAPTURE = [GRAPHS.name("cuda.CUDAGraph.capture_end")]
+if _RELEASE >= "2.14":
+    END_CAPTURE.append(GRAPHS.name("cuda.CUDAGraph.capture_end_pre"))
+
+ESTIMATES = Feature("calls whose time is only estimated count as made", _HAS_NCCL)
+_ESTIMATOR = "_C._distributed_c10d.Backend" if _RELEASE >= "2.15" else "distributed.ProcessGroupNCCL"
+START_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._start_time_estimate")
+END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
+
+LOADERS = Feature("DataLoaders are not watched")
+NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
+
+# The extension looks for frames of these names, in csrc/model/torch_frames.h.
+_FRAMES = Feature("a stack inside backward() or a DataLoader worker is not recognised")
+_FRAMES.name("autograd._engine_run_backward")
+_FRAMES.name("utils.data._utils.worker._worker_loop")
+
+
+def missing_names() -> list[tuple[str, str]]:
+    """Each name that this torch lacks, and what that costs."""
+    return [(name, feature.cost) for feature in FEATURES for name in feature.missing]
+
+
+class NewGroup(NamedTuple):
+    """The arguments of MAKE_GROUP."""
+
+    name: str
+    members: list[int]  # none for the default group
+    rank: int
+    size: int
+    backend: str
+    store: Any
+    timeout: object
+    device: torch.device | None
+
+    @classmethod
+    def read(
+        cls, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> NewGroup:
+        given = inspect.signature(function).bind(*arguments, **keywords).arguments
+        return cls(
+            str(given["group_name"]),
+            list(given["global_ranks_in_group"]),
+            given["group_rank"],
+            given["group_size"],
+            str(given["backend"]),
+            given["store"],
+            given.get("timeout"),
+            given.get("device_id"),
+        )
+
+
+def destroys_whole_world(caller: FrameType) -> bool:
+    """destroy_process_group() shuts every group down in turn, with the default one in `pg`."""
+    return caller.f_globals is vars(c10d) and caller.f_locals.get("pg") is DEFAULT_GROUP.get()
+
+
+def nccl_backend_of(group: dist.ProcessGroup) -> Any:
+    """None if it has none."""
+    backends = [_BACKEND_FOR.of(group)(device) for device in _DEVICE_TYPES.of(group)]
+    return next((each for each in backends if "NCCL" in type(each).__name__), None)
+
+
+def splits_made(backend: Any) -> int | None:
+    """None for a backend that does not count them."""
+    counts = _LEGACY_SPLITS and type(backend) is _SPLIT_COUNT.owner
+    return int(_SPLIT_COUNT.of(backend)()) if counts else None
+
+
+def recorder_hook_of(group: dist.ProcessGroup) -> object:
+    """Flight Recorder's hook on the group, or None."""
+    return _RECORDER_HOOKS.get().get(group) if _LATE_TRANSFERS else None
