@@ -9,7 +9,7 @@ SHELL := bash
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
-TORCH ?= 2.14.1
+TORCH ?= $(shell sed -n 's/^torch==//p' requirements/torch.txt)
 VENV ?= .venv
 BASE_PYTHON ?= python3
 JOBS ?= $(shell nproc)
@@ -28,17 +28,17 @@ endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export PATH := $(if $(findstring /,$(PYTHON)),$(abspath $(dir $(PYTHON))):)$(PATH)
 
-CATCH2 := build/catch2/catch2/install/include
+CATCH2 := build/catch2/include/catch2/catch.hpp
 CPP_FILES = $(shell find csrc tests bench -name '*.cpp' -o -name '*.h')
 HAS_CUDA_13 = $(PYTHON) -c 'import torch; exit(not str(torch.version.cuda).startswith("13."))'
 TIDY = run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -config-file .clang-tidy
 
 # $(call configure-core,FOLDER,SANITIZER)
 configure-core = cmake -S . -B $(1) -GNinja --log-level=WARNING -DWATCHDOG_CORE_ONLY=ON \
-	-DWATCHDOG_SANITIZE=$(2) -DWATCHDOG_CATCH2_DIR="$(CURDIR)/$(CATCH2)"
+	-DWATCHDOG_SANITIZE=$(2) -DWATCHDOG_CATCH2_DIR="$(CURDIR)/build/catch2/include"
 
-.PHONY: help setup setup-all native demo standin core test test-core test-gpu sanitize lint \
-	lint-python lint-cpp format bench clean
+.PHONY: help setup setup-all native demo standin core test test-core test-nccl test-gpu gpu-check \
+	sanitize lint lint-python lint-cpp format bench clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -62,7 +62,7 @@ demo: native ## Run a training job with a bug in it, and see every rank name the
 	done; \
 	echo; echo "The job failed, as it should: all $$ranks ranks raised watchdog.MismatchError."
 
-standin: setup ## Build the stand-in for CUDA and NCCL, as build/standin/libcuda.so.1
+standin: setup ## Build the stand-in for a GPU, behind the real libnccl; see build/standin/env
 	$(PYTHON) tests/standin/build.py build/standin
 
 core: setup $(CATCH2) ## Build the core's tests, benchmarks and fuzzers in build/core
@@ -77,6 +77,12 @@ test: $(call needs,test) test-core native ## Run all tests that need no GPU
 	then $(MAKE) --no-print-directory standin; \
 	else echo "The stand-in needs a CUDA 13 build of torch, so NCCL will not be tested."; fi
 	$(PYTHON) -m pytest tests -n $(TEST_WORKERS) $(PYTEST_ARGS)
+
+test-nccl: $(call needs,test) native standin ## Run only the NCCL tests, over the stand-in
+	$(PYTHON) -m pytest tests -m nccl -n $(TEST_WORKERS) $(PYTEST_ARGS)
+
+gpu-check: $(call needs,test) ## Check the watchdog on this machine's GPUs, and print a table
+	$(PYTHON) tests/gpu_check $(CHECK_ARGS)
 
 test-gpu: $(call needs,test) native ## Run the tests on real GPUs
 	$(PYTHON) -m pytest tests --gpu $(PYTEST_ARGS)
@@ -97,6 +103,7 @@ lint-python: $(call needs,lint bench)
 	ruff format --check .
 	mypy --python-executable $(PYTHON)
 
+# With access control, so that a private name of torch outside torch_private.h is an error.
 # By unity units: file by file, clang-tidy would spend its time parsing the same headers.
 lint-cpp: $(call needs,lint) $(CATCH2)
 	@clang-format --dry-run --Werror $(CPP_FILES)
@@ -105,9 +112,10 @@ lint-cpp: $(call needs,lint) $(CATCH2)
 	$(call configure-core,build/core)
 	$(TIDY) -p build/core '/(tests|bench)/(core|fuzz|native)/(?!main\.cpp)'
 	printf '#include "$(CURDIR)/%s"\n' tests/standin/*.cpp > build/tidy/standin.cpp
+	printf '#include "$(CURDIR)/%s"\n' tests/standin/real_nccl/*.cpp > build/tidy/real_nccl.cpp
 	@if $(HAS_CUDA_13); \
 	then $(PYTHON) tests/standin/build.py --print-flags | \
-		xargs -t clang-tidy -quiet build/tidy/standin.cpp --; \
+		xargs -t clang-tidy -quiet build/tidy/standin.cpp build/tidy/real_nccl.cpp --; \
 	else echo "The stand-in needs a CUDA 13 build of torch, so it was not analysed."; fi
 
 format: $(call needs,lint) ## Reformat all Python and C++
@@ -138,8 +146,5 @@ $(VENV)/.has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
 	$(PYTHON) -m pip install --requirement $<
 	@touch $@
 
-# The wheel asks for Python 3.12, but only its header is used.
-$(CATCH2): requirements/catch2.txt | setup
-	$(PYTHON) -m pip install --quiet --upgrade --no-deps --ignore-requires-python \
-		--target build/catch2 --requirement $<
-	@touch $@
+$(CATCH2):
+	tests/core/get-catch2 $@

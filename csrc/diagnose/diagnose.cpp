@@ -19,7 +19,8 @@ void chooseStuckCall(Finding& finding) {
     const bool direct = each.waitsFor && suspects.contains(each.waitsFor->lowest());
     // On NCCL a send only looks stuck when the receive in its batch is.
     const bool sends = each.wait->kind == WaitKind::Transfer && each.call->signature.op == Op::Send;
-    return std::tuple(!direct, sends, each.rank, each.call->slot);
+    const bool destroys = each.wait->kind == WaitKind::Destroy; // it only waits for the calls
+    return std::tuple(!direct, destroys, sends, each.rank, each.call->slot);
   };
   for (const Involved& each : finding.involved) {
     if (each.role == Role::Waiter &&

@@ -33,12 +33,6 @@ bool shutDown(py::handle group) {
   return false;
 }
 
-// The lane whose abort frees a thread that is splitting this group; 0 if none does.
-LaneId laneThatEndsSplit(py::handle group) {
-  const NcclLane* lane = ncclLaneOf(group);
-  return lane != nullptr && lane->traits.isNonBlocking ? lane->info.id : 0;
-}
-
 void openBlock(py::handle group) {
   if (NcclLane* lane = ncclLaneOf(group)) {
     lane->openBlock();
@@ -138,7 +132,6 @@ std::optional<size_t> recordedTransfers([[maybe_unused]] py::handle hook) {
 
 void bindNccl(py::module_& module) {
   module.def("shut_down_nccl", shutDown);
-  module.def("lane_that_ends_split", laneThatEndsSplit);
   module.def("open_block", openBlock);
   module.def("close_block", closeBlock);
   module.def("prepare_capture", GraphPlan::prepare);

@@ -6,6 +6,12 @@
 #include "intercept/torch_private.h"
 #include "nccl/nccl_backend.h"
 
+#ifdef WATCHDOG_NCCL2
+// They are hidden where NCCL has been linked into torch.
+#pragma weak ncclCommAbort
+#pragma weak ncclGetLastError
+#endif
+
 namespace watchdog {
 
 #ifdef WATCHDOG_NCCL2
@@ -93,7 +99,7 @@ class Nccl2Backend final : public NcclBackend {
   // As torch's watchdog has found it. Nothing would keep the communicator alive for our own query.
   std::string asyncError() override {
     return backend_.getError() == c10d::ErrorType::COMM_ERROR && !hasEnded()
-               ? cat("NCCL error: ", lastNcclError())
+               ? cat("NCCL error: ", &ncclGetLastError != nullptr ? ncclGetLastError(nullptr) : "")
                : "";
   }
 
@@ -127,6 +133,11 @@ class Nccl2Backend final : public NcclBackend {
   void abort() override {
     // A blocking wait that fails aborts too, and must not free the communicator a second time.
     const std::lock_guard lock(nccl2::failedWaitMutex(backend_));
+    // Torch would first join its watchdog and take a lock. A stuck call can hold up either.
+    if (&ncclCommAbort != nullptr && nccl2::handle(backend_) != nullptr) {
+      nccl2::withdrawHandle(backend_);
+      ncclCommAbort(std::exchange(nccl2::handle(backend_), nullptr));
+    }
     backend_.abort();
   }
 

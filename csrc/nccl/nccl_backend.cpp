@@ -3,8 +3,7 @@
 #include <c10/util/env.h>
 #include <nccl.h>
 
-// They are hidden where NCCL has been linked into torch.
-#pragma weak ncclGetLastError
+// It is hidden where NCCL has been linked into torch.
 #pragma weak ncclBroadcast
 
 namespace watchdog {
@@ -24,10 +23,6 @@ void NcclBackend::renewLease(Millis age, std::chrono::milliseconds& timeout) {
   if (timeout.count() < age + kLease) {
     timeout = std::chrono::milliseconds(age + kLease);
   }
-}
-
-std::string NcclBackend::lastNcclError() {
-  return &ncclGetLastError != nullptr ? ncclGetLastError(nullptr) : "";
 }
 
 // NCCL has no call for this, but such a communicator keeps the error of any call that it refuses.

@@ -71,7 +71,7 @@ class NcclBackend {
   virtual std::string asyncError() = 0;
   // Whether the job has shut it down or aborted it. Aborting it then would be a use after free.
   virtual bool hasEnded() const = 0;
-  // Before an abort or a shutdown: while either blocks, it must not hold up other groups.
+  // Before a shutdown: while that blocks, it must not hold up other groups.
   virtual void detachFromOtherGroups() {}
   // Non-blocking communicators report an error from now on, to whoever is polling them.
   virtual void interruptPolling() = 0;
@@ -84,7 +84,6 @@ class NcclBackend {
   static Millis ageOf(std::chrono::steady_clock::time_point start);
   // Moves the timeout of a call of this age, if it is near.
   static void renewLease(Millis age, std::chrono::milliseconds& timeout);
-  static std::string lastNcclError();
   static void setAsyncError(ncclComm* nonBlocking);
   // By its configuration, or by NCCL's variable, which wins.
   static bool sharesResources(int configured);

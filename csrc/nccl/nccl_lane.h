@@ -95,7 +95,6 @@ class NcclLane final : public BackendLane {
   // Runs a function of the backend's that may wait for NCCL on the host.
   template <typename Launch>
   WorkPtr launch(const Launch& inBackend);
-  bool isInsideNccl() const;
   void abort();
   void abortAgain();
   void setSilent(bool silent);

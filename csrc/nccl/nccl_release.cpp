@@ -28,25 +28,14 @@ void NcclLane::setSilent(bool silent) {
   silent || hasFailed() ? backend_->silence() : backend_->restore();
 }
 
-bool NcclLane::isInsideNccl() const {
-  const auto threads = recorder->threads();
-  const auto splitsIt = [&](const auto& thread) {
-    const std::lock_guard lock(thread->regionMutex);
-    return std::any_of(thread->regions.begin(), thread->regions.end(), [&](const Region& region) {
-      return region.splits && region.lane == info.id;
-    });
-  };
-  return launches_ > 0 || std::any_of(threads.begin(), threads.end(), splitsIt);
-}
-
 void NcclLane::abort() {
   const std::lock_guard lock(abortMutex_);
   if (const auto alive = lockBackend()) {
     try {
       succeeded(device_ >= 0 ? cudaSetDevice(device_) : cudaSuccess);
-      if (traits.isNonBlocking && isInsideNccl()) {
+      if (traits.isNonBlocking && launches_ > 0) {
         backend_->interruptPolling();
-        pollUntil(kAbortTime, [&] { return !isInsideNccl(); });
+        pollUntil(kAbortTime, [&] { return launches_ == 0; });
       }
       backend_->abort();
     } catch (const std::exception&) {
@@ -64,7 +53,6 @@ void NcclLane::release() {
     return;
   }
   setSilent(true);
-  backend_->detachFromOtherGroups();
   for (const auto& lane : recorder->lanes()) {
     auto* other = dynamic_cast<NcclLane*>(lane.get());
     if (const auto itsAlive = other != nullptr ? other->lockBackend() : nullptr) {

@@ -62,8 +62,7 @@ WaitId enter(
     double limit,
     const std::string& name,
     const std::string& note,
-    std::vector<Rank> members,
-    LaneId lane) {
+    std::vector<Rank> members) {
   const auto recorder = Runtime::current().recorder;
   if (!recorder) {
     return 0;
@@ -76,7 +75,6 @@ WaitId enter(
       {.kind = region,
        .site = currentSite(recorder->sites),
        .limit = millisOf(limit),
-       .lane = lane,
        .name = printable(name, 100),
        .note = printable(note, 400),
        .members = RankSet(std::move(members)),

@@ -6,20 +6,23 @@ def test_something(run):
     ranks = run(job)
 """
 
-from .checks import assert_healthy, assert_verdict
+from .checks import assert_healthy, assert_told, assert_verdict
 from .launch import Backend, Launcher, Rank, free_port
-from .within import at_line, check_sum, folder, ones, warm_up
+from .within import at_line, check_sum, folder, ones, own_gpu, set_torchs_timeout, warm_up
 
 __all__ = [
     "Backend",
     "Launcher",
     "Rank",
     "assert_healthy",
+    "assert_told",
     "assert_verdict",
     "at_line",
     "check_sum",
     "folder",
     "free_port",
     "ones",
+    "own_gpu",
+    "set_torchs_timeout",
     "warm_up",
 ]

@@ -1,5 +1,7 @@
 """What every job's ending is held to."""
 
+import json
+
 MOST_LINES = 40
 
 
@@ -17,4 +19,16 @@ def assert_verdict(ranks, error, *, says=(), **fields):
     assert {name: report[name] for name in fields} == fields
     assert [words for words in says if words not in report["message"]] == []
     assert len(report["message"].splitlines()) < MOST_LINES
+    return report
+
+
+def assert_told(ranks, folder, *, says=(), **fields):
+    """Each of these ranks raised the job's one report, or printed it and exited with 75."""
+    (path,) = (folder / "reports").iterdir()
+    report = json.loads(path.read_text())
+    headline = report["message"].partition("\n")[0]
+    assert [rank.code for rank in ranks] == [1 if rank.report else 75 for rank in ranks]
+    assert all(headline in rank.log for rank in ranks)
+    assert {name: report[name] for name in fields} == fields
+    assert [words for words in says if words not in report["message"]] == []
     return report

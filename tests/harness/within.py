@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from datetime import timedelta
 from pathlib import Path
 
 
@@ -29,6 +30,21 @@ def warm_up(group=None):
     """Collectives 1 to 3 of the group."""
     for _ in range(3):
         check_sum(group)
+
+
+def own_gpu():
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def set_torchs_timeout(seconds, after=None):
+    """Of the default group, once all ranks have met on `after`: starting may take longer."""
+    import torch.distributed as dist
+
+    check_sum(after)
+    change = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    change(timedelta(seconds=seconds))
 
 
 def at_line(job, text):

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import watchdog
@@ -188,8 +189,10 @@ def test_a_receive_from_any_rank_fails_only_when_nobody_is_left(run_gloo):
 
 def test_a_rank_that_comes_long_after_a_departure_is_told_at_once(run):
     def job(rank):
-        pids = [None] * 3
-        dist.all_gather_object(pids, os.getpid())
+        check_sum()
+        pids = ones(3, dtype=torch.int64)
+        dist.all_gather_into_tensor(pids, torch.tensor([os.getpid()]).to(pids.device))
+        pids = pids.tolist()
         meet()
         if rank < 2:
             return 1 / (1 - rank)

@@ -39,7 +39,7 @@ def test_one_rank_may_call_it_alone(run, others):
             time.sleep(0.5)
             watchdog.fence()
             (folder() / "passed").touch()
-        elif others == "destroy":
+        if others == "destroy":  # From 2.32, NCCL waits there for the other ranks of the host.
             dist.destroy_process_group()
         while others != "leave" and not (folder() / "passed").exists():
             time.sleep(0.02)
@@ -89,15 +89,14 @@ def test_it_raises_for_a_receive_that_hangs_on_a_gpu(run_nccl):
 
 
 @pytest.mark.standin
-def test_a_mismatch_that_hangs_has_tainted_nothing(run_nccl):
+def test_a_mismatch_on_a_gpu_is_tainted_even_while_it_hangs(run_nccl):
     def job(rank):
         warm_up()
         dist.all_reduce(ones(4 + rank))
         watchdog.fence()
         os._exit(99)
 
-    says = ["on_hang"]
-    assert_verdict(run_nccl(job, ranks=2), "MismatchError", tainted=False, says=says)
+    assert_verdict(run_nccl(job, ranks=2), "MismatchError", tainted=True, says=["can complete"])
 
 
 def test_with_the_watchdog_off_it_only_synchronises(run):

@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -26,21 +27,24 @@ def settle():
 
 
 def test_forms_of_one_call_that_may_differ(run):
+    lists_are_broadcasts = run.backend.is_nccl2  # So there torch itself hangs on the two forms.
+    runs_kernels = not run.backend.is_standin
+
     def job(rank):
         odd = rank == 1
         dist.all_reduce(ones(2, 3) if odd else ones(6))
         dist.all_reduce(ones(), async_op=True).wait() if odd else dist.all_reduce(ones())
         dist.broadcast(ones(dtype=torch.int32 if odd else torch.float32), 0)
-        if odd:
+        if odd and not lists_are_broadcasts:
             dist.all_gather_into_tensor(ones(12), ones())
-            dist.all_reduce_coalesced([ones()])
         else:
             dist.all_gather([ones() for _ in range(3)], ones())
-            dist.all_reduce(ones())
+        dist.all_reduce_coalesced([ones()]) if odd else dist.all_reduce(ones())
         dist.all_to_all_single(ones(6), ones(3 * rank + 3), [1, 2, 3], [rank + 1] * 3)
-        gathered = [None] * 3
-        dist.all_gather_object(gathered, "x" * 100 * rank)
-        assert gathered == ["", "x" * 100, "x" * 200]
+        if runs_kernels:
+            gathered = [None] * 3
+            dist.all_gather_object(gathered, "x" * 100 * rank)
+            assert gathered == ["", "x" * 100, "x" * 200]
         settle()
 
     assert_quiet(run(job))
@@ -96,6 +100,9 @@ def test_a_receive_that_nobody_waits_on_outlasts_the_timeout(run_gloo):
 
 
 def test_a_non_member_may_skip_new_group_and_leave(run):
+    if run.backend.is_nccl2:
+        pytest.skip("there new_group is a split, which needs every rank")
+
     def job(rank):
         warm_up()
         if rank == 2:

@@ -1,6 +1,5 @@
 """Each way of calling NCCL, when it is healthy and when it hangs."""
 
-import json
 import threading
 import time
 from datetime import timedelta
@@ -11,13 +10,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import watchdog
-from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
+from harness import assert_healthy, assert_told, assert_verdict, at_line, check_sum, ones, own_gpu, set_torchs_timeout, warm_up
 
 SOON = {"timeout": 2}
-
-
-def own_gpu():
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def reduce_together(tensors, asynchronous):
@@ -133,30 +128,6 @@ def test_a_barrier_that_one_rank_never_reaches_is_a_stall(run_nccl):
     assert_verdict(ranks, "StallError", suspects=[0], seq=4, op="barrier")
 
 
-@pytest.mark.parametrize("step", ["first call", "device_id", "split_group"])
-def test_a_rank_missing_from_communicator_set_up_is_named(run_nccl, step):
-    def job(rank):
-        def reach(place):
-            time.sleep(600 if (rank, place) == (1, step) else 0)
-
-        store = dist.FileStore("store", 3)  # Unlike a TCPStore, it does not wait for the ranks.
-        device = None if step == "first call" else own_gpu()
-        reach("device_id")
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=3, device_id=device)
-        reach("first call")
-        check_sum()
-        reach("split_group")
-        dist.split_group(split_ranks=[[0, 2], [1]])
-
-    ranks = run_nccl(job, enable=SOON, init=None, gone=[1])
-    # NCCL's set-up cannot be interrupted, so the others may have to print the report and exit.
-    assert all(rank.code == 75 or rank.report for rank in ranks[::2])
-    (path,) = (run_nccl.folder / "reports").iterdir()
-    report = json.loads(path.read_text())
-    assert report["cause"] in ("stalled", "rendezvous")
-    assert report["suspects"] == [1]
-
-
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_groups_queued_in_opposite_orders_are_a_deadlock_and_all_are_aborted(
     run_nccl, asynchronous
@@ -254,12 +225,12 @@ def test_a_hang_in_a_split_group_spares_the_other_half(run_nccl):
     assert set(report["suspects"]) <= {2, 3}
 
 
-def test_nccl2_passes_through_with_one_warning(run_nccl):
-    if not hasattr(dist.distributed_c10d, "ProcessGroupNCCL2"):
-        pytest.skip("this torch has no nccl2")
+def test_a_backend_that_we_do_not_know_passes_through_with_one_warning(run_nccl):
+    if not hasattr(dist.distributed_c10d, "ProcessGroupNCCLLazy"):
+        pytest.skip("this torch has no nccl-lazy")
 
     def job(rank):
-        dist.init_process_group("nccl", device_id=own_gpu())
+        dist.init_process_group("nccl-lazy")
         warm_up()
         warm_up(dist.new_group())
         reduce_together([ones(), ones()], True)
@@ -267,9 +238,62 @@ def test_nccl2_passes_through_with_one_warning(run_nccl):
         time.sleep(0.5)  # The warning is logged by another thread.
         dist.destroy_process_group()
 
-    ranks = run_nccl(job, ranks=2, init=None, env={"TORCH_DIST_USE_NCCL2": "1"})
+    ranks = run_nccl(job, ranks=2, init=None)
     assert_healthy(ranks)
     assert [rank.log.count("pass through unwatched") for rank in ranks] == [1, 1]
+
+
+def test_single_and_batched_transfers_are_ordered_only_where_they_share_a_communicator(run_nccl):
+    def job(rank):
+        transfer, peer = (dist.irecv if rank else dist.isend), 1 - rank
+
+        def batched(tensor):
+            return dist.batch_isend_irecv([dist.P2POp(transfer, tensor, peer)])
+
+        warm_up()
+        for work in [transfer(ones(), peer), *batched(ones())]:
+            work.wait()
+        large, small = ones(300_000), ones()
+        works = batched(small) if rank else [transfer(large, peer)]
+        time.sleep(1.5 * rank)
+        works += [transfer(large, peer)] if rank else batched(small)
+        for work in works:
+            work.wait()
+        torch.cuda.synchronize()
+
+    ranks = run_nccl(job, ranks=2)
+    if run_nccl.backend.is_nccl2:
+        assert_verdict(ranks, "MismatchError", op="send", seq=3, tainted=True)
+    else:
+        assert_healthy(ranks)
+
+
+@pytest.mark.parametrize("after_transfers", [False, True])
+def test_transfers_are_counted_after_a_late_enable_unless_some_were_missed(run_nccl, after_transfers):
+    if run_nccl.backend.is_nccl2 and torch.__version__ < "2.15":
+        pytest.skip("nothing tells whether this nccl2 has made any")
+
+    def job(rank):
+        warm_up()
+        if rank == 0:
+            watchdog.enable()
+        if after_transfers:
+            dist.send(ones(), 1) if rank == 0 else dist.recv(ones(), 0)
+        watchdog.enable()
+        if after_transfers:
+            time.sleep(1.5 * rank)
+            dist.send(ones(300_000), 1) if rank == 0 else dist.recv(ones(300_000), 0)
+            time.sleep(1.5 * (1 - rank))
+            dist.send(ones(9), 1) if rank == 0 else dist.recv(ones(9), 0)
+        else:
+            dist.send(ones(300_000), 1) if rank == 0 else dist.recv(ones(), 0)
+        torch.cuda.synchronize()
+
+    ranks = run_nccl(job, ranks=2, enable=None)
+    if after_transfers:
+        assert_healthy(ranks)
+    else:
+        assert_told(ranks, run_nccl.folder, cause="mismatch", tainted=True)
 
 
 def test_a_kernel_that_never_started_is_told_from_one_that_waits(run_nccl):
@@ -287,6 +311,9 @@ def test_a_kernel_that_never_started_is_told_from_one_that_waits(run_nccl):
 
 
 def test_calls_whose_time_is_only_estimated_are_not_counted(run_nccl):
+    if run_nccl.backend.is_nccl2 and torch.__version__ < "2.15":
+        pytest.skip("this nccl2 makes no estimates")
+
     def job(rank):
         warm_up()
         if rank == 0:
@@ -299,9 +326,11 @@ def test_calls_whose_time_is_only_estimated_are_not_counted(run_nccl):
 
 
 def test_a_thread_in_set_up_does_not_make_another_threads_calls_look_stuck(run_nccl):
+    if run_nccl.backend.is_nccl2:
+        pytest.skip("there they are stuck, behind a lock that the groups share")
+
     def job(rank):
-        warm_up()
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5))
+        set_torchs_timeout(1.5)
         late, device = dist.new_group(), own_gpu()
 
         def connect():

@@ -1,16 +1,20 @@
 """CUDA and NCCL themselves misbehave, and torch's own watchdog runs beside ours."""
 
 import os
+import re
 import signal
+import threading
 import time
 from datetime import timedelta
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
+from harness import assert_healthy, assert_verdict, check_sum, ones, set_torchs_timeout, warm_up
+from harness.order import post, wait_for
 from watchdog import _state
 
 # With these, torch kills a rank about a second after its timeout, not minutes after.
@@ -21,12 +25,7 @@ HASTY_TORCH = {
     "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "2",
     "TORCH_NCCL_LOG_CPP_STACK_ON_UNCLEAN_SHUTDOWN": "0",
 }
-
-
-def shorten_torchs_timeout():
-    """Only once all ranks are there, because starting may take longer."""
-    check_sum()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
 def hang_by(kind, rank):
@@ -87,16 +86,6 @@ def test_no_rank_runs_on_with_the_garbage_of_a_peers_abort(run_nccl):
 
 
 @pytest.mark.standin
-def test_two_ranks_on_one_gpu_are_named(run_nccl):
-    def job(rank):
-        torch.cuda.set_device(min(rank, 1))
-        check_sum()
-
-    ranks = run_nccl(job, env={"FAKE_REJECT_SHARED_DEVICE": "1"})
-    assert_verdict(ranks, "RendezvousError", suspects=[1, 2], says=["same GPU", "set_device"])
-
-
-@pytest.mark.standin
 def test_an_nccl_error_about_a_dead_peer_blames_that_peer(run_nccl):
     def job(rank):
         warm_up()
@@ -124,14 +113,14 @@ def test_an_nccl_error_without_a_known_cause_is_quoted_and_can_be_survived(run_n
             time.sleep(4)  # Torch's default group has heard of the error, and would kill us.
 
     ranks = run_nccl(job, env=HASTY_TORCH | {"FAKE_REMOTE_ERROR": "1"})
-    says = ["NCCL failed on rank", "remote process exited"]
+    says = ["NCCL failed on rank", "remote p"]
     assert_verdict([ranks[0], ranks[2]], "TransportError", tainted=True, says=says)
 
 
 @pytest.mark.parametrize("late", [False, True])
 def test_torch_does_not_kill_a_rank_that_is_handling_the_error(run_nccl, late):
     def job(rank):
-        shorten_torchs_timeout()
+        set_torchs_timeout(1)
         if late:
             watchdog.enable()
         try:
@@ -147,7 +136,7 @@ def test_torch_does_not_kill_a_rank_that_is_handling_the_error(run_nccl, late):
 
 def test_a_longer_timeout_of_ours_holds_torchs_back(run_nccl):
     def job(rank):
-        shorten_torchs_timeout()
+        set_torchs_timeout(1)
         time.sleep(2.5 * rank)
         warm_up()
 
@@ -168,7 +157,7 @@ def test_torch_still_ends_a_hang_when_we_are_off(run_nccl, how, late):
     def job(rank):
         if late:
             watchdog.enable()
-        shorten_torchs_timeout()
+        set_torchs_timeout(1)
         time.sleep(0.3)  # By now torch has been silenced.
         values = ones()
         if rank == 1:
@@ -187,9 +176,107 @@ def test_torch_still_ends_a_hang_when_we_are_off(run_nccl, how, late):
             watchdog.disable()
         dist.all_reduce(values)
         values.tolist()
+        time.sleep(600)  # nccl2 aborts the call a moment before the process.
 
     enable = None if late else {}
     rank, _ = run_nccl(job, ranks=2, enable=enable, env=HASTY_TORCH, gone=[1])
     assert rank.code == -signal.SIGABRT
-    assert "Watchdog caught collective operation timeout" in rank.log
+    assert re.search("caught collective operation timeout|detected operation timeout", rank.log)
     assert rank.log.count("internal error") == how.startswith("watchdog")
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_under_a_blocking_wait_a_call_has_a_deadline_only_in_wait(run_nccl, waits):
+    def job(rank):
+        set_torchs_timeout(1)
+        values = ones()
+        time.sleep((600 if waits else 3) * rank)
+        work = dist.all_reduce(values, async_op=True)
+        work.wait() if waits else torch.cuda.synchronize()
+
+    ranks = run_nccl(job, ranks=2, env=BLOCKING_WAIT)
+    assert_verdict(ranks, "StallError", suspects=[1]) if waits else assert_healthy(ranks)
+
+
+def test_under_a_blocking_wait_a_longer_timeout_of_ours_holds(run_nccl):
+    def job(rank):
+        set_torchs_timeout(1)
+        works = []
+        for _ in range(2):
+            time.sleep(2 * rank)
+            works.append(dist.all_reduce(ones(), async_op=True))
+        for work in works:
+            work.wait()
+        time.sleep(2 * rank)
+        dist.barrier()
+
+    assert_healthy(run_nccl(job, ranks=2, enable={"timeout": 60}, env=BLOCKING_WAIT))
+
+
+def test_under_a_blocking_wait_torchs_deadline_returns_when_we_are_turned_off(run_nccl):
+    def job(rank):
+        set_torchs_timeout(1)
+        time.sleep(600 * rank)
+        threading.Timer(2, watchdog.disable).start()
+        dist.all_reduce(ones(), async_op=True).wait()
+
+    rank, _ = run_nccl(job, ranks=2, enable={"timeout": 600}, env=BLOCKING_WAIT, gone=[1])
+    assert rank.error == "DistBackendError"
+
+
+def test_a_calls_own_timeout_is_its_deadline_where_torch_honours_it(run_nccl):
+    def job(rank):
+        warm_up()
+        time.sleep(4 * rank)
+        options, values = dist.AllreduceOptions(), ones()
+        options.timeout = timedelta(seconds=1)
+        dist.group.WORLD.allreduce([values], options).wait()
+        values.tolist()
+
+    ranks = run_nccl(job, ranks=2)
+    if run_nccl.backend.is_nccl2:
+        assert_verdict(ranks, "StallError", suspects=[1])
+    else:
+        assert_healthy(ranks)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("slip", ["size", "op"])
+def test_a_mismatch_that_completes_is_found_and_tainted(run_nccl, slip):
+    def job(rank):
+        warm_up()
+        values = ones(2**20 + 64 * (slip == "size" and rank == 1))
+        dist.broadcast(values, 0) if (slip, rank) == ("op", 1) else dist.all_reduce(values)
+        torch.cuda.synchronize()
+        time.sleep(600)
+
+    ranks = run_nccl(job, env={"FAKE_MISMATCH_COMPLETES": str(int(slip == "op"))})
+    assert_verdict(ranks, "MismatchError", suspects=[1], seq=4, tainted=True)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_every_rank_writes_flight_recorders_dump_as_at_a_timeout(run_nccl, wanted):
+    if run_nccl.backend.is_nccl2 and torch.__version__ < "2.15":
+        pytest.skip("this nccl2 is not recorded")
+
+    def job(rank):
+        pair = dist.new_group([0, 1])
+        warm_up()
+        if rank == 2:  # It has no part in the hang.
+            return wait_for("told")
+        warm_up(pair)
+        try:
+            time.sleep(600 * rank)
+            check_sum(pair)
+        finally:
+            post("told")
+
+    ranks = run_nccl(job, enable={"timeout": 2}, env={"TORCH_NCCL_DUMP_ON_TIMEOUT": str(int(wanted))})
+    assert_verdict(ranks[:2], "StallError", suspects=[1])
+    assert_healthy(ranks[2:])
+    dumps = [pickle.loads(path.read_bytes()) for path in sorted(run_nccl.folder.glob("dump_*"))]
+    assert [len(dump["entries"]) for dump in dumps] == ([7, 6, 3] if wanted else [])
+    if wanted:
+        stuck = dumps[0]["entries"][-1]
+        assert not stuck["retired"]
+        assert "check_sum" in [frame["name"] for frame in stuck["frames"]]

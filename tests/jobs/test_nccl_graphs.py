@@ -1,14 +1,13 @@
 """Collectives inside CUDA graphs."""
 
 import time
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
+from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, set_torchs_timeout, warm_up
 
 
 def reduce(tensor, group, form):
@@ -141,7 +140,7 @@ def test_by_default_a_late_replay_only_warns(run_nccl):
         warm_up()
         values = ones()
         graph = captured_sum(values)
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        set_torchs_timeout(1)
         check_sum()
         time.sleep(2 * rank)
         graph.replay()
@@ -157,7 +156,7 @@ def test_a_call_behind_a_stuck_replay_keeps_torchs_deadline(run_nccl):
         warm_up()
         values = ones()
         graph = captured_sum(values)
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        set_torchs_timeout(1)
         time.sleep(600 * rank)
         graph.replay()
         dist.all_reduce(values)
@@ -177,6 +176,6 @@ def test_a_graph_that_holds_up_the_abort_does_not_hold_up_the_error(run_nccl):
         graph.replay()
         values.tolist()
 
-    ranks = run_nccl(job, ranks=2, enable={"timeout": 2}, env={"FAKE_GRAPH_HOLDS_COMM": "1"})
+    ranks = run_nccl(job, ranks=2, enable={"timeout": 2})
     assert [rank.error for rank in ranks] == ["StallError"] * 2
     assert all(rank.code in (1, 75) for rank in ranks)

@@ -59,7 +59,7 @@ def test_it_waits_for_a_gpu_that_is_still_in_the_step_before(run_nccl):
         dist.all_reduce(gradient)
         torch.cuda.synchronize()
 
-    assert_verdict(run_nccl(job, ranks=2), "MismatchError", tainted=False)
+    assert_verdict(run_nccl(job, ranks=2), "MismatchError")
     assert notes(run_nccl) == {0: [2] * 4, 1: [2] * 4}
 
 
@@ -155,3 +155,23 @@ def test_it_may_not_replay_collectives_either(run_nccl):
     ranks = run_nccl(job, ranks=2)
     assert [rank.error for rank in ranks] == ["StallError"] * 2
     assert all("may not replay" in rank.log for rank in ranks)
+
+
+def test_a_copy_that_blocks_is_given_up_on_and_its_garbage_is_not_saved(run_nccl):
+    def job(rank):
+        weights = ones()
+
+        def save():
+            with torch.cuda.stream(torch.cuda.default_stream()):  # the one that is stuck
+                note(rank, weights.tolist())
+
+        try:
+            stall(rank, weights, on_hang=save, on_hang_timeout=1)
+            torch.cuda.synchronize()
+        finally:
+            time.sleep(1)  # By now the abort has let the copy return.
+
+    ranks = run_nccl(job, ranks=2)
+    assert_verdict(ranks, "StallError", suspects=[1])
+    assert notes(run_nccl) == {1: [1] * 4}
+    assert "A copy from the GPU can block" in ranks[0].log

@@ -16,26 +16,22 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-LIBRARY = Path(__file__).resolve().parents[2] / "build/standin/libcuda.so.1"
+LIBRARY = "libcuda.so.1"
 TIME_LIMIT = 30
 A_WHILE = 0.3  # seconds after which something that has not happened counts as blocked
 FOR_EVER = 10**12  # cycles
 
-pytestmark = [
-    pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch"),
-    pytest.mark.skipif(not LIBRARY.exists(), reason="needs `make standin`"),
-]
-
 
 @pytest.fixture(scope="module")
-def launcher():
-    env = os.environ | {"LD_PRELOAD": str(LIBRARY), "LD_LIBRARY_PATH": str(LIBRARY.parent)}
+def launcher(nccl):
+    if not nccl.is_standin:
+        pytest.skip("these are the stand-in's rules")
+    env = nccl.environment()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     argv = [sys.executable, __file__]
     with subprocess.Popen(argv, env=env, start_new_session=True, **pipes) as process:
@@ -46,11 +42,11 @@ def launcher():
 
 @pytest.fixture
 def run(launcher, tmp_path):
-    def run_job(job, ranks, **faults):
+    def run_job(job, ranks, code=0, **faults):
         env = faults | {"FAKE_DIR": str(tmp_path), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
         print(json.dumps([job.__name__, ranks, env]), file=launcher.stdin, flush=True)
         assert select.select([launcher.stdout], [], [], 3 * TIME_LIMIT)[0], "no answer"
-        assert json.loads(launcher.stdout.readline()) == [0] * ranks
+        assert json.loads(launcher.stdout.readline()) == [code] * ranks
 
     return run_job
 
@@ -115,6 +111,7 @@ def exchanges(rank):
     graph.replay()
     graph.replay()
     assert total.item() == 4
+    del graph
     dist.destroy_process_group()
 
 
@@ -145,9 +142,66 @@ def test_another_dtype_completes_and_another_size_hangs_until_abort_leaves_garba
     run(mismatches, ranks=2)
 
 
+def similar_sizes(rank):
+    join_group(rank)
+    total = torch.ones(2**20 + 64 * rank).cuda()
+    dist.all_reduce(total)
+    assert total[0].item() not in (1, 2)
+
+
+def test_large_sizes_that_differ_a_little_complete_with_garbage(run):
+    run(similar_sizes, ranks=2)
+
+
+def shared_abort(rank):
+    store = join_group(rank)
+    child = dist.new_group()
+    for group in (child, None):
+        dist.all_reduce(on_device(1), group=group)
+    torch.cuda.synchronize()
+    meet_on_host(store, "connected")
+    child._get_backend(torch.device("cuda")).abort()
+    dist.all_reduce(total := on_device(1))
+    assert total.item() != 2
+
+
+def test_aborting_a_child_that_shares_resources_breaks_its_parent_without_a_word(run):
+    run(shared_abort, ranks=2, NCCL_COMM_SPLIT_SHARE_RESOURCES="1")
+
+
+def stale_handle(_rank):
+    class UniqueId(ctypes.Structure):
+        _fields_ = (("bytes", ctypes.c_char * 128),)
+
+    nccl, name, comm = ctypes.CDLL(None), UniqueId(), ctypes.c_void_p()
+    assert nccl.ncclGetUniqueId(ctypes.byref(name)) == 0
+    assert nccl.ncclCommInitRank(ctypes.byref(comm), 1, name, 0) == 0
+    assert nccl.ncclCommDestroy(comm) == 0
+    nccl.ncclCommAbort(comm)
+
+
+def test_a_communicator_that_has_been_freed_crashes_its_user(run):
+    run(stale_handle, ranks=1, code=-signal.SIGSEGV)
+
+
+def late_peer(rank):
+    store = join_group(rank)
+    if rank == 0:
+        caller = in_background(lambda: dist.all_reduce(on_device(1)))
+        assert is_blocked(caller)
+    meet_on_host(store, "seen")
+    caller.join() if rank == 0 else dist.all_reduce(on_device(1))
+    torch.cuda.synchronize()
+
+
+def test_the_real_library_blocks_a_first_call_until_its_peer_connects(run, tmp_path):
+    run(late_peer, ranks=2, NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(tmp_path / "log-%p"))
+    assert ["Init COMPLETE" in log.read_text() for log in tmp_path.glob("log-*")] == [True] * 2
+
+
 def captures(_rank):
     # Through ctypes, because torch cannot go on after a failed capture.
-    cuda = ctypes.CDLL(str(LIBRARY))
+    cuda = ctypes.CDLL(LIBRARY)
     global_mode, relaxed_mode = 0, 2
     unsupported, invalidated, unjoined, captured_event = 900, 901, 904, 907
 
@@ -206,7 +260,7 @@ def blocked_host(_rank):
     torch.cuda._sleep(FOR_EVER)
     assert finished.query()
     assert is_blocked(in_background(torch.cuda.synchronize))
-    query = ctypes.CDLL(str(LIBRARY)).cudaEventQuery  # torch would keep the GIL while blocked
+    query = ctypes.CDLL(LIBRARY).cudaEventQuery  # torch would keep the GIL while blocked
     assert is_blocked(in_background(lambda: query(ctypes.c_void_p(finished.cuda_event))))
 
     tensor = torch.empty(1, device="cuda")
@@ -221,7 +275,9 @@ def test_a_query_blocks_while_a_thread_synchronises_and_a_full_queue_blocks_laun
 
 def abandoned(rank):
     store = join_group(rank)
-    meet_on_host(store, "set up")
+    dist.all_reduce(on_device(1))
+    torch.cuda.synchronize()
+    meet_on_host(store, "connected")
     if rank == 1:
         return
     dist.all_reduce(on_device(1))
@@ -273,7 +329,7 @@ def aborted_in_replay(rank):
 
 
 def test_an_abort_can_release_peers_and_wait_for_a_graph(run):
-    run(aborted_in_replay, ranks=2, FAKE_ABORT_RELEASES_PEERS="1", FAKE_GRAPH_HOLDS_COMM="1")
+    run(aborted_in_replay, ranks=2, FAKE_ABORT_RELEASES_PEERS="1")
 
 
 def run_rank(job, rank, env):

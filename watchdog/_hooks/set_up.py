@@ -18,12 +18,12 @@ from .patches import harmless
 
 
 @contextlib.contextmanager
-def setting_up(kind: str, name: str, members: list[int], timeout: object, lane: int = 0) -> Iterator[None]:
-    """Torch's error for it becomes ours if there is a verdict, which also fails `lane`."""
+def setting_up(kind: str, name: str, members: list[int], timeout: object) -> Iterator[None]:
+    """Torch's error for it becomes ours if there is a verdict."""
     region, began = 0, time.monotonic()
     with harmless("group set-up"):
         note = launcher_note() if kind == "init" else ""
-        region = _state.native.enter(kind, math.inf, os.fsencode(name), os.fsencode(note), members, lane)
+        region = _state.native.enter(kind, math.inf, os.fsencode(name), os.fsencode(note), members)
     try:
         yield
     except HangError:

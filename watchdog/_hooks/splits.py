@@ -78,16 +78,15 @@ def _split_group(
 
 @contextlib.contextmanager
 def _splitting(parent: dist.ProcessGroup, timeout: object) -> Iterator[None]:
-    name, members, lane = "", [], 0
+    name, members = "", []
     with harmless("group set-up"):
         if parent in private.ALL_GROUPS.get() and parent.group_name in _counts:
             name = f"split {_counts[parent.group_name] + 1} of group {parent.group_name}"
             members = sorted(dist.get_process_group_ranks(parent))
-            lane = _state.native.lane_that_ends_split(parent)
     if not members:
         yield
         return
-    with setting_up("split", name, members, timeout, lane):
+    with setting_up("split", name, members, timeout):
         yield
         _counts[parent.group_name] += 1
         note_made(name, members)

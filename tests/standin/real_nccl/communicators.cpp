@@ -51,6 +51,9 @@ ncclResult_t freeBoth(Function real, Function model, ncclComm_t comm) {
   const auto twin = twinOf(comm);
   model(twin->model);
   return afterGroup([=] {
+    twin->mutex.lock();
+    twin->isBeingFreed = true;
+    twin->mutex.unlock();
     const ncclResult_t result = real(comm);
     twin->isFreed = true;
     return result;
@@ -64,6 +67,21 @@ ncclResult_t catchUp(Twin& twin) {
   const ncclResult_t result = runTogether(std::exchange(twin.afterProgress, {}));
   cudaSetDevice(callersDevice);
   return result;
+}
+
+ncclResult_t stateOf(ncclComm_t comm, Twin& twin) {
+  const std::lock_guard lock(twin.mutex); // nobody hears of success before the twin has caught up
+  ncclResult_t state = ncclInvalidArgument;
+  if (twin.isBeingFreed || REAL(ncclCommGetAsyncError)(comm, &state) != ncclSuccess ||
+      state != ncclSuccess) {
+    return state;
+  }
+  state = std::chrono::steady_clock::now() < twin.readyAt ? ncclInProgress : catchUp(twin);
+  if (state == ncclSuccess) {
+    MODEL(ncclCommGetAsyncError)(twin.model, &state);
+    lastErrorIsTheModels = lastErrorIsTheModels || state == ncclRemoteError;
+  }
+  return state;
 }
 
 } // namespace
@@ -95,14 +113,31 @@ ncclResult_t ncclCommInitRankScalable(
 ncclResult_t ncclCommSplit(
     ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config) {
   const auto parent = twinOf(comm);
-  return follow(REAL(ncclCommSplit)(comm, color, key, child, config), parent, [=] {
-    ncclComm_t model = nullptr;
-    const ncclResult_t result = MODEL(ncclCommSplit)(parent->model, color, key, &model, nullptr);
-    if (model != nullptr) {
-      addTwin(*child)->model = model;
-    }
+  // A non-blocking parent returns at once, and its caller waits for the handle to appear.
+  const auto real = std::make_shared<ncclComm_t>();
+  *child = nullptr;
+  const ncclResult_t result = REAL(ncclCommSplit)(comm, color, key, real.get(), config);
+  if (result != ncclSuccess && result != ncclInProgress) {
     return result;
+  }
+  follow(ncclInProgress, parent, [=] {
+    ncclComm_t model = nullptr;
+    const ncclResult_t own = MODEL(ncclCommSplit)(parent->model, color, key, &model, nullptr);
+    if (model != nullptr) {
+      addTwin(*real)->model = model;
+      *child = *real;
+    }
+    return own;
   });
+  const auto isUnderWay = [=] { return stateOf(comm, *parent) == ncclInProgress; };
+  if (isUnderWay()) {
+    std::thread([=] {
+      while (isUnderWay()) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }).detach();
+  }
+  return result;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
@@ -119,18 +154,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
-  const auto twin = twinOf(comm);
-  const std::lock_guard lock(twin->mutex); // nobody hears of success before the twin has caught up
-  const ncclResult_t result = REAL(ncclCommGetAsyncError)(comm, error);
-  if (result != ncclSuccess || *error != ncclSuccess) {
-    return result;
+  if (comm == nullptr) {
+    return REAL(ncclCommGetAsyncError)(comm, error);
   }
-  *error = std::chrono::steady_clock::now() < twin->readyAt ? ncclInProgress : catchUp(*twin);
-  if (*error == ncclSuccess) {
-    MODEL(ncclCommGetAsyncError)(twin->model, error);
-    lastErrorIsTheModels = lastErrorIsTheModels || *error == ncclRemoteError;
-  }
-  return result;
+  *error = stateOf(comm, *twinOf(comm));
+  return ncclSuccess;
 }
 
 const char* ncclGetLastError(ncclComm_t comm) {

@@ -21,6 +21,7 @@ struct Twin {
   int device = 0;
 
   std::mutex mutex;
+  bool isBeingFreed = false;
   std::vector<Step> afterProgress; // due when a non-blocking call has succeeded
 };
 
