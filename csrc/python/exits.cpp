@@ -67,7 +67,10 @@ void prepareToExit() {
     const GilReleased released;
     runtime.monitor->awaitRescues(0);
     auto lanes = runtime.recorder->lanes();
-    std::erase_if(lanes, [](const auto& lane) { return lane->closed && lane->hasFailed(); });
+    // The abort of a destroyed group may still be running, inside libraries that exit takes down.
+    std::erase_if(lanes, [](const auto& lane) {
+      return lane->closed && lane->hasFailed() && !lane->info.device;
+    });
     retire(lanes);
   }
   {

@@ -1,5 +1,6 @@
 """The doctor, with real processes and real backends."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -214,6 +215,14 @@ def test_a_child_that_dies_leaves_its_signal_and_last_words():
 
     outcome = run_bounded(die, 30)
     assert (outcome.error, outcome.log) == ("the process died: Killed", "last words")
+
+
+def test_what_nccl_printed_before_the_kill_is_kept():
+    def warn_and_hang():
+        ctypes.CDLL(None).printf(b"NCCL WARN no route")  # Through C's buffer, as NCCL does.
+        time.sleep(600)
+
+    assert run_bounded(warn_and_hang, 1).log == "NCCL WARN no route"
 
 
 def test_children_end_when_the_doctor_is_killed():

@@ -457,10 +457,59 @@ TEST_CASE("new_group needs its members, with the same list", "[diagnose]") {
 
 TEST_CASE("Ranks on one GPU are named when NCCL refuses them", "[diagnose]") {
   StagedJob job(3, true);
-  job.of(0).gpu = job.of(2).gpu = "0000:01:00.0";
-  job.of(1).gpu = "0000:02:00.0";
-  job.block(0, kAllReduce).error = "Duplicate GPU detected";
+  job.of(0).gpuClaim = job.of(2).gpuClaim = 1;
+  job.of(1).gpuClaim = 2;
+  Wait& first = job.block(0, kAllReduce);
+  first.connecting = true;
+  CHECK(outcome(job) == "nothing");
+  first.error = "invalid usage";
   CHECK(outcome(job) == "proven rendezvous: ranks 0, 2");
+  job.members[2].identity.host = "another";
+  CHECK(outcome(job) != "proven rendezvous: ranks 0, 2");
+}
+
+TEST_CASE("A call on another GPU is a fault once a peer stays or torch refuses", "[diagnose]") {
+  StagedJob job(2, true);
+  Wait& moved = job.block(1, kAllReduce);
+  moved.connecting = moved.onOtherGpu = true;
+  SECTION("all ranks may move") {
+    Wait& other = job.block(0, kAllReduce);
+    other.connecting = other.onOtherGpu = true;
+    CHECK(outcome(job) == "nothing");
+  }
+  SECTION("a peer uses the communicator that it had") {
+    job.block(0, kAllReduce);
+    CHECK(outcome(job) == "proven rendezvous: rank 1");
+    CHECK(scopeOf(job) == "ranks 0-1");
+  }
+  SECTION("a refusal can be caught, so it fails nothing else") {
+    moved.error = "Expected tensor on cuda:1";
+    job.block(0, kAllReduce);
+    CHECK(scopeOf(job) == "rank 1");
+    CHECK(findingOf(job).lanes.empty());
+  }
+}
+
+TEST_CASE("A mismatch of sizes is tainted only on a device", "[diagnose]") {
+  const bool device = GENERATE(false, true);
+  StagedJob job(2, device);
+  job.block(0, kAllReduce);
+  job.block(1, floats(Op::AllReduce, 5));
+  CHECK(findingOf(job).tainted == device);
+}
+
+TEST_CASE("Groups that share their abort fail together", "[diagnose]") {
+  const bool shares = GENERATE(false, true);
+  StagedJob job(3, true);
+  const LaneId pair = job.addGroup("pair", {0, 1}, true);
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    for (LaneState& lane : job.of(rank).lanes) {
+      lane.sharesAbort = shares;
+    }
+  }
+  job.block(0, kAllReduce, kSettled, pair);
+  job.block(1, kBarrier, kSettled, pair);
+  CHECK(findingOf(job).lanes == (shares ? std::vector{kWorld, pair} : std::vector{pair}));
 }
 
 TEST_CASE("The first divergence comes from the counts of call sites", "[diagnose]") {

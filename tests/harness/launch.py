@@ -132,6 +132,7 @@ class Launcher:
                 own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 if 0 < self.backend.gpus < ranks:
                     own |= SHARED_GPU | {"NCCL_HOSTID": f"rank{rank}"}
+                    own["LOCAL_RANK"] = str(rank % self.backend.gpus)  # nccl2 takes it for the GPU.
                 pids.append(self._ask(do="fork", env=shared | own, limit=limit + 30))
             awaited = [pid for rank, pid in enumerate(pids) if rank not in gone]
             self._wait(awaited, codes, time.monotonic() + limit)
