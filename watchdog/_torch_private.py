@@ -116,7 +116,9 @@ if _RELEASE >= "2.14":
     END_CAPTURE.append(GRAPHS.name("cuda.CUDAGraph.capture_end_pre"))
 
 ESTIMATES = Feature("calls whose time is only estimated count as made", _HAS_NCCL)
-_ESTIMATOR = "_C._distributed_c10d.Backend" if _RELEASE >= "2.15" else "distributed.ProcessGroupNCCL"
+_ESTIMATOR = (
+    "_C._distributed_c10d.Backend" if _RELEASE >= "2.15" else "distributed.ProcessGroupNCCL"
+)
 START_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._start_time_estimate")
 END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
 

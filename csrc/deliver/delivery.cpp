@@ -223,10 +223,11 @@ bool Delivery::becomesReady(Case& current, Millis now) {
   }
   if (isRescuing && std::any_of(current.lanes.begin(), current.lanes.end(), isOnDevice)) {
     current.rescue->stop();
-    log(cat(
-        "the on_hang callback did not finish within ", duration(rescueTime),
-        ". A copy from the GPU can block behind the stuck call, and would hold garbage once NCCL is "
-        "aborted. So the callback is being stopped: do not use what it has saved"));
+    log(
+        cat("the on_hang callback did not finish within ", duration(rescueTime),
+            ". A copy from the GPU can block behind the stuck call, and would hold garbage once "
+            "NCCL is "
+            "aborted. So the callback is being stopped: do not use what it has saved"));
   } else if (isRescuing) {
     log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
   }

@@ -95,11 +95,11 @@ void blameSplits(const Callers& callers, Finding& finding) {
 bool canComplete(const Callers& callers, const LaneState& lane) {
   const Signature& first = callers.front().call->signature;
   return lane.device || std::all_of(callers.begin(), callers.end(), [&](const Involved& each) {
-    const Signature& own = each.call->signature;
-    const bool anySizeFits = own.op == Op::Broadcast; // if the root's is smaller
-    return own.op == first.op && own.peer == first.peer &&
-           (own.bytes == first.bytes || anySizeFits);
-  });
+           const Signature& own = each.call->signature;
+           const bool anySizeFits = own.op == Op::Broadcast; // if the root's is smaller
+           return own.op == first.op && own.peer == first.peer &&
+                  (own.bytes == first.bytes || anySizeFits);
+         });
 }
 
 Finding describeMismatch(

@@ -49,7 +49,8 @@ constexpr auto kRemedies = std::to_array<Remedy>({
     {Cause::Rendezvous, Variant::GroupMembers,
      "Every rank must make every new_group call, with the same ranks and in the same order."},
     {Cause::Rendezvous, Variant::SharedDevice,
-     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before the first collective, and start no "
+     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before the first collective, and "
+     "start no "
      "more ranks on a host than it has GPUs."},
     {Cause::Rendezvous, Variant::OtherDevice,
      "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) first: .cuda() and the object "
@@ -263,7 +264,9 @@ std::string remedyFor(const Job& job, const Finding& finding) {
   const auto makesSameGroup = [&](const Involved& each) {
     return makesGroup(each) && each.wait->members == finding.cycle.front().wait->members;
   };
-  const auto splits = [](const Involved& each) { return each.wait != nullptr && each.wait->splits; };
+  const auto splits = [](const Involved& each) {
+    return each.wait != nullptr && each.wait->splits;
+  };
   if (!finding.suspects.empty() ? splits(finding.stuck) && finding.cause == Cause::Rendezvous
                                 : std::any_of(finding.cycle.begin(), finding.cycle.end(), splits)) {
     return "A group is split from its parent's NCCL communicator, so the ranks outside it must "
@@ -342,7 +345,8 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
     lines.push_back(
         cat("Calls that did not belong together ", completed ? "have completed" : "can complete",
             ", so tensors may hold wrong values."));
-  } else if (lane != nullptr && lane->device && finding.urgency >= Urgency::Due && !finding.refused) {
+  } else if (
+      lane != nullptr && lane->device && finding.urgency >= Urgency::Due && !finding.refused) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
   }

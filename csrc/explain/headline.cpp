@@ -289,8 +289,8 @@ std::string otherGpu(const Scene& scene) {
   const Member& moved = scene.job[stuck.rank];
   const RankSet owners(ranksOnGpu(scene.job, moved.identity.host, moved.snapshot.otherGpu));
   return cat(
-      "rank ", stuck.rank, " called ", nameOf(scene.job, stuck), " on GPU ", moved.snapshot.otherGpu,
-      owners.empty() ? "" : cat(", the same GPU as ", owners.describe()),
+      "rank ", stuck.rank, " called ", nameOf(scene.job, stuck), " on GPU ",
+      moved.snapshot.otherGpu, owners.empty() ? "" : cat(", the same GPU as ", owners.describe()),
       ", but its communicator is on ", moved.snapshot.gpu, scene.number());
 }
 

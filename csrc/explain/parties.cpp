@@ -33,8 +33,9 @@ std::string sectionPhrase(const Snapshot& own) {
 std::string callPhrase(const Job& job, const Involved& involved) {
   const Wait* wait = involved.wait;
   if (wait != nullptr && wait->kind == WaitKind::NewGroup) {
-    return wait->splits ? cat("new_group, which splits the communicator of ", wait->members.describe())
-                        : cat("new_group(", wait->members.describe(), ')');
+    return wait->splits
+               ? cat("new_group, which splits the communicator of ", wait->members.describe())
+               : cat("new_group(", wait->members.describe(), ')');
   }
   if (wait != nullptr && wait->kind == WaitKind::Init) {
     return cat("init_process_group(world_size=", wait->members.size(), ')');

@@ -11,7 +11,8 @@ namespace watchdog {
 class ForwardingWork : public c10d::Work {
  public:
   explicit ForwardingWork(WorkPtr inner)
-      : Work(torch_private::rank(*inner), torch_private::opType(*inner)), inner_(std::move(inner)) {}
+      : Work(torch_private::rank(*inner), torch_private::opType(*inner)),
+        inner_(std::move(inner)) {}
 
   bool isCompleted() override {
     return inner_->isCompleted();

@@ -87,7 +87,8 @@ WorkPtr GlooLane::run(Invocation& call) {
   const uint64_t seqBefore = gloo::callCount(backend_);
   // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.
   const bool isComposed = signature.op == Op::ReduceScatter;
-  const Batch batch = begin(call.request, credit(call), gloo::collectiveCount(backend_), isComposed);
+  const Batch batch =
+      begin(call.request, credit(call), gloo::collectiveCount(backend_), isComposed);
   if (signature.op == Op::MonitoredBarrier) {
     runMonitoredBarrier(call, batch, beganNanos);
     return nullptr;

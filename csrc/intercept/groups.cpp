@@ -84,14 +84,15 @@ std::shared_ptr<BackendLane> Groups::makeLane(
 #endif
   const std::string type = c10::demangle(typeid(backend).name());
   if (!contains(type, "Fake") && !std::exchange(warned_, true)) {
-    notify_(cat(
-        "calls on ", printable(type),
-        " pass through unwatched: only torch's usual Gloo and NCCL backends are supported"));
+    notify_(
+        cat("calls on ", printable(type),
+            " pass through unwatched: only torch's usual Gloo and NCCL backends are supported"));
   }
   return nullptr;
 }
 
-void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+void Groups::add(
+    c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   std::erase_if(entries_, [](const Entry& each) {
     const bool gone = each.group.expired();
     if (gone && each.lane) {
@@ -117,7 +118,8 @@ void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayH
         .self = self,
         .seq = seq};
     entry.lane = makeLane(
-        *backend, {std::move(info), recorder_, weak, deviceType, mayHaveMissedTransfers}, isDefault);
+        *backend, {std::move(info), recorder_, weak, deviceType, mayHaveMissedTransfers},
+        isDefault);
     if (entry.lane) {
       *seq += entry.lane->info.base;
       recorder_->add(entry.lane);
@@ -126,7 +128,8 @@ void Groups::add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayH
   ++generation;
 }
 
-void Groups::watch(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+void Groups::watch(
+    c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   const std::lock_guard lock(mutex_);
   add(group, self, isDefault, mayHaveMissedTransfers);
 }

@@ -28,7 +28,8 @@ class Groups {
   // `self` is kNoRank for a group from outside the default world.
   void add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
   // Null for a backend that passes through.
-  std::shared_ptr<BackendLane> makeLane(c10d::Backend& backend, BackendLane::Origin origin, bool isDefault);
+  std::shared_ptr<BackendLane> makeLane(
+      c10d::Backend& backend, BackendLane::Origin origin, bool isDefault);
 
   const std::shared_ptr<Recorder> recorder_;
   const Notify notify_;

@@ -118,7 +118,8 @@ std::vector<c10::OperatorHandle> registerKernels() {
 // Removing a kernel would free it under a thread that is running it. Telling the dispatcher to skip
 // its key is safe at any time, and leaves calls as they were without us.
 void setBypass(bool bypass) {
-  static const auto* const operators = new std::vector(isAvailable(Feature::Calls) ? registerKernels() : std::vector<c10::OperatorHandle>{});
+  static const auto* const operators = new std::vector(
+      isAvailable(Feature::Calls) ? registerKernels() : std::vector<c10::OperatorHandle>{});
   for (const c10::OperatorHandle& op : *operators) {
     torch_private::keyExtractor(op).setOperatorHasFallthroughForKey(kKey, bypass);
   }

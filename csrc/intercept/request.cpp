@@ -139,7 +139,9 @@ Request OpLayout::read(const c10::IValue* arguments, int groupSize) const {
   request.timeout = timeout_ >= 0 ? std::min(arguments[timeout_].toInt(), kNever) : -1;
   signature.timed = request.timeout >= 0;
   signature.peer = peer_ >= 0 ? static_cast<Rank>(arguments[peer_].toInt()) : kNoRank;
-  signature.reduceOp = reduceOp_ >= 0 ? torch_private::reduceOpType(*unboxed<c10d::ReduceOp>(arguments[reduceOp_])) : 0;
+  signature.reduceOp =
+      reduceOp_ >= 0 ? torch_private::reduceOpType(*unboxed<c10d::ReduceOp>(arguments[reduceOp_]))
+                     : 0;
   request.tag = tag_ >= 0 ? arguments[tag_].toInt() : 0;
   request.async = async_ < 0 || arguments[async_].toBool();
   request.device = measure(arguments[0], arguments[1], signature);

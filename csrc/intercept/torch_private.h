@@ -1,7 +1,7 @@
 #pragma once
 
-// Every name of torch's that is private, or that only some versions have. No other file may use one:
-// `make lint` compiles with access control on.
+// Every name of torch's that is private, or that only some versions have. No other file may use
+// one: `make lint` compiles with access control on.
 //
 // Each row makes a function that gives the value of its expression, for `it`. If this torch lacks
 // the name, the row's feature is off, and its function must not be called.
@@ -38,21 +38,22 @@
 
 // The last argument is the type of the expression.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define WATCHDOG_PRIVATE(feature, name, Owner, expression, ...)                                   \
-  template <typename T = Owner>                                                                   \
-  constexpr bool name##Exists = requires(T& it) {                                                 \
-    { expression } -> std::convertible_to<__VA_ARGS__>;                                           \
-  };                                                                                              \
-  template <typename T = Owner>                                                                   \
-  __VA_ARGS__ name(const std::type_identity_t<T>& owner) {                                        \
-    [[maybe_unused]] auto& it = const_cast<T&>(owner);                                            \
-    if constexpr (name##Exists<T>) {                                                              \
-      return expression;                                                                          \
-    } else {                                                                                      \
-      throw std::logic_error("this torch lacks " #expression);                                    \
-    }                                                                                             \
-  }                                                                                               \
-  inline const bool name##IsNoted = name##Exists<> || noteMissing(Feature::feature, #Owner ", " #expression);
+#define WATCHDOG_PRIVATE(feature, name, Owner, expression, ...) \
+  template <typename T = Owner>                                 \
+  constexpr bool name##Exists = requires(T& it) {               \
+    { expression } -> std::convertible_to<__VA_ARGS__>;         \
+  };                                                            \
+  template <typename T = Owner>                                 \
+  __VA_ARGS__ name(const std::type_identity_t<T>& owner) {      \
+    [[maybe_unused]] auto& it = const_cast<T&>(owner);          \
+    if constexpr (name##Exists<T>) {                            \
+      return expression;                                        \
+    } else {                                                    \
+      throw std::logic_error("this torch lacks " #expression);  \
+    }                                                           \
+  }                                                             \
+  inline const bool name##IsNoted =                             \
+      name##Exists<> || noteMissing(Feature::feature, #Owner ", " #expression);
 // NOLINTEND(bugprone-macro-parentheses)
 
 namespace watchdog::torch_private {

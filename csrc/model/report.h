@@ -111,7 +111,8 @@ struct Verdict {
     return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
   }
   // The lanes must come last: see addLanes.
-  WATCHDOG_FIELDS(id, report, scope, spared, departed, survivable, onDevice, speaker, releaseWithin, lanes)
+  WATCHDOG_FIELDS(
+      id, report, scope, spared, departed, survivable, onDevice, speaker, releaseWithin, lanes)
 };
 
 } // namespace watchdog

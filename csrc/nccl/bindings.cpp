@@ -22,7 +22,8 @@ NcclLane* ncclLaneOf(py::handle group) {
 // Returns false for a group that is not ours to shut down. A closed lane is found here too.
 bool shutDown(py::handle group) {
   const auto recorder = Runtime::current().recorder;
-  for (const auto& lane : recorder && recorder->raises ? lanesOfGroup(group) : std::vector<std::shared_ptr<Lane>>{}) {
+  for (const auto& lane :
+       recorder && recorder->raises ? lanesOfGroup(group) : std::vector<std::shared_ptr<Lane>>{}) {
     if (lane->info.device && !lane->members.empty()) {
       const auto owned = group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
       const GilReleased released;

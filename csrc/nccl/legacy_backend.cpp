@@ -25,7 +25,9 @@ class LegacyBackend final : public NcclBackend {
     return {
         .blocksInWait = legacy::blocksInWait(backend_),
         .hasPairCommunicators = !legacy::isEager(backend_),
-        .isNonBlocking = config.blocking != NCCL_CONFIG_UNDEF_INT ? config.blocking == 0 : c10d::getCvarBool({"TORCH_NCCL_USE_COMM_NONBLOCKING"}, false),
+        .isNonBlocking = config.blocking != NCCL_CONFIG_UNDEF_INT
+                             ? config.blocking == 0
+                             : c10d::getCvarBool({"TORCH_NCCL_USE_COMM_NONBLOCKING"}, false),
         .sharesWithChildren = sharesResources(config.splitShare)};
   }
   uint64_t collectiveCount() const override {
@@ -125,7 +127,8 @@ class LegacyBackend final : public NcclBackend {
 
   void interruptPolling() override {
     const std::lock_guard lock(legacy::communicatorsMutex(backend_));
-    for (const auto* all : {&legacy::communicators(backend_), &legacy::newCommunicators(backend_)}) {
+    for (const auto* all :
+         {&legacy::communicators(backend_), &legacy::newCommunicators(backend_)}) {
       // Without its lock, which the polling thread holds.
       for (const auto& [key, communicator] : *all) {
         setAsyncError(legacy::isAborted(*communicator) ? nullptr : legacy::handle(*communicator));

@@ -31,7 +31,7 @@ class Nccl2Backend final : public NcclBackend {
         .blocksInWait = nccl2::blocksInWait(backend_),
         .launchesInBlock = true,
         .isNonBlocking = config.blocking == 0,
-        .timesLaunches = config.blocking == 0,
+        .timesLaunches = true,
         .sharesWithChildren = sharesResources(config.splitShare)};
   }
   uint64_t collectiveCount() const override {
@@ -64,7 +64,8 @@ class Nccl2Backend final : public NcclBackend {
   // Its events are out of reach, so the lane records one of its own.
   std::optional<End> endOf(c10d::Work& work) const override {
     const nccl2::Work* launched = asLaunched(work);
-    return End{.stream = launched != nullptr ? nccl2::stream(*launched) : nccl2::ownStream(backend_)};
+    return End{
+        .stream = launched != nullptr ? nccl2::stream(*launched) : nccl2::ownStream(backend_)};
   }
 
   // Its clock started before the launch, and the wait() that follows at once reads that clock.

@@ -37,7 +37,8 @@ void NcclBackend::setAsyncError(ncclComm* nonBlocking) {
 bool NcclBackend::sharesResources(int configured) {
   // NCCL copies its configuration files into the environment, so this covers those too.
   const auto variable = c10::utils::get_env("NCCL_COMM_SPLIT_SHARE_RESOURCES");
-  return (variable && !variable->empty() ? std::strtol(variable->c_str(), nullptr, 0) : configured) == 1;
+  return (variable && !variable->empty() ? std::strtol(variable->c_str(), nullptr, 0)
+                                         : configured) == 1;
 }
 
 } // namespace watchdog

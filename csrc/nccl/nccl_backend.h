@@ -30,7 +30,7 @@ class NcclBackend {
     bool launchesInBlock = false; // a coalescing block puts off only its sends and receives
     bool hasPairCommunicators = false; // for sends and receives outside a block
     bool isNonBlocking = false; // a thread that waits for NCCL polls it, and can be made to stop
-    bool timesLaunches = false; // a call that is still connecting can time out
+    bool timesLaunches = false; // a call's clock runs while it is connecting
     bool sharesWithChildren = false; // its splits share its resources, and so its abort
   };
   virtual Traits traits() const = 0;
@@ -64,8 +64,8 @@ class NcclBackend {
   virtual void restore() = 0;
   // Another group is about to be aborted, and this one must not end the process for that.
   virtual void surviveOthersAbort() {}
-  // Returns the age of torch's oldest call, if it has one. `renew` puts off their deadlines. That is
-  // a lease: they return by themselves when it is not renewed.
+  // Returns the age of torch's oldest call, if it has one. `renew` puts off their deadlines. That
+  // is a lease: they return by themselves when it is not renewed.
   virtual std::optional<Millis> visitCalls(bool renew) = 0;
   // Empty if NCCL has reported none.
   virtual std::string asyncError() = 0;

@@ -220,7 +220,8 @@ WorkPtr NcclLane::run(Invocation& call) {
   }
   const auto flight = takeOff({{self(), batch}}, stream, queueKey, request.async, request.timeout);
   if (const Millis given = recorder->givenTimeout.load(std::memory_order_relaxed);
-      traits.timesLaunches && given != kNever && given > flight->torchTimeout && replacesDeadline()) {
+      traits.timesLaunches && given != kNever && given > flight->torchTimeout &&
+      replacesDeadline()) {
     call.setTimeout(2 * given); // no lease reaches a launch, and it must end even if we are gone
   }
   try {

@@ -68,9 +68,9 @@ WaitId enter(
     return 0;
   }
   const bool splits = kind == "split";
-  const WaitKind region = kind == "init"        ? WaitKind::Init
+  const WaitKind region = kind == "init"                  ? WaitKind::Init
                           : kind == "new_group" || splits ? WaitKind::NewGroup
-                                                : WaitKind::Section;
+                                                          : WaitKind::Section;
   return recorder->enter(
       {.kind = region,
        .site = currentSite(recorder->sites),

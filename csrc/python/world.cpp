@@ -110,7 +110,8 @@ bool isDraining(py::handle group) {
     };
     lane->refresh();
     return (lane->info.device || runtime.recorder->givenTimeout != kNever) &&
-           !lane->members.empty() && !lane->hasFailed() && lane->hasPendingCalls() && std::none_of(threads.begin(), threads.end(), waitsThere);
+           !lane->members.empty() && !lane->hasFailed() && lane->hasPendingCalls() &&
+           std::none_of(threads.begin(), threads.end(), waitsThere);
   });
 }
 

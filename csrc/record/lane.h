@@ -47,8 +47,8 @@ class Lane {
   virtual bool refresh() {
     return true;
   }
-  // Leaves the trace that the backend would at its own timeout, which our verdict forestalls. It may
-  // block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
+  // Leaves the trace that the backend would at its own timeout, which our verdict forestalls. It
+  // may block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
   virtual bool dumpAsAtTimeout(bool /*withStacks*/) {
     return false;
   }

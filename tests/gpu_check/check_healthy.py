@@ -62,14 +62,16 @@ def test_healthy_DDP(run_pair, nccl, seen):
         seen("no alarm in 50 steps, and the right gradients")
 
 
-def test_a_late_first_barrier(run_pair, seen):
+def test_a_late_first_barrier(run_pair, nccl, seen):
     def job(rank):
         meet("start")
         dist.init_process_group("nccl", device_id=own_gpu())
         set_torchs_timeout(3, after=dist.new_group())
         time.sleep(6 * rank)
-        dist.barrier()  # NCCL connects the ranks only now, and torch has no deadline for that.
+        dist.barrier()  # NCCL connects the ranks only now.
         check_sum()
 
-    assert_healthy(run_pair(job, init=None))
-    seen("no alarm, with a rank 6 s late and a timeout of 3 s")
+    # The older backend has no deadline for that. nccl2 has, unless ours replaces it.
+    enable = {"timeout": 30} if nccl.is_nccl2 else {}
+    assert_healthy(run_pair(job, init=None, enable=enable))
+    seen(f"no alarm, with a rank 6 s late, a timeout of 3 s in torch and {enable or 'none'} in ours")

@@ -10,7 +10,17 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import watchdog
-from harness import assert_healthy, assert_told, assert_verdict, at_line, check_sum, ones, own_gpu, set_torchs_timeout, warm_up
+from harness import (
+    assert_healthy,
+    assert_told,
+    assert_verdict,
+    at_line,
+    check_sum,
+    ones,
+    own_gpu,
+    set_torchs_timeout,
+    warm_up,
+)
 
 SOON = {"timeout": 2}
 
@@ -269,7 +279,9 @@ def test_single_and_batched_transfers_are_ordered_only_where_they_share_a_commun
 
 
 @pytest.mark.parametrize("after_transfers", [False, True])
-def test_transfers_are_counted_after_a_late_enable_unless_some_were_missed(run_nccl, after_transfers):
+def test_transfers_are_counted_after_a_late_enable_unless_some_were_missed(
+    run_nccl, after_transfers
+):
     if run_nccl.backend.is_nccl2 and torch.__version__ < "2.15":
         pytest.skip("nothing tells whether this nccl2 has made any")
 

@@ -102,7 +102,9 @@ def test_a_rank_that_waits_for_a_non_blocking_communicator_raises(run_nccl, eage
         check_sum() if call == "all_reduce" else dist.recv(ones(), 1)
 
     ranks = run_nccl(job, ranks=2, enable=SOON, init=None, env=NON_BLOCKING)
-    assert [(rank.code, rank.report and rank.report["suspects"]) for rank in ranks] == [(1, [1])] * 2
+    assert [(rank.code, rank.report and rank.report["suspects"]) for rank in ranks] == [
+        (1, [1])
+    ] * 2
 
 
 @pytest.mark.parametrize("non_blocking", [False, True])
@@ -115,8 +117,9 @@ def test_a_late_first_barrier_is_healthy_for_as_long_as_torch_lets_it_be(run_ncc
         time.sleep(1.5)
         check_sum()
 
-    # Only a non-blocking nccl2 would time out there, unless the timeout is ours.
-    enable, env = ({"timeout": 60}, NON_BLOCKING) if non_blocking else ({}, {})
+    # On its own, nccl2 counts that time against the call.
+    enable = {"timeout": 60} if non_blocking or run_nccl.backend.is_nccl2 else {}
+    env = NON_BLOCKING if non_blocking else {}
     assert_healthy(run_nccl(job, ranks=2, enable=enable, init=None, env=env))
 
 

@@ -1,12 +1,12 @@
 """CUDA and NCCL themselves misbehave, and torch's own watchdog runs beside ours."""
 
 import os
+import pickle
 import re
 import signal
 import threading
 import time
 from datetime import timedelta
-import pickle
 
 import pytest
 import torch
@@ -271,7 +271,9 @@ def test_every_rank_writes_flight_recorders_dump_as_at_a_timeout(run_nccl, wante
         finally:
             post("told")
 
-    ranks = run_nccl(job, enable={"timeout": 2}, env={"TORCH_NCCL_DUMP_ON_TIMEOUT": str(int(wanted))})
+    ranks = run_nccl(
+        job, enable={"timeout": 2}, env={"TORCH_NCCL_DUMP_ON_TIMEOUT": str(int(wanted))}
+    )
     assert_verdict(ranks[:2], "StallError", suspects=[1])
     assert_healthy(ranks[2:])
     dumps = [pickle.loads(path.read_bytes()) for path in sorted(run_nccl.folder.glob("dump_*"))]

@@ -7,7 +7,15 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, set_torchs_timeout, warm_up
+from harness import (
+    assert_healthy,
+    assert_verdict,
+    at_line,
+    check_sum,
+    ones,
+    set_torchs_timeout,
+    warm_up,
+)
 
 
 def reduce(tensor, group, form):

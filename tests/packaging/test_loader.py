@@ -136,7 +136,7 @@ def test_the_command_reports_an_error_without_a_traceback(toy):
     assert result.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("version", ["1.13.1", "2.9.1", "2.10.0+cu128", "2.15.0.dev1", "3.0.0"])
+@pytest.mark.parametrize("version", ["1.13.1", "2.8.0+cu128", "2.17.0.dev1", "3.0.0"])
 def test_an_unsupported_torch_is_named(toy, version):
     toy.set_torch(version)
     assert f"torch 2.9 to 2.16, and this is torch {version}." in build_error(toy.run())

@@ -8,7 +8,14 @@ import sys
 from harness.launch import ROOT
 
 # Private names of Python itself.
-NOT_TORCHS = {"_active", "_exit", "_getframe", "_register_atexit", "_replace", "_run_module_as_main"}
+NOT_TORCHS = {
+    "_active",
+    "_exit",
+    "_getframe",
+    "_register_atexit",
+    "_replace",
+    "_run_module_as_main",
+}
 
 
 def test_the_installed_torch_lacks_none(gloo):
@@ -30,8 +37,12 @@ print(watchdog.status()["ranks"][0]["collectives"])
 dist.destroy_process_group()
 """
     ended = subprocess.run(
-        [sys.executable, "-c", program], env=gloo.environment(), capture_output=True, text=True,
-        timeout=120, check=True,
+        [sys.executable, "-c", program],
+        env=gloo.environment(),
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
     )
     assert ended.stdout.splitlines()[-1] == "1"
     assert [line for line in ended.stderr.splitlines() if "watchdog" in line] == [

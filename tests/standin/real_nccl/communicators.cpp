@@ -26,7 +26,11 @@ ncclUniqueId printableId(const ncclUniqueId& id) {
 
 // `result` is that of the real set-up. A non-blocking one is still under way, and so will ours be.
 ncclResult_t setUpTwin(
-    ncclResult_t result, ncclComm_t real, int size, const ncclUniqueId& id, int rank,
+    ncclResult_t result,
+    ncclComm_t real,
+    int size,
+    const ncclUniqueId& id,
+    int rank,
     const ncclConfig_t* given) {
   const auto twin = real != nullptr ? addTwin(real) : nullptr; // a failed one may yet be aborted
   if (!twin || (result != ncclSuccess && result != ncclInProgress)) {

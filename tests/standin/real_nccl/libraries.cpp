@@ -46,7 +46,8 @@ class ElfFile {
   template <typename Entry>
   std::span<const Entry> entries(const Elf64_Shdr& section) const {
     return {
-        reinterpret_cast<const Entry*>(bytes_ + section.sh_offset), section.sh_size / sizeof(Entry)};
+        reinterpret_cast<const Entry*>(bytes_ + section.sh_offset),
+        section.sh_size / sizeof(Entry)};
   }
   std::string_view nameOf(const Elf64_Sym& symbol, const Elf64_Shdr& table) const {
     return bytes_ + sections()[table.sh_link].sh_offset + symbol.st_name;
@@ -94,7 +95,8 @@ void redirectCudaRuntime(const ElfFile& file, char* base) {
       if (symbol.st_info == ELF64_ST_INFO(STB_LOCAL, STT_FUNC) &&
           isRuntimeFunction(file.nameOf(symbol, table))) {
         overwrite(
-            base + symbol.st_value, Jump{.target = cudaFunctionForNccl(file.nameOf(symbol, table))});
+            base + symbol.st_value,
+            Jump{.target = cudaFunctionForNccl(file.nameOf(symbol, table))});
         ++redirected;
       }
     }

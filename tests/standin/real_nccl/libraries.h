@@ -7,7 +7,8 @@
 
 namespace standin::front {
 
-// The first call makes libnccl use the stand-in in place of the CUDA runtime that is linked into it.
+// The first call makes libnccl use the stand-in in place of the CUDA runtime that is linked into
+// it.
 void* realFunction(const char* name);
 // Null if the stand-in lacks it.
 void* standinFunction(const char* name);
@@ -17,10 +18,10 @@ void* cudaFunctionForNccl(std::string_view name);
 
 } // namespace standin::front
 
-#define STANDIN_FUNCTION_IN(find, name)                                         \
-  ([] {                                                                         \
+#define STANDIN_FUNCTION_IN(find, name)                                              \
+  ([] {                                                                              \
     static const auto function = reinterpret_cast<decltype(&(name))>((find)(#name)); \
-    return function;                                                            \
+    return function;                                                                 \
   }())
 #define REAL(name) STANDIN_FUNCTION_IN(standin::front::realFunction, name)
 #define MODEL(name) STANDIN_FUNCTION_IN(standin::front::standinFunction, name)
