@@ -176,7 +176,9 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
   if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
     return;
   }
-  recorder_->hasHadVerdict = true;
+  if (!incident->verdict.breaksNothing()) {
+    recorder_->hasHadVerdict = true;
+  }
   current.inScope = incident->verdict.scope.contains(self);
   current.spared = incident->verdict.spared.contains(self);
   if (current.inScope && incident->verdict.survivable && onlyHasUnawaitedCalls(incident->verdict)) {
@@ -226,8 +228,7 @@ bool Delivery::becomesReady(Case& current, Millis now) {
     log(
         cat("the on_hang callback did not finish within ", duration(rescueTime),
             ". A copy from the GPU can block behind the stuck call, and would hold garbage once "
-            "NCCL is "
-            "aborted. So the callback is being stopped: do not use what it has saved"));
+            "NCCL is aborted. So the callback is being stopped: do not use what it has saved"));
   } else if (isRescuing) {
     log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
   }
@@ -255,7 +256,7 @@ void Delivery::interrupt(const Case& current) {
       [&host = host_, idents = std::set(current.deviceCallers.begin(), current.deviceCallers.end()),
        name] {
         for (const uint64_t ident : idents) {
-          host.raiseIn(ident, name);
+          host.raiseIn(ident, name, nullptr);
         }
       });
   host_.signalMainThread();
@@ -310,7 +311,7 @@ void Delivery::insist(Case& current, Millis now) {
       ++current.attempts;
       failBlockedLanes(current);
       startErrand("watchdog-gil", [&host = host_, incident = current.incident] {
-        host.raiseIn(host.mainThread(), errorClassName(incident->verdict.report.cause));
+        host.raiseIn(host.mainThread(), errorClassName(incident->verdict.report.cause), nullptr);
       });
     }
   }

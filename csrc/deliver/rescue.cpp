@@ -24,9 +24,9 @@ std::shared_ptr<Rescue> Rescue::start(
 
 void Rescue::stop() {
   runErrand("watchdog-gil", 200, [rescue = shared_from_this()] {
-    if (!rescue->isDone() && rescue->thread_ != 0) {
+    if (rescue->thread_ != 0) {
       rescue->host_.raiseIn(
-          rescue->thread_, errorClassName(rescue->incident_->verdict.report.cause));
+          rescue->thread_, errorClassName(rescue->incident_->verdict.report.cause), &rescue->done_);
     }
   });
 }

@@ -19,16 +19,12 @@ std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bo
   if (dumpingProcess.exchange(getpid()) == getpid()) {
     return nullptr;
   }
+  const std::shared_ptr<void> dumping(nullptr, [](void*) { dumpingProcess = 0; });
   auto isRead = std::make_shared<std::atomic<bool>>(false);
-  startErrand("watchdog-dump", [lane = std::move(lane), withStacks, isRead] {
+  startErrand("watchdog-dump", [lane = std::move(lane), withStacks, isRead, dumping] {
     // The launcher may end this rank before the dump with stacks is written.
     if (lane->dumpAsAtTimeout(false) && withStacks) {
-      runErrand("watchdog-dump", kReadingTime, [lane] {
-        lane->dumpAsAtTimeout(true);
-        dumpingProcess = 0;
-      });
-    } else {
-      dumpingProcess = 0;
+      runErrand("watchdog-dump", kReadingTime, [lane, dumping] { lane->dumpAsAtTimeout(true); });
     }
     *isRead = true;
   });

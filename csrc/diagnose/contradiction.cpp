@@ -121,8 +121,8 @@ std::optional<Finding> withOtherGpu(const WaitGraph& graph, size_t meeting) {
   std::vector<Rank> suspects;
   bool someStayed = false;
   for (const Waiter& each : met.waiters) {
-    someStayed = someStayed || !each.wait->connecting;
-    if (each.wait->onOtherGpu) {
+    someStayed = someStayed || (!each.wait->connecting && !each.wait->onOtherGpu);
+    if (each.wait->onOtherGpu && (each.wait->connecting || !each.wait->error.empty())) {
       suspects.push_back(each.rank);
       moved = moved == nullptr || moved->wait->error.empty() ? &each : moved;
     }

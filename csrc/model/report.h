@@ -107,6 +107,10 @@ struct Verdict {
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
 
+  // As for a call that was refused: every rank may carry on with every group.
+  bool breaksNothing() const {
+    return survivable && lanes.empty() && departed.empty();
+  }
   bool isValid() const {
     return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
   }

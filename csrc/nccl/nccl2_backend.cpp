@@ -32,6 +32,8 @@ class Nccl2Backend final : public NcclBackend {
         .launchesInBlock = true,
         .isNonBlocking = config.blocking == 0,
         .timesLaunches = true,
+        .refusesOtherGpu = true,
+        .shutdownTimesOut = true,
         .sharesWithChildren = sharesResources(config.splitShare)};
   }
   uint64_t collectiveCount() const override {
@@ -136,6 +138,7 @@ class Nccl2Backend final : public NcclBackend {
     const std::lock_guard lock(nccl2::failedWaitMutex(backend_));
     // Torch would first join its watchdog and take a lock. A stuck call can hold up either.
     if (&ncclCommAbort != nullptr && nccl2::handle(backend_) != nullptr) {
+      nccl2::hasEnded(backend_) = true; // which stops that watchdog from querying the handle
       nccl2::withdrawHandle(backend_);
       ncclCommAbort(std::exchange(nccl2::handle(backend_), nullptr));
     }

@@ -31,6 +31,8 @@ class NcclBackend {
     bool hasPairCommunicators = false; // for sends and receives outside a block
     bool isNonBlocking = false; // a thread that waits for NCCL polls it, and can be made to stop
     bool timesLaunches = false; // a call's clock runs while it is connecting
+    bool refusesOtherGpu = false; // or else it sets up another communicator there
+    bool shutdownTimesOut = false; // it gives up on a stuck call, and raises nothing
     bool sharesWithChildren = false; // its splits share its resources, and so its abort
   };
   virtual Traits traits() const = 0;

@@ -201,9 +201,10 @@ WorkPtr NcclLane::run(Invocation& call) {
   const bool streamIsLater = queued && queued->has(kAwaited) && base.behind &&
                              base.behind.lane() == info.number && isPending(base.behind);
   base.behind = queued && queued->isPending() && !streamIsLater ? queue.last : base.behind;
-  base.marks = (std::exchange(queue.connected, true) ? 0 : kConnecting) |
-               (isOnOwnGpu ? 0 : kConnecting | kOnOtherGpu) | (request.async ? 0 : kAwaited) |
-               (traits.blocksInWait ? kTimedOnlyInWait : 0);
+  const bool connects =
+      isOnOwnGpu ? !std::exchange(queue.connected, true) : !traits.refusesOtherGpu;
+  base.marks = (connects ? kConnecting : 0) | (isOnOwnGpu ? 0 : kOnOtherGpu) |
+               (request.async ? 0 : kAwaited) | (traits.blocksInWait ? kTimedOnlyInWait : 0);
   const Batch batch = begin(request, credit(call, base), backend_->collectiveCount(), true);
   // The graph knows the order of a lane's collectives, but not of its transfers.
   queue.last = transfers ? batch.first : Ticket{};

@@ -97,6 +97,9 @@ class NcclLane final : public BackendLane {
   WorkPtr launch(const Launch& inBackend);
   void abort();
   void abortAgain();
+  void leaveCallsToShutdown();
+  // For a thread of ours, which would otherwise take memory on GPU 0.
+  void setDeviceOfThread() const;
   void setSilent(bool silent);
   Ticket oldestPending() const;
 

@@ -28,11 +28,16 @@ void NcclLane::setSilent(bool silent) {
   silent || hasFailed() ? backend_->silence() : backend_->restore();
 }
 
+void NcclLane::setDeviceOfThread() const {
+  const int device = device_ >= 0 ? device_.load() : recorder->standing().device;
+  succeeded(device >= 0 ? cudaSetDevice(device) : cudaSuccess);
+}
+
 void NcclLane::abort() {
   const std::lock_guard lock(abortMutex_);
   if (const auto alive = lockBackend()) {
     try {
-      succeeded(device_ >= 0 ? cudaSetDevice(device_) : cudaSuccess);
+      setDeviceOfThread();
       if (traits.isNonBlocking && launches_ > 0) {
         backend_->interruptPolling();
         pollUntil(kAbortTime, [&] { return launches_ == 0; });
@@ -81,10 +86,12 @@ void NcclLane::shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
   } else {
     backend_->detachFromOtherGroups();
   }
-  const auto task = std::make_shared<std::packaged_task<void()>>([group, device = device_.load()] {
-    succeeded(device >= 0 ? cudaSetDevice(device) : cudaSuccess);
-    group->shutdown();
-  });
+  // The thread lets go of the group before it reports, so that it is not the one to destroy it.
+  const auto task =
+      std::make_shared<std::packaged_task<void()>>([held = group, lane = self()]() mutable {
+        lane->setDeviceOfThread();
+        std::exchange(held, {})->shutdown();
+      });
   std::future<void> outcome = task->get_future();
   try {
     startErrand("watchdog-end", [task] { (*task)(); });
@@ -112,8 +119,30 @@ bool NcclLane::refresh() {
     for (const Flight::Call& call : std::exchange(block_, {}).calls) {
       mark(call.batch, kDone);
     }
+    if (traits.shutdownTimesOut && recorder->givenTimeout == kNever && !hasFailed()) {
+      leaveCallsToShutdown();
+    }
   }
   return poller->poll();
+}
+
+// Such a shutdown lets a job finish with a call that nobody waits for, such as a spare receive. It
+// also ends the wait for a call that has no deadline of ours.
+void NcclLane::leaveCallsToShutdown() {
+  const bool hasDeadline = torchTimeout != kNever && !traits.blocksInWait;
+  const auto leave = [&](Ticket ticket) {
+    if (const auto record = read(ticket); record && !(hasDeadline && record->has(kAwaited))) {
+      mark({ticket, 1}, kDone);
+    }
+  };
+  const Ticket oldest = oldestPending();
+  for (uint64_t index = oldest.index(); oldest && !oldest.isTransfer() && index <= ring.newest();
+       ++index) {
+    leave(Ticket::of(info.number, false, index));
+  }
+  for (const Transfers::Open& open : transfers.open(SIZE_MAX)) {
+    leave(Ticket::of(info.number, true, open.index));
+  }
 }
 
 bool NcclLane::dumpAsAtTimeout(bool withStacks) {
@@ -121,10 +150,13 @@ bool NcclLane::dumpAsAtTimeout(bool withStacks) {
   if (!alive || (withStacks && !c10d::getCvarBool({"TORCH_INCLUDE_STACK_TRACE"}, true))) {
     return false;
   }
-  // It queries events. Without a device, this thread would take memory on device 0.
-  succeeded(cudaSetDevice(std::max(recorder->standing().device, 0)));
+  setDeviceOfThread(); // it queries events
   const RelaxedCapture relaxed;
-  return backend_->dumpAsAtTimeout(withStacks);
+  try {
+    return backend_->dumpAsAtTimeout(withStacks);
+  } catch (const std::exception&) {
+    return false; // torch's writer wants a folder in HOME, which may be read-only
+  }
 }
 
 void NcclLane::retire() {
@@ -146,8 +178,12 @@ void NcclLane::standDown() {
 Ticket NcclLane::oldestPending() const {
   Ticket oldest;
   // Calls end in order, near enough, so the search stops at the first that has.
-  for (uint64_t index = ring.newest(); isPending(Ticket::of(info.number, false, index)); --index) {
-    oldest = Ticket::of(info.number, false, index);
+  for (uint64_t index = ring.newest(); index >= ring.oldest(); --index) {
+    const auto record = ring.read(index);
+    if (!record || record->has(kDone)) {
+      break;
+    }
+    oldest = record->isPending() ? Ticket::of(info.number, false, index) : oldest;
   }
   const auto open =
       oldest || !transfers.isUsed() ? std::vector<Transfers::Open>{} : transfers.open(1);
@@ -168,7 +204,7 @@ bool NcclLane::hasReached(uint64_t seq) const {
 bool NcclLane::tend() {
   const auto alive = lockBackend();
   const Ticket oldest = oldestPending();
-  if (!alive || !recorder->active || aborted_ || (closed && !oldest)) {
+  if (!alive || !recorder->active || aborted_ || (closed && !hasPendingCalls())) {
     standDown(); // our last turn may have come after somebody else's standDown()
     const std::lock_guard lock(callersMutex_);
     block_ = {}; // one that an exception left open owns this lane

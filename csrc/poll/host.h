@@ -38,8 +38,10 @@ class Host {
   // Logs the text if it is the first to set `taken`.
   virtual void log(const std::string& text, std::atomic<bool>& taken) = 0;
   virtual void rescue(const std::string& reportJson) = 0;
-  // For a thread that the signal does not reach.
-  virtual void raiseIn(uint64_t ident, std::string_view errorClass) = 0;
+  // For a thread that the signal does not reach. It does nothing if `isOver` is set by the time
+  // that it has the GIL: the thread's ident may then be another's.
+  virtual void raiseIn(
+      uint64_t ident, std::string_view errorClass, const std::atomic<bool>* isOver) = 0;
 };
 
 } // namespace watchdog

@@ -86,7 +86,7 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   wait.replayed = record->has(kReplayed);
   wait.launching = lane.info.device && !record->has(kEntered);
   wait.connecting = record->has(kConnecting) && wait.launching;
-  wait.onOtherGpu = record->has(kOnOtherGpu) && wait.launching;
+  wait.onOtherGpu = record->has(kOnOtherGpu);
   wait.behind = wait.started ? 0 : waitBehind(record->behind);
   // A receive that nobody waits for is not late, though NCCL's own deadline still holds for it.
   const bool unawaited =

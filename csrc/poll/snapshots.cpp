@@ -40,7 +40,8 @@ LaneState Sampler::describeLane(
       continue;
     }
     const uint64_t index = Ticket{wait.id}.index();
-    entering = wait.age >= kEnteringTime ? index : entering;
+    const bool willBeRefused = wait.onOtherGpu && wait.launching && !wait.connecting;
+    entering = wait.age >= kEnteringTime && !willBeRefused ? index : entering;
     // Its neighbours too: a peer that is stuck one call earlier or later compares with those.
     scanner.addCalls(index - std::min<uint64_t>(index, 2), index + 2, entering, calls);
   }

@@ -25,7 +25,11 @@ class GilReleased {
   // For code that torch calls sometimes with the GIL and sometimes without.
   static std::optional<GilReleased> ifHeld() {
     const PyThreadState* own = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+#if PY_VERSION_HEX >= 0x030D0000
+    const bool held = own != nullptr && own == PyThreadState_GetUnchecked();
+#else
     const bool held = own != nullptr && own == _PyThreadState_UncheckedGet();
+#endif
     return held ? std::optional<GilReleased>(std::in_place) : std::optional<GilReleased>();
   }
   GilReleased(const GilReleased&) = delete;

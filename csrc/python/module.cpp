@@ -109,13 +109,6 @@ MaybeJson explainError(WaitId region, const std::string& error, bool mayHaveCaus
   return jsonOf(incident);
 }
 
-MaybeJson takeInterrupt() {
-  const Runtime runtime = Runtime::current();
-  return runtime ? jsonOf(runtime.monitor->delivery().takeInterrupt(
-                       currentSite(runtime.recorder->sites)))
-                 : std::nullopt;
-}
-
 MaybeJson fence() {
   const Runtime runtime = Runtime::current();
   if (!runtime) {
@@ -174,7 +167,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("enter", enter);
   module.def("leave", leave);
   module.def("explain_error", explainError);
-  module.def("take_interrupt", takeInterrupt);
+  module.def("take_interrupt", [] { return jsonOf(Runtime::takeInterrupt()); });
   module.def("latest_report", [] { return jsonOf(Runtime::latestIncident()); });
   module.def(
       "thrown_report", [](const std::string& message) { return jsonOf(thrownIncident(message)); });

@@ -152,9 +152,10 @@ void PythonHost::rescue(const std::string& reportJson) {
   withGil([&] { module_.attr("rescue")(reportJson); });
 }
 
-void PythonHost::raiseIn(uint64_t ident, std::string_view errorClassName) {
+void PythonHost::raiseIn(
+    uint64_t ident, std::string_view errorClassName, const std::atomic<bool>* isOver) {
   withGil([&] {
-    if (module_.attr("must_be_forced")(ident).cast<bool>()) {
+    if ((isOver == nullptr || !*isOver) && module_.attr("must_be_forced")(ident).cast<bool>()) {
       PyThreadState_SetAsyncExc(ident, errorClass(errorClassName));
     }
   });

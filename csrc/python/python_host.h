@@ -34,7 +34,8 @@ class PythonHost final : public Host {
   std::optional<std::vector<NamedThread>> threads() override;
   void log(const std::string& text, std::atomic<bool>& taken) override;
   void rescue(const std::string& reportJson) override;
-  void raiseIn(uint64_t ident, std::string_view errorClassName) override;
+  void raiseIn(
+      uint64_t ident, std::string_view errorClassName, const std::atomic<bool>* isOver) override;
 
  private:
   template <typename Work>

@@ -6,6 +6,7 @@
 #include "base/fault.h"
 #include "intercept/gloo_crash.h"
 #include "intercept/intercept.h"
+#include "python/frames.h"
 #include "python/gil.h"
 #include "python/python_host.h"
 
@@ -46,6 +47,12 @@ Runtime Runtime::current() {
 
 std::shared_ptr<Incident> Runtime::latestIncident() {
   return *running ? running->monitor->delivery().latest() : nullptr;
+}
+
+std::shared_ptr<Incident> Runtime::takeInterrupt() {
+  return *running
+             ? running->monitor->delivery().takeInterrupt(currentSite(running->recorder->sites))
+             : nullptr;
 }
 
 void Runtime::start(const Settings& settings, Rank rank) {

@@ -16,6 +16,8 @@ struct Runtime {
   static Runtime current();
   // Of the last one, which may have failed since.
   static std::shared_ptr<Incident> latestIncident();
+  // Also after a fault: an abort that is under way must not hand out garbage without its error.
+  static std::shared_ptr<Incident> takeInterrupt();
 
   // Starts one, or gives the running one these settings.
   static void start(const Settings& settings, Rank rank);

@@ -78,9 +78,9 @@ TEST_CASE("A mismatch in flight taints the job if the backend can complete it", 
   Signature integers = kAllReduce;
   integers.dtype = 3;
   CHECK(taints(kAllReduce, integers));
-  CHECK(taints(floats(Op::Broadcast, 2, 0), floats(Op::Broadcast, 4, 0)) == !device);
-  CHECK_FALSE(taints(floats(Op::Broadcast, 4, 0), floats(Op::Broadcast, 4, 1)));
-  CHECK_FALSE(taints(kAllReduce, floats(Op::AllReduce, 9)));
+  CHECK(taints(floats(Op::Broadcast, 2, 0), floats(Op::Broadcast, 4, 0)));
+  CHECK(taints(floats(Op::Broadcast, 4, 0), floats(Op::Broadcast, 4, 1)) == device);
+  CHECK(taints(kAllReduce, floats(Op::AllReduce, 9)) == device);
 }
 
 TEST_CASE("Different calls are no mismatch", "[diagnose]") {
@@ -477,6 +477,15 @@ TEST_CASE("A call on another GPU is a fault once a peer stays or torch refuses",
     other.connecting = other.onOtherGpu = true;
     CHECK(outcome(job) == "nothing");
   }
+  SECTION("and one of them may have connected already") {
+    job.block(0, kAllReduce).onOtherGpu = true;
+    CHECK(outcome(job) == "nothing");
+  }
+  SECTION("a call that is to be refused sets up no communicator") {
+    moved.connecting = false;
+    job.block(0, kAllReduce);
+    CHECK(outcome(job) == "nothing");
+  }
   SECTION("a peer uses the communicator that it had") {
     job.block(0, kAllReduce);
     CHECK(outcome(job) == "proven rendezvous: rank 1");
@@ -488,14 +497,6 @@ TEST_CASE("A call on another GPU is a fault once a peer stays or torch refuses",
     CHECK(scopeOf(job) == "rank 1");
     CHECK(findingOf(job).lanes.empty());
   }
-}
-
-TEST_CASE("A mismatch of sizes is tainted only on a device", "[diagnose]") {
-  const bool device = GENERATE(false, true);
-  StagedJob job(2, device);
-  job.block(0, kAllReduce);
-  job.block(1, floats(Op::AllReduce, 5));
-  CHECK(findingOf(job).tainted == device);
 }
 
 TEST_CASE("Groups that share their abort fail together", "[diagnose]") {

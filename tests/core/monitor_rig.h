@@ -60,7 +60,10 @@ class FakeHost : public Host {
     rescuing = true;
     eventually([&] { return mayEndRescue.load(); });
   }
-  void raiseIn(uint64_t /*ident*/, std::string_view /*errorClass*/) override {}
+  void raiseIn(
+      uint64_t /*ident*/,
+      std::string_view /*errorClass*/,
+      const std::atomic<bool>* /*isOver*/) override {}
 
   std::string logged() {
     const std::lock_guard lock(mutex_);

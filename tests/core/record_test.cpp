@@ -26,7 +26,12 @@ Record transferWith(Op op, Rank peer) {
 struct ScannedLane {
   static constexpr uint64_t kSpan = 16;
   std::shared_ptr<PlainLane> lane = std::make_shared<PlainLane>(LaneInfo{
-      1, 1, "0", "default", {0, 1}, 0, false, 0, std::make_shared<std::atomic<uint64_t>>()});
+      .id = 1,
+      .number = 1,
+      .group = "0",
+      .label = "default",
+      .globalRanks = {0, 1},
+      .seq = std::make_shared<std::atomic<uint64_t>>()});
   LaneScanner scanner{lane, kSpan};
 
   Batch call(uint64_t times, Op op = Op::AllReduce, SiteId site = 1, uint16_t marks = kDone) {

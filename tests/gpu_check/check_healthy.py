@@ -74,4 +74,4 @@ def test_a_late_first_barrier(run_pair, nccl, seen):
     # The older backend has no deadline for that. nccl2 has, unless ours replaces it.
     enable = {"timeout": 30} if nccl.is_nccl2 else {}
     assert_healthy(run_pair(job, init=None, enable=enable))
-    seen(f"no alarm, with a rank 6 s late, a timeout of 3 s in torch and {enable or 'none'} in ours")
+    seen("no alarm, with a rank 6 s late; torch's timeout is 3 s" + ", ours 30 s" * bool(enable))

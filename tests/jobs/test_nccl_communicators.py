@@ -189,6 +189,53 @@ def test_a_job_may_catch_a_refused_gpu_or_move_all_its_ranks_to_other_ones(run_n
     assert_healthy(run_nccl(job, ranks=2))
 
 
+@pytest.mark.standin
+def test_calls_that_are_refused_for_their_gpu_leave_no_trace(run_nccl):
+    if not run_nccl.backend.is_nccl2:
+        pytest.skip("the older backend refuses no GPU")
+
+    def job(rank):
+        check_sum()
+        for _ in range(10):
+            if rank == 1:
+                time.sleep(0.2)
+                with pytest.raises(RuntimeError, match="Expected tensor on|bound to device"):
+                    dist.all_reduce(torch.ones(1).to("cuda:0"))
+            check_sum()
+        dist.destroy_process_group()
+
+    assert_healthy(run_nccl(job, ranks=2))
+
+
+def test_a_group_is_destroyed_with_a_refused_call_behind_a_late_one(run_nccl):
+    def job(rank):
+        check_sum()
+        time.sleep(1.5 * rank)
+        dist.all_reduce(ones(), async_op=True).wait()
+        if rank == 0:
+            with pytest.raises((RuntimeError, ValueError)):
+                dist.all_gather_into_tensor(ones(3), ones(4))
+        dist.destroy_process_group()
+
+    assert_healthy(run_nccl(job, ranks=2))
+
+
+@pytest.mark.parametrize("blocking_wait", ["0", "1"])
+def test_nccl2_may_be_destroyed_with_spare_receives(run_nccl, blocking_wait):
+    if not run_nccl.backend.is_nccl2:
+        pytest.skip("the older backend ends such a job")
+
+    def job(rank):
+        for sender in range(2):
+            dist.send(ones(), 1 - rank) if rank == sender else dist.recv(ones(), 1 - rank)
+        set_torchs_timeout(2)
+        dist.irecv(ones(), 1 - rank)
+        dist.destroy_process_group()
+
+    ranks = run_nccl(job, ranks=2, env={"TORCH_NCCL_BLOCKING_WAIT": blocking_wait})
+    assert [(rank.code, rank.error) for rank in ranks] == [(0, None)] * 2
+
+
 def test_a_subgroup_that_one_rank_has_destroyed_fails_and_spares_the_rest(run_nccl):
     def job(rank):
         group = dist.new_group()

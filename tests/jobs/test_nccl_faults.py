@@ -282,3 +282,17 @@ def test_every_rank_writes_flight_recorders_dump_as_at_a_timeout(run_nccl, wante
         stuck = dumps[0]["entries"][-1]
         assert not stuck["retired"]
         assert "check_sum" in [frame["name"] for frame in stuck["frames"]]
+
+
+@pytest.mark.parametrize("trouble", ["no home", "a fault of ours"])
+def test_a_dump_that_fails_does_not_cost_the_exception(run_nccl, trouble):
+    def job(rank):
+        warm_up()
+        if trouble == "a fault of ours":
+            _state.native.inject_fault("watchdog-dump")
+        time.sleep(600 * rank)
+        check_sum()
+
+    env = {"HOME": "/dev/null", "XDG_CACHE_HOME": "/dev/null/cache"} if trouble == "no home" else {}
+    ranks = run_nccl(job, ranks=2, enable={"timeout": 2}, env=env)
+    assert [rank.error for rank in ranks] == ["StallError"] * 2
