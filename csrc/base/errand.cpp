@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <csignal>
 #include <mutex>
@@ -37,11 +38,22 @@ int triesFor(std::string_view errand) {
   return errand == "watchdog-timer" || errand == "watchdog-abort" ? 3 : 1;
 }
 
+std::atomic<int> runningAborts{0};
+
 } // namespace
+
+void awaitAborts(Millis limit) {
+  pollUntil(limit, [] { return runningAborts == 0; });
+}
 
 void startErrand(const char* name, std::function<void()> work) {
   const SignalsBlocked blocked;
-  std::thread([name, work = std::move(work)] {
+  std::shared_ptr<void> counted;
+  if (std::string_view(name) == "watchdog-abort") {
+    ++runningAborts;
+    counted = {nullptr, [](void*) { --runningAborts; }};
+  }
+  std::thread([name, counted, work = std::move(work)] {
     pthread_setname_np(pthread_self(), name);
     // Not catch (...): Python ends a thread that wants the GIL too late by unwinding it.
     for (int tries = triesFor(name); tries > 0; --tries) {

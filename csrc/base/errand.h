@@ -25,6 +25,9 @@ auto askErrand(const char* name, Millis limit, Work work) -> std::optional<declt
   return std::move(*answer);
 }
 
+// Waits for the errands named watchdog-abort.
+void awaitAborts(Millis limit);
+
 void sleepFor(Millis time);
 
 // Returns whether `done` came true within `limit`.

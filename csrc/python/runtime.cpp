@@ -24,6 +24,8 @@ void abandonInChild() {
 void finishAtExit() {
   if (*running) {
     running->monitor->stop(Life::Finished);
+    // One that a CUDA graph held up has only now gone on, into libraries that exit takes down.
+    awaitAborts(1000);
   }
 }
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from command import COMMAND, ROOT, TIME_LIMIT, environment
 from doctor_launcher import Launcher, job
 
