@@ -1,18 +1,20 @@
 # The one list of sources and flags. There are two ways in:
-#   the extension    python -m watchdog._build --dev DIR, which finds torch and Python for this file
-#   the core alone   cmake -B DIR -DWATCHDOG_CORE_ONLY=ON [-DWATCHDOG_SANITIZE=address|thread]
+#   the libraries    python -m watchdog._build --dev DIR, which finds torch and Python for this file
+#   the core's tests cmake -B DIR -DWATCHDOG_CORE_ONLY=ON [-DWATCHDOG_SANITIZE=address|thread|fuzzer]
+#
+# There are two libraries. core.so, of csrc/core and csrc/python, is built unless
+# WATCHDOG_CORE_LIBRARY names one. c10d.so, the adapter, is built if WATCHDOG_TORCH_DIR is given.
 cmake_minimum_required(VERSION 3.22)
 project(collective_watchdog LANGUAGES CXX)
 
 option(WATCHDOG_CORE_ONLY "Build the core's tests, benchmarks and fuzzers; needs no torch" OFF)
 option(WATCHDOG_UNITY "Compile each folder as one unit; OFF gives one object per file" ON)
 option(WATCHDOG_WARNINGS "Show compiler warnings; the build on first use turns them off" ON)
-set(WATCHDOG_SANITIZE "" CACHE STRING "address (with undefined behaviour) or thread")
+set(WATCHDOG_SANITIZE "" CACHE STRING "address (with undefined behaviour), thread or fuzzer")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -24,24 +26,24 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 
 include_directories(csrc)
-add_compile_options(-pthread -ffunction-sections -fdata-sections)
+add_compile_options(-pipe -pthread -ffunction-sections -fdata-sections -fno-semantic-interposition)
 add_link_options(-pthread LINKER:--gc-sections LINKER:--as-needed)
 
 if(WATCHDOG_WARNINGS)
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 else()
   # Looking for warnings and collecting its own garbage cost g++ seconds on torch's headers.
-  add_compile_options(-w $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1048576>)
+  add_compile_options(-w $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1572864>)
 endif()
 
-if(WATCHDOG_SANITIZE STREQUAL "address")
+if(WATCHDOG_SANITIZE MATCHES "^(address|fuzzer)$")
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
 elseif(WATCHDOG_SANITIZE STREQUAL "thread")
   add_compile_options(-fsanitize=thread)
   add_link_options(-fsanitize=thread)
 elseif(WATCHDOG_SANITIZE)
-  message(FATAL_ERROR "WATCHDOG_SANITIZE is '${WATCHDOG_SANITIZE}': use address or thread")
+  message(FATAL_ERROR "WATCHDOG_SANITIZE is '${WATCHDOG_SANITIZE}': use address, thread or fuzzer")
 endif()
 if(WATCHDOG_SANITIZE)
   add_compile_options(-g1 -fno-omit-frame-pointer)
@@ -68,75 +70,107 @@ function(add_part name)
   endif()
 endfunction()
 
-# ---- The parts that know torch and Python. The slowest comes first, so that it starts first.
+if(WATCHDOG_SANITIZE STREQUAL "fuzzer")
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+# add_extension(NAME KIND STAMP LIBRARIES...) makes NAME.so of `parts`, and empties that list.
+function(add_extension name kind stamp)
+  # The loader looks for this text in the file before it dares to load it.
+  file(CONFIGURE OUTPUT ${name}_stamp.cpp CONTENT [[
+extern "C" __attribute__((visibility("default"))) const char kWatchdogAbi[] = "@stamp@";
+]])
+  add_library(${name} ${kind} "${PROJECT_BINARY_DIR}/${name}_stamp.cpp")
+  target_link_libraries(${name} PRIVATE ${parts} ${ARGN} ${CMAKE_DL_LIBS})
+  # No search path: what it needs is loaded before it, from wherever that is installed.
+  set_target_properties(${name} PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD OFF)
+  set(parts "" PARENT_SCOPE)
+endfunction()
 
 if(NOT WATCHDOG_CORE_ONLY)
-  if(NOT WATCHDOG_TORCH_DIR)
+  if(NOT WATCHDOG_PYTHON_INCLUDE_DIRS)
     message(FATAL_ERROR "Run `python -m watchdog._build --dev DIR`, or set WATCHDOG_CORE_ONLY=ON")
   endif()
+  add_library(uses_python INTERFACE)
+  target_include_directories(uses_python SYSTEM INTERFACE ${WATCHDOG_PYTHON_INCLUDE_DIRS})
+  target_compile_options(uses_python INTERFACE -fvisibility=hidden)
+endif()
+
+# ---- The c10d adapter. It is the slowest to compile, so it starts first.
+
+if(WATCHDOG_TORCH_DIR)
+  set(adapter csrc/adapters/c10d)
   set(torch_include "${WATCHDOG_TORCH_DIR}/include")
 
-  # Both change the layout of classes that we share with torch.
-  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${WATCHDOG_CXX11_ABI})
-  if(NOT WATCHDOG_TORCH_DEBUG)
-    add_compile_definitions(NDEBUG)
-  endif()
-
-  # pybind11 is torch's own copy: another one can differ in ABI.
-  add_library(uses_python INTERFACE)
-  target_include_directories(uses_python SYSTEM INTERFACE
-    ${WATCHDOG_PYTHON_INCLUDE_DIRS} "${torch_include}")
-
+  # Its pybind11 is torch's own copy: another one can differ in ABI.
   add_library(uses_torch INTERFACE)
-  target_include_directories(uses_torch SYSTEM INTERFACE "${torch_include}/torch/csrc/api/include")
-  target_include_directories(uses_torch INTERFACE csrc/shims/lean)
-  target_compile_definitions(uses_torch INTERFACE
-    WATCHDOG_TORCH=${WATCHDOG_TORCH_RELEASE} USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS FMT_HEADER_ONLY=1)
+  target_include_directories(uses_torch SYSTEM INTERFACE
+    "${torch_include}" "${torch_include}/torch/csrc/api/include")
+  target_include_directories(uses_torch INTERFACE ${adapter}/shims/lean)
+  target_compile_definitions(uses_torch INTERFACE WATCHDOG_TORCH=${WATCHDOG_TORCH_RELEASE}
+    USE_DISTRIBUTED USE_C10D_GLOO AT_PER_OPERATOR_HEADERS FMT_HEADER_ONLY=1)
+  if(NOT WATCHDOG_TORCH_DEBUG)
+    target_compile_definitions(uses_torch INTERFACE NDEBUG) # It changes the layout of its classes.
+  endif()
   target_compile_options(uses_torch INTERFACE
-    -fno-access-control "-idirafter${PROJECT_SOURCE_DIR}/csrc/shims")
+    -fno-access-control "-idirafter${PROJECT_SOURCE_DIR}/${adapter}/shims")
   target_link_libraries(uses_torch INTERFACE uses_python)
 
+  # Two units of about equal weight. Each spends half its time in torch's headers, so more would
+  # not be faster.
   set(torch_libraries c10 torch_cpu torch_python)
-  find_sources(torch_sources csrc/intercept/*.cpp)
+  find_sources(backend_sources ${adapter}/gloo/*.cpp)
+  find_sources(module_sources ${adapter}/common/*.cpp ${adapter}/module/*.cpp)
   if(WATCHDOG_NCCL)
-    add_compile_definitions(WATCHDOG_NCCL)
-    target_compile_definitions(uses_torch INTERFACE USE_C10D_NCCL)
+    target_compile_definitions(uses_torch INTERFACE WATCHDOG_NCCL USE_C10D_NCCL)
     target_include_directories(uses_torch SYSTEM INTERFACE ${WATCHDOG_CUDA_INCLUDE_DIRS})
     list(APPEND torch_libraries c10_cuda torch_cuda ${WATCHDOG_CUDA_LIBRARIES})
-    # In the same unit as intercept/, because parsing torch's headers is most of the cost.
-    find_sources(nccl_sources csrc/nccl/*.cpp)
-    list(APPEND torch_sources ${nccl_sources})
+    find_sources(backend_sources ${adapter}/gloo/*.cpp ${adapter}/nccl/*.cpp)
+    set(backend_options -DWATCHDOG_NCCL_BACKENDS)
+  else()
+    list(FILTER module_sources EXCLUDE REGEX "nccl_bindings.cpp$")
   endif()
-  add_part(intercept SOURCES ${torch_sources} OPTIONS ${hot} USES uses_torch)
+  add_part(c10d_backends SOURCES ${backend_sources} OPTIONS ${cold} ${backend_options} USES uses_torch)
+  add_part(c10d_module SOURCES ${module_sources} OPTIONS ${cold} USES uses_torch)
+  if(NOT WATCHDOG_CORE_LIBRARY)
+    set(core_library core)
+  endif()
+  add_extension(c10d MODULE "${WATCHDOG_ADAPTER_ABI}"
+    ${core_library} ${WATCHDOG_CORE_LIBRARY} ${torch_libraries})
+  target_link_directories(c10d PRIVATE "${WATCHDOG_TORCH_DIR}/lib")
+endif()
+if(WATCHDOG_CORE_LIBRARY)
+  return()
+endif()
 
+# ---- The core's bindings.
+
+if(NOT WATCHDOG_CORE_ONLY)
   find_sources(python_sources csrc/python/*.cpp)
   find_sources(frames_sources csrc/python/frames*.cpp)
   list(REMOVE_ITEM python_sources ${frames_sources})
-  add_part(python SOURCES ${python_sources} OPTIONS ${cold} USES uses_python)
-  add_part(frames SOURCES ${frames_sources} OPTIONS ${hot} USES uses_python)
+  add_part(python SOURCES ${python_sources} OPTIONS ${cold} -DNDEBUG USES uses_python)
+  target_include_directories(python SYSTEM PRIVATE "${WATCHDOG_PYBIND11_DIR}")
+  # Under a name of its own, this pybind11 shares no state with torch's or anybody else's.
+  target_compile_definitions(python PRIVATE PYBIND11_COMPILER_TYPE="_collective_watchdog")
+  add_part(frames SOURCES ${frames_sources} OPTIONS ${hot} -DNDEBUG USES uses_python)
 endif()
 
 # ---- The core: plain C++.
 
-foreach(folder IN ITEMS exchange diagnose explain poll deliver model base)
-  find_sources(sources csrc/${folder}/*.cpp)
+foreach(folder IN ITEMS exchange causes sample explain diagnose monitor deliver model base)
+  find_sources(sources csrc/core/${folder}/*.cpp)
   add_part(${folder} SOURCES ${sources} OPTIONS ${cold})
 endforeach()
-find_sources(sources csrc/record/*.cpp)
+find_sources(sources csrc/core/record/*.cpp csrc/core/host/*.cpp)
 add_part(record SOURCES ${sources} OPTIONS ${hot})
 
-# ---- The extension.
-
 if(NOT WATCHDOG_CORE_ONLY)
-  # The loader looks for this text in the file before it dares to load it.
-  file(CONFIGURE OUTPUT abi_stamp.cpp CONTENT [[
-extern "C" __attribute__((visibility("default"))) const char kWatchdogAbi[] = "@WATCHDOG_ABI@";
-]])
-  add_library(_native MODULE "${PROJECT_BINARY_DIR}/abi_stamp.cpp")
-  target_link_directories(_native PRIVATE "${WATCHDOG_TORCH_DIR}/lib")
-  target_link_libraries(_native PRIVATE ${parts} ${torch_libraries} ${CMAKE_DL_LIBS})
-  # No search path: `import torch` has loaded these libraries, wherever it is installed.
-  set_target_properties(_native PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD OFF)
+  add_extension(core SHARED "${WATCHDOG_CORE_ABI}")
+  # An adapter finds the loaded core by this name, whatever its file is called.
+  set_target_properties(core PROPERTIES NO_SONAME ON)
+  target_link_options(core PRIVATE LINKER:-soname,libcollective_watchdog_core.so LINKER:-Bsymbolic
+    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/python/exports.map")
   return()
 endif()
 
@@ -171,3 +205,8 @@ function(add_programs prefix folder)
 endfunction()
 add_programs(bench bench/native ${hot})
 add_programs(fuzz tests/fuzz ${cold})
+if(WATCHDOG_SANITIZE STREQUAL "fuzzer")
+  target_link_options(fuzz_wire PRIVATE -fsanitize=fuzzer)
+else()
+  set_target_properties(fuzz_wire PROPERTIES EXCLUDE_FROM_ALL ON) # libFuzzer has its main().
+endif()

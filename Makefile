@@ -16,6 +16,8 @@ JOBS ?= $(shell nproc)
 PYTEST_ARGS ?=
 # More than there are cores, because most tests wait for a timeout.
 TEST_WORKERS ?= 4
+FUZZ_CXX ?= clang++
+FUZZ_SECONDS ?= 300
 
 ifeq ($(origin PYTHON),command line)
 needs =
@@ -38,7 +40,7 @@ configure-core = cmake -S . -B $(1) -GNinja --log-level=WARNING -DWATCHDOG_CORE_
 	-DWATCHDOG_SANITIZE=$(2) -DWATCHDOG_CATCH2_DIR="$(CURDIR)/build/catch2/include"
 
 .PHONY: help setup setup-all native demo standin core test test-core test-nccl test-gpu gpu-check \
-	sanitize lint lint-python lint-cpp format bench clean
+	sanitize fuzz lint lint-python lint-cpp format bench wheel clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -65,7 +67,7 @@ demo: native ## Run a training job with a bug in it, and see every rank name the
 standin: setup ## Build the stand-in for a GPU, behind the real libnccl; see build/standin/env
 	$(PYTHON) tests/standin/build.py build/standin
 
-core: setup $(CATCH2) ## Build the core's tests, benchmarks and fuzzers in build/core
+core: setup $(CATCH2) ## Build the core's tests and benchmarks in build/core
 	$(call configure-core,build/core)
 	cmake --build build/core -j $(JOBS)
 
@@ -96,12 +98,21 @@ sanitize: setup $(CATCH2) ## Run the C++ tests under the address, undefined and 
 		$$fixed_addresses build/$$kind/core_tests; \
 	done
 
+fuzz: setup ## Fuzz the coordinator with libFuzzer; needs clang 16 or newer, as FUZZ_CXX
+	CXX=$(FUZZ_CXX) $(call configure-core,build/fuzz,fuzzer)
+	cmake --build build/fuzz -j $(JOBS) --target fuzz_wire fuzz_seeds
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz/corpus && ../fuzz_seeds
+	cd build/fuzz && ./fuzz_wire corpus -max_total_time=$(FUZZ_SECONDS) -timeout=10
+
 lint: lint-python lint-cpp ## Check format, types and static analysis
 
-lint-python: $(call needs,lint bench)
+lint-python: $(call needs,lint bench) native
 	ruff check .
 	ruff format --check .
 	mypy --python-executable $(PYTHON)
+	lint-imports --no-cache --no-logo
+	$(PYTHON) tests/check_stub.py
 
 # With access control, so that a private name of torch outside torch_private.h is an error.
 # By unity units: file by file, clang-tidy would spend its time parsing the same headers.
@@ -127,6 +138,17 @@ bench: $(call needs,bench) native core ## Run the benchmarks; BENCH_ARGS=--help 
 	@if $(HAS_CUDA_13); then $(MAKE) --no-print-directory standin; fi
 	$(PYTHON) -m bench $(BENCH_ARGS)
 
+# The libraries of torch, CUDA and NCCL are those that the user's torch has loaded. No library is
+# copied in, so auditwheel changes none of ours, and their checksums stay right.
+wheel: setup build/wheel-tools/.is-ready ## Leave in dist/ a wheel that needs no compiler with this torch
+	rm -rf build/wheel
+	$(PYTHON) -m watchdog._build.prebuilt build/wheel/prebuilt
+	WATCHDOG_PREBUILT=$(CURDIR)/build/wheel/prebuilt \
+		build/wheel-tools/bin/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+	PATH=$(CURDIR)/build/wheel-tools/bin:$$PATH auditwheel repair --wheel-dir dist \
+		$(patsubst %,--exclude 'lib%.so*',c10 c10_cuda torch_* cudart nccl collective_watchdog_core) \
+		build/wheel/*.whl
+
 clean: ## Remove build products, but not the environment or the cache
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis
 	find watchdog packaging tests bench examples -name __pycache__ -prune -exec rm -r {} +
@@ -145,6 +167,16 @@ $(VENV)/.has-project: pyproject.toml setup.py $(wildcard packaging/*.*) | $(VENV
 $(VENV)/.has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
 	$(PYTHON) -m pip install --requirement $<
 	@touch $@
+
+# Apart from the project's environment, so that PYTHON= has nothing installed in it.
+build/wheel-tools/.is-ready: requirements/wheel.txt FORCE
+	@if [[ $< -nt $@ || $$(cat $@) != $$($(PYTHON) -V) ]]; then \
+		$(PYTHON) -m venv --clear build/wheel-tools; \
+		build/wheel-tools/bin/pip install --quiet --requirement $<; \
+		$(PYTHON) -V > $@; \
+	fi
+
+FORCE:
 
 $(CATCH2):
 	tests/core/get-catch2 $@

@@ -2,16 +2,24 @@
 
 collective_watchdog/             the folder watchdog/, out of the way of PyPI's watchdog
 collective_watchdog/_sources/    CMakeLists.txt and csrc/, compiled on first use
+collective_watchdog/_prebuilt/   the libraries in $WATCHDOG_PREBUILT, which `make wheel` sets
 the files of packaging/          what makes `import watchdog` work, and its type stubs
 """
 
+import os
 import shutil
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 PACKAGE = "collective_watchdog"
+PREBUILT = os.environ.get("WATCHDOG_PREBUILT")
+
+
+class BinaryIfPrebuilt(Distribution):
+    def has_ext_modules(self) -> bool:
+        return bool(PREBUILT)
 
 
 class BuildWithSources(build_py):
@@ -27,6 +35,8 @@ class BuildWithSources(build_py):
         self._copy("packaging", Path(self.build_lib))
         self._copy("csrc", package / "_sources" / "csrc")
         shutil.copyfile("CMakeLists.txt", package / "_sources" / "CMakeLists.txt")
+        if PREBUILT:
+            self._copy(PREBUILT, package / "_prebuilt")
 
     @staticmethod
     def _copy(folder: str, destination: Path) -> None:
@@ -38,5 +48,6 @@ setup(
     package_dir={PACKAGE: "watchdog"},
     packages=[PACKAGE, *(f"{PACKAGE}.{name}" for name in find_packages("watchdog"))],
     package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*.json"]},
+    distclass=BinaryIfPrebuilt,
     cmdclass={"build_py": BuildWithSources},
 )

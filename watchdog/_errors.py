@@ -65,18 +65,7 @@ class RendezvousError(HangError):
     __module__ = "watchdog"
 
 
-_CLASSES = {
-    "mismatch": MismatchError,
-    "deadlock": DeadlockError,
-    "finished": PeerError,
-    "crashed": PeerError,
-    "lost": PeerError,
-    "stalled": StallError,
-    "transport": TransportError,
-    "rendezvous": RendezvousError,
-}
-
-
 def error_from(report_json: str) -> HangError:
     report = _state.note_report(report_json)
-    return _CLASSES[report.cause](report.message, report)
+    error_class: type[HangError] = globals()[dict(_state.native.causes())[report.cause]]
+    return error_class(report.message, report)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sysconfig
 import threading
-from typing import Any
+from types import ModuleType
 
 import torch
 
-from . import _host, _state, _torch_private
+from . import _errors, _host, _metrics, _state, _torch_private
 from ._hooks import cuda, exits, groups, loader, shutdown
 from ._hooks.patches import Patches
 from ._settings import Settings
@@ -17,9 +17,11 @@ from ._settings import Settings
 _patches = Patches()
 
 
-def switch_on(native: Any, settings: Settings) -> None:
+def switch_on(native: ModuleType, settings: Settings) -> None:
     if _state.native is None:
         native.learn_interpreter(_library_folders())
+        native.use_error_classes(_errors)
+        _metrics.expect_causes(name for name, _ in native.causes())
         _state.native = native
         exits.register()
         _report_missing_names()
@@ -59,7 +61,7 @@ def _start(settings: Settings) -> None:
     rank = os.environ.get("RANK", "")
     _state.native.start(
         _host,
-        threading.main_thread().ident,
+        threading.main_thread().ident or 0,
         int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 7 else 0,
         settings.timeout,
         settings.warn_after,

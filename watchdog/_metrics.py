@@ -4,24 +4,20 @@ from __future__ import annotations
 
 TYPE_CHECKING = False  # Importing typing would slow down `import watchdog`.
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
     Status = Callable[[], dict[str, Any] | None]
 
 _PREFIX = "collective_watchdog"
 _MOST_RANKS = 64
-# Each starts at 0: Prometheus sees no increase in a series that first appears at 1.
-_hangs = {
-    "mismatch": 0,
-    "deadlock": 0,
-    "finished": 0,
-    "crashed": 0,
-    "lost": 0,
-    "stalled": 0,
-    "transport": 0,
-    "rendezvous": 0,
-}
+_hangs: dict[str, int] = {}
+
+
+def expect_causes(causes: Iterable[str]) -> None:
+    """Each starts at 0: Prometheus sees no increase in a series that first appears at 1."""
+    for cause in causes:
+        _hangs.setdefault(cause, 0)
 
 
 def count_hang(cause: str) -> None:

@@ -12,8 +12,7 @@ class Report:
     """What went wrong. Every rank of one incident gets an equal one.
 
     Attributes:
-        cause: "mismatch", "deadlock", "finished", "crashed", "lost", "stalled", "transport" or
-            "rendezvous".
+        cause: Such as "mismatch" or "stalled". docs/causes.md lists them all.
         suspects: Sorted global ranks; empty if none can be singled out.
         group: The group of the call that is stuck. It, `seq` and `op` are None if no call is.
         seq: The number of that call within its group, from 1.

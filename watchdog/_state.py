@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import _metrics
 from ._report import Report, parse_report
@@ -14,8 +14,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("collective_watchdog")
 
-# The extension (csrc/python), once it is loaded. Its functions do nothing while it is not running.
-native: Any = None
+# The extension, once it is loaded. Its functions do nothing while it is not running.
+if TYPE_CHECKING:
+    from . import _native
+
+    native = _native
+else:
+    native = None
 # From enable() to disable(). A forked child inherits them, but not the running extension.
 settings: Settings | None = None
 

@@ -125,7 +125,7 @@ END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
 LOADERS = Feature("DataLoaders are not watched")
 NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
 
-# The extension looks for frames of these names, in csrc/model/torch_frames.h.
+# The extension looks for frames of these names, in csrc/core/model/torch_frames.h.
 _FRAMES = Feature("a stack inside backward() or a DataLoader worker is not recognised")
 _FRAMES.name("autograd._engine_run_backward")
 _FRAMES.name("utils.data._utils.worker._worker_loop")

@@ -14,8 +14,9 @@
 #include <csignal>
 #include <iostream>
 
-#include "exchange/channel.h"
-#include "explain/explain.h"
+#include "core/causes/causes.h"
+#include "core/exchange/channel.h"
+#include "core/explain/explain.h"
 #include "simulated_rank.h"
 
 namespace watchdog::simulation {
@@ -199,7 +200,7 @@ class Run {
         R"({"cpu_s": )", std::to_string(cpu), R"(, "wall_s": )",
         std::to_string(static_cast<double>(board_.now() - faultAt) / 1000), R"(, "inquiries": )",
         inquiries_, R"(, "message_lines": )", split(report.message, '\n').size(), R"(, "cause": ")",
-        causeName(report.cause), R"(", "suspect": )", report.suspects.lowest(), '}');
+        textsOf(report.cause).name, R"(", "suspect": )", report.suspects.lowest(), '}');
   }
 
  private:

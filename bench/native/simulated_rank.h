@@ -4,9 +4,10 @@
 #include <array>
 #include <set>
 
-#include "base/hash.h"
-#include "base/text.h"
-#include "exchange/messages.h"
+#include "../../tests/core/backend_traits.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "core/exchange/messages.h"
 
 namespace watchdog::simulation {
 
@@ -120,7 +121,7 @@ class SimulatedRank {
          .group = cat(id % 10'000),
          .label = label,
          .members = members,
-         .device = true,
+         .traits = traitsLike(true),
          .met = true});
   }
 

@@ -2,15 +2,15 @@
 
 #include <pybind11/stl.h>
 
-#include "base/errand.h"
-#include "base/text.h"
-#include "deliver/output.h"
-#include "deliver/retire.h"
-#include "deliver/trace_dump.h"
+#include "core/base/detached.h"
+#include "core/base/text.h"
+#include "core/deliver/output.h"
+#include "core/deliver/retire.h"
+#include "core/deliver/trace_dump.h"
+#include "core/host/host.h"
+#include "core/monitor/runtime.h"
 #include "python/frames.h"
-#include "python/gil.h"
 #include "python/python_host.h"
-#include "python/runtime.h"
 
 namespace watchdog {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 void tellLauncher() {
   if (const auto incident = Runtime::latestIncident(); incident && incident->raised) {
     const GilReleased released;
-    runErrand("watchdog-exit", 1000, [incident] { writeLauncherError(incident->verdict.report); });
+    runBounded("watchdog-exit", 1000, [incident] { writeLauncherError(incident->verdict.report); });
   }
 }
 
@@ -69,7 +69,7 @@ void prepareToExit() {
     auto lanes = runtime.recorder->lanes();
     // The abort of a destroyed group may still be running, inside libraries that exit takes down.
     std::erase_if(lanes, [](const auto& lane) {
-      return lane->closed && lane->hasFailed() && !lane->info.device;
+      return lane->closed && lane->hasFailed() && lane->has(Trait::CanReleaseWaiter);
     });
     retire(lanes);
   }

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "base/text.h"
+#include "core/base/text.h"
 #include "python/frames_setup.h"
 
 namespace watchdog {

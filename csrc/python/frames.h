@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "poll/host.h"
-#include "record/sites.h"
+#include "core/host/host.h"
+#include "core/record/sites.h"
 
 namespace watchdog {
 

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "model/call.h"
+#include "core/model/call.h"
 #include "python/frames_layout.h"
 #include "python/frames_memory.h"
 

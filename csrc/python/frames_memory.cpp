@@ -10,11 +10,12 @@
 #include <string>
 #include <vector>
 
-#include "base/text.h"
+#include "core/base/text.h"
 
 namespace watchdog {
 namespace {
 
+// One line of /proc/PID/maps.
 struct Mapping {
   uintptr_t start = 0;
   uintptr_t size = 0;

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/descriptor.h"
+#include "core/base/descriptor.h"
 
 namespace watchdog {
 

@@ -9,7 +9,7 @@
 #include <bit>
 #include <cstring>
 
-#include "base/hash.h"
+#include "core/base/hash.h"
 #include "python/frames.h"
 #include "python/frames_decoder.h"
 #include "python/frames_setup.h"

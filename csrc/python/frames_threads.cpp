@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "model/torch_frames.h"
+#include "core/model/torch_frames.h"
 #include "python/frames.h"
 #include "python/frames_decoder.h"
 #include "python/frames_setup.h"
@@ -37,6 +37,7 @@ size_t findPointer(const void* object, size_t from, size_t limit, const void* wa
   return kNotFound;
 }
 
+// One entry in an interpreter's list of threads.
 struct ListedThread {
   const PyThreadState* address = nullptr;
   uint64_t ident = 0;
@@ -83,6 +84,7 @@ std::vector<ListedThread> listThreads(const Memory& memory) {
   return best;
 }
 
+// The stack of a thread that was not stopped while it was read.
 struct ForeignStack {
   FrameDecoder::Chain chain;
   Stack stack;

@@ -1,28 +1,23 @@
-// The functions that the Python package calls.
+// The functions of the core that the Python package calls. watchdog/_native.pyi has their types.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <csignal>
 #include <thread>
 
-#include "base/errand.h"
-#include "base/fault.h"
-#include "base/text.h"
-#include "deliver/fence.h"
-#include "deliver/hold.h"
-#include "explain/explain.h"
-#include "intercept/features.h"
-#include "intercept/intercept.h"
+#include "core/base/detached.h"
+#include "core/base/fault.h"
+#include "core/base/text.h"
+#include "core/deliver/fence.h"
+#include "core/deliver/hold.h"
+#include "core/explain/explain.h"
+#include "core/host/host.h"
+#include "core/monitor/runtime.h"
 #include "python/exits.h"
 #include "python/frames.h"
-#include "python/gil.h"
 #include "python/python_host.h"
-#include "python/runtime.h"
 #include "python/world.h"
 #include "python/wrappers.h"
-#ifdef WATCHDOG_NCCL
-#include "nccl/bindings.h"
-#endif
 
 namespace py = pybind11;
 
@@ -33,6 +28,16 @@ using MaybeJson = std::optional<std::string>;
 
 MaybeJson jsonOf(const std::shared_ptr<Incident>& incident) {
   return incident ? MaybeJson(toJson(incident->verdict.report)) : std::nullopt;
+}
+
+// The name of each cause, and of its error class.
+std::vector<std::pair<std::string_view, std::string_view>> causes() {
+  std::vector<std::pair<std::string_view, std::string_view>> rows;
+  rows.reserve(kCauses.size());
+  for (const CauseTexts& cause : kCauses) {
+    rows.emplace_back(cause.name, cause.errorClass);
+  }
+  return rows;
 }
 
 // Python passes infinity for "never".
@@ -50,6 +55,7 @@ void start(
     double rescueTime,
     bool raises,
     const std::string& reportDir) {
+  [[maybe_unused]] static const bool hooked = Py_AtExit(Runtime::finish) == 0;
   if (!Runtime::current()) {
     PythonHost::instance().attach(host, mainThread);
   }
@@ -121,7 +127,7 @@ MaybeJson fence() {
   }
   const SiteId site = currentSite(runtime.recorder->sites);
   const GilReleased released;
-  return jsonOf(awaitFence(*runtime.recorder, *runtime.monitor, site, [] {
+  return jsonOf(awaitFence(*runtime.recorder, site, [] {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) {
@@ -147,6 +153,7 @@ bool isSignalFree() {
 
 PYBIND11_MODULE(_native, module) {
   using namespace watchdog;
+  setProcessHost(PythonHost::instance());
   module.def("learn_interpreter", learnInterpreter);
   module.def("start", start);
   module.def("stop", Runtime::stop);
@@ -158,7 +165,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("report_fault", [](const std::string& where, const std::string& what) {
     reportFault(where, what);
   });
-  module.def("missing_torch_names", missingNames);
+  module.def("causes", causes);
   module.def("has_faulted", hasFaulted);
   module.def("inject_fault", [](const std::string& thread) { injectFault(thread); });
   module.def("is_signal_free", isSignalFree);
@@ -177,7 +184,4 @@ PYBIND11_MODULE(_native, module) {
   module.def("wrap_backward", wrapBackward);
   bindWorld(module);
   bindExits(module);
-#ifdef WATCHDOG_NCCL
-  bindNccl(module);
-#endif
 }

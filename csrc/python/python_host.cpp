@@ -1,13 +1,14 @@
 #include "python/python_host.h"
 
+#include <cxxabi.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 
-#include "base/errand.h"
-#include "python/error_classes.h"
+#include "core/base/detached.h"
+#include "core/host/host.h"
 #include "python/frames.h"
-#include "python/gil.h"
 
 namespace py = pybind11;
 
@@ -53,13 +54,6 @@ PyThreadState* makeThreadState() {
 
 } // namespace
 
-PyObject* errorClass(std::string_view name) {
-  // Late in Python's shut-down, the modules are empty. Until then they keep the class.
-  const py::object errors = py::getattr(PythonHost::instance().module(), "errors", py::none());
-  const py::object found = py::getattr(errors, std::string(name).c_str(), py::none());
-  return found.is_none() ? PyExc_RuntimeError : found.ptr();
-}
-
 PythonHost& PythonHost::instance() {
   static auto* const host = new PythonHost;
   return *host;
@@ -79,7 +73,7 @@ void PythonHost::close() {
   pollUntil(300, [&] { return entering_ <= 0; });
 }
 
-// For an errand's thread, which Python does not know.
+// For a detached thread, which Python does not know.
 template <typename Work>
 void PythonHost::withGil(const Work& work) {
   ++entering_;
@@ -101,6 +95,32 @@ void PythonHost::withGil(const Work& work) {
   --entering_;
   if (!failure.empty()) {
     throw std::runtime_error(failure);
+  }
+}
+
+SiteId PythonHost::currentSite(Sites& sites) {
+  return watchdog::currentSite(sites);
+}
+
+void* PythonHost::releaseGil() {
+  const PyThreadState* own = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+#if PY_VERSION_HEX >= 0x030D0000
+  const bool held = own != nullptr && own == PyThreadState_GetUnchecked();
+#else
+  const bool held = own != nullptr && own == _PyThreadState_UncheckedGet();
+#endif
+  return held ? PyEval_SaveThread() : nullptr;
+}
+
+// Python ends a daemon thread that wants the GIL back during shut-down by unwinding it, which from
+// a destructor aborts the process. This parks the thread instead.
+void PythonHost::retakeGil(void* released) {
+  try {
+    PyEval_RestoreThread(static_cast<PyThreadState*>(released));
+  } catch (const abi::__forced_unwind&) {
+    while (true) {
+      pause();
+    }
   }
 }
 
@@ -156,7 +176,7 @@ void PythonHost::raiseIn(
     uint64_t ident, std::string_view errorClassName, const std::atomic<bool>* isOver) {
   withGil([&] {
     if ((isOver == nullptr || !*isOver) && module_.attr("must_be_forced")(ident).cast<bool>()) {
-      PyThreadState_SetAsyncExc(ident, errorClass(errorClassName));
+      PyThreadState_SetAsyncExc(ident, module_.attr("errors").attr(py::str(errorClassName)).ptr());
     }
   });
 }

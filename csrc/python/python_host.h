@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "poll/host.h"
+#include "core/host/host.h"
 
 namespace watchdog {
 
@@ -20,10 +20,10 @@ class PythonHost final : public Host {
   }
   // From here on, no thread of ours enters Python: it would be killed for asking for the GIL.
   void close();
-  pybind11::handle module() const {
-    return module_;
-  }
 
+  SiteId currentSite(Sites& sites) override;
+  void* releaseGil() override;
+  void retakeGil(void* released) override;
   std::vector<ThreadStack> stacks() override;
   std::optional<WorkerState> workerAt(int pid) override;
   uint64_t mainThread() override {

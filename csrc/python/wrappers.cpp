@@ -1,7 +1,7 @@
 #include "python/wrappers.h"
 
+#include "core/monitor/runtime.h"
 #include "python/frames.h"
-#include "python/runtime.h"
 
 namespace py = pybind11;
 

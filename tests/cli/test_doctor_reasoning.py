@@ -6,12 +6,12 @@ from itertools import combinations
 
 import pytest
 
-from watchdog._cli.checkup.blame import judge_pairs
-from watchdog._cli.checkup.finding import Level
-from watchdog._cli.checkup.member import Member
-from watchdog._cli.checkup.pairs import MOST_PEERS, plan_rounds
-from watchdog._cli.checkup.probe import CONNECT, GPU, Failure
-from watchdog._cli.checkup.roll import judge_roll
+from watchdog._cli.doctor_checks.blame import judge_pairs
+from watchdog._cli.doctor_checks.check_in import judge_check_ins
+from watchdog._cli.doctor_checks.finding import Level
+from watchdog._cli.doctor_checks.member import Member
+from watchdog._cli.doctor_checks.pairs import MOST_PEERS, plan_rounds
+from watchdog._cli.doctor_checks.probe import CONNECT, GPU, Failure
 
 
 def cluster(sizes):
@@ -135,4 +135,4 @@ def test_a_rank_that_died_is_named_instead_of_its_links():
 def test_the_roll_call_names_the_rank_that_differs(change, problem):
     members = cluster([2, 2])
     members[3] = members[3]._replace(**change)
-    assert [problem in each for each in problems(judge_roll(members, 1))] == [True]
+    assert [problem in each for each in problems(judge_check_ins(members, 1))] == [True]

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <deque>
 
-#include "base/errand.h"
-#include "base/process.h"
-#include "exchange/channel.h"
+#include "core/base/detached.h"
+#include "core/base/process.h"
+#include "core/exchange/channel.h"
 
 // Real channels over loopback, on one thread and on a clock that only the test moves.
 namespace watchdog::channel_rig {

@@ -361,7 +361,7 @@ TEST_CASE("A large job's verdict is cut down to what each rank needs", "[channel
   CHECK(
       *encode(Verdict{.report = report}) ==
       *encode(Verdict{.report = mailbox.verdicts.at(kHeir).report}));
-  CHECK(report.parties.at(1).stack.size() == 100);
-  CHECK(report.parties.at(2).stack.empty());
-  CHECK(report.parties.at(2).ranks == RankSet({2}));
+  CHECK(report.summaries.at(1).stack.size() == 100);
+  CHECK(report.summaries.at(2).stack.empty());
+  CHECK(report.summaries.at(2).ranks == RankSet({2}));
 }

@@ -1,6 +1,7 @@
 #include <catch2/catch.hpp>
 
-#include "explain/explain.h"
+#include "core/causes/causes.h"
+#include "core/explain/explain.h"
 #include "staged_job.h"
 
 namespace watchdog::staged {
@@ -11,7 +12,7 @@ std::string outcome(const Job& job) {
   constexpr std::array kUrgencies{"suspected ", "warned ", "due ", "proven "};
   const auto finding = diagnose(job).finding;
   return finding ? cat(kUrgencies.at(static_cast<size_t>(finding->urgency)),
-                       causeName(finding->cause), ": ", RankSet(finding->suspects).describe())
+                       textsOf(finding->cause).name, ": ", RankSet(finding->suspects).describe())
                  : "nothing";
 }
 
@@ -376,7 +377,7 @@ TEST_CASE("DataLoaders with no deadline only warn, even when all ranks hang", "[
 
 TEST_CASE("A rank in a debugger is reported, and nothing times out", "[diagnose]") {
   StagedJob job(2);
-  job.of(1).inDebugger = true;
+  job.of(1).inDebugger = Hint(true);
   job.enter(0, WaitKind::Section, 2 * kTimeout, "step");
   job.block(0, kAllReduce, 2 * kTimeout);
   CHECK(outcome(job) == "warned stalled: rank 1");
@@ -505,7 +506,9 @@ TEST_CASE("Groups that share their abort fail together", "[diagnose]") {
   const LaneId pair = job.addGroup("pair", {0, 1}, true);
   for (Rank rank = 0; rank < job.size(); ++rank) {
     for (LaneState& lane : job.of(rank).lanes) {
-      lane.sharesAbort = shares;
+      if (shares) {
+        lane.traits.add(Trait::SharesAbort);
+      }
     }
   }
   job.block(0, kAllReduce, kSettled, pair);

@@ -1,6 +1,7 @@
 #include <catch2/catch.hpp>
 
-#include "explain/explain.h"
+#include "core/causes/causes.h"
+#include "core/explain/explain.h"
 #include "staged_job.h"
 
 namespace watchdog::staged {
@@ -197,7 +198,7 @@ TEST_CASE("The first line of a stall says where the rank is", "[explain]") {
     CHECK_THAT(messageOf(job), Contains("worker pid 77, loading sample 1234, waiting on a lock"));
   }
   SECTION("in a debugger") {
-    job.of(2).inDebugger = true;
+    job.of(2).inDebugger = Hint(true);
     CHECK(
         firstLineOf(job) ==
         "rank 2 is stopped in a debugger, and ranks 0-1 have waited 60 s in all_reduce (collective "
@@ -344,11 +345,11 @@ TEST_CASE("A message stays short at 16,384 ranks that all differ", "[explain]") 
   CHECK(split(report.message, '\n').size() <= kMostMessageLines);
   CHECK(report.message.size() < 4000);
   size_t reported = 0;
-  for (const Party& party : report.parties) {
-    reported += party.ranks.size();
+  for (const RankSummary& summary : report.summaries) {
+    reported += summary.ranks.size();
   }
   CHECK(reported == kRanks);
-  CHECK(report.parties.size() < 100);
+  CHECK(report.summaries.size() < 100);
 }
 
 TEST_CASE("A peer's text stays text, in the message and in JSON", "[explain]") {
@@ -360,7 +361,7 @@ TEST_CASE("A peer's text stays text, in the message and in JSON", "[explain]") {
   CHECK_THAT(firstLineOf(job), Contains("a \"b\" \\ ?[2J ? é"));
   const auto isRaw = [](char letter) { return static_cast<uint8_t>(letter + 1) <= ' '; };
   for (const std::string& json :
-       {toJson(report), launcherErrorJson(report), statusJson(job, nullptr, {})}) {
+       {toJson(report), launcherErrorJson(report), statusJson(job, "", {})}) {
     CHECK_THAT(json, Contains(R"(a \"b\" \\ ?[2J)"));
     CHECK(std::none_of(json.begin(), json.end(), isRaw));
   }
@@ -372,9 +373,9 @@ TEST_CASE("The status shows each rank's share of waiting, and the straggler", "[
   job.of(0).waitedMicros = 49'000;
   job.of(1).waitedMicros = 9'999'000;
   CHECK_THAT(
-      statusJson(job, nullptr, {}), Contains(R"("warning":null,"straggler":{"rank":0,"share":)") &&
-                                        Contains(R"("wait_share":0.005)") &&
-                                        Contains(R"("wait_share":1.000)"));
+      statusJson(job, "", {}), Contains(R"("warning":null,"straggler":{"rank":0,"share":)") &&
+                                   Contains(R"("wait_share":0.005)") &&
+                                   Contains(R"("wait_share":1.000)"));
 }
 
 } // namespace watchdog::staged

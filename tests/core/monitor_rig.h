@@ -6,9 +6,10 @@
 #include <deque>
 #include <numeric>
 
-#include "base/errand.h"
-#include "base/text.h"
-#include "poll/monitor.h"
+#include "backend_traits.h"
+#include "core/base/detached.h"
+#include "core/base/text.h"
+#include "core/monitor/monitor.h"
 
 // Real monitors in one process, which talk over loopback. The test's thread plays every rank.
 namespace watchdog::monitor_rig {
@@ -26,12 +27,19 @@ inline Stack stackIn(const std::string& function) {
 
 class FakeHost : public Host {
  public:
-  // Never freed: errands may outlive their monitor.
+  // Never freed: detached threads may outlive their monitor.
   static FakeHost& make() {
     static auto* const all = new std::deque<FakeHost>;
     return all->emplace_back();
   }
 
+  SiteId currentSite(Sites& /*sites*/) override {
+    return 0;
+  }
+  void* releaseGil() override {
+    return nullptr;
+  }
+  void retakeGil(void* /*released*/) override {}
   std::vector<ThreadStack> stacks() override {
     return {{main_, stackIn("prepare_data")}};
   }
@@ -124,7 +132,7 @@ struct FakeRank {
         .group = name,
         .label = name == "0" ? "default" : name,
         .self = rank,
-        .device = onDevice,
+        .traits = traitsLike(onDevice),
         .seq = std::make_shared<std::atomic<uint64_t>>(0)};
     info.globalRanks.resize(worldSize);
     std::iota(info.globalRanks.begin(), info.globalRanks.end(), 0);
@@ -160,6 +168,13 @@ struct FakeRank {
         recorder->enter({.kind = WaitKind::Fence, .lane = lane->info.id, .slot = lane->issued()});
     recorder->wakeMonitor();
     return fence;
+  }
+  // The test's thread gets a new record whenever it turns to another rank.
+  bool hasLeft(WaitId region) const {
+    return std::ranges::none_of(recorder->threads(), [&](const auto& record) {
+      const std::lock_guard lock(record->regionMutex);
+      return std::ranges::count(record->regions, region, &Region::id) > 0;
+    });
   }
   std::shared_ptr<Incident> incident() const {
     return lane->failureOf({});

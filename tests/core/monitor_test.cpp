@@ -1,6 +1,6 @@
 #include <catch2/catch.hpp>
 
-#include "base/fault.h"
+#include "core/base/fault.h"
 #include "monitor_rig.h"
 
 using namespace watchdog;
@@ -164,17 +164,17 @@ TEST_CASE("A fence holds until every member has made its calls", "[monitor]") {
   job[1].complete(Op::AllReduce);
   const WaitId fence = job[1].enterFence();
   REQUIRE(job.isUnharmed());
-  REQUIRE_FALSE(job[1].monitor->takeClearedFence(fence));
+  REQUIRE_FALSE(job[1].hasLeft(fence));
 
   SECTION("and then clears") {
     job[0].complete(Op::AllReduce);
-    CHECK(eventually([&] { return job[1].monitor->takeClearedFence(fence); }));
+    CHECK(eventually([&] { return job[1].hasLeft(fence); }));
     CHECK(job.isUnharmed());
   }
   SECTION("and never clears if they differ") {
     job[0].complete(Op::Broadcast);
     CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
-    CHECK_FALSE(job[1].monitor->takeClearedFence(fence));
+    CHECK_FALSE(job[1].hasLeft(fence));
   }
 }
 
@@ -186,7 +186,7 @@ TEST_CASE("A fence holds while a member's call is counted but not yet shown", "[
   const WaitId fence = job[1].enterFence();
 
   CHECK(job.awaitVerdict().report.cause == Cause::Mismatch);
-  CHECK_FALSE(job[1].monitor->takeClearedFence(fence));
+  CHECK_FALSE(job[1].hasLeft(fence));
 }
 
 TEST_CASE("A fence gives a member the time to join the channel", "[monitor]") {
@@ -205,10 +205,10 @@ TEST_CASE("A fence gives a member the time to join the channel", "[monitor]") {
     sleepFor(100);
     REQUIRE(second.monitor->follow(*invitation));
     CHECK(eventually([&] { return first.lane->released && second.lane->released; }));
-    CHECK_FALSE(first.monitor->takeClearedFence(fence));
+    CHECK_FALSE(first.hasLeft(fence));
   }
   SECTION("and clears without one that never does") {
-    CHECK(eventually([&] { return first.monitor->takeClearedFence(fence); }));
+    CHECK(eventually([&] { return first.hasLeft(fence); }));
   }
 }
 

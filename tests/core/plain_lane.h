@@ -1,6 +1,6 @@
 #pragma once
 
-#include "record/lane.h"
+#include "core/record/lane.h"
 
 namespace watchdog {
 

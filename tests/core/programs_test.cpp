@@ -93,7 +93,7 @@ TEST_CASE("Random programs get the verdict that their model calls for", "[progra
     const std::string_view fault = kFaultNames.at(static_cast<size_t>(program.fault));
     const auto& verdict = outcome.verdict;
     const size_t alike = ++tally[cat(
-        fault, ": ", verdict ? causeName(verdict->report.cause) : "no verdict",
+        fault, ": ", verdict ? textsOf(verdict->report.cause).name : "no verdict",
         objection.empty() ? "" : cat(", WRONG: ", objection))];
     if (!objection.empty() && alike <= 4) {
       FAIL_CHECK(

@@ -3,11 +3,11 @@
 #include <set>
 #include <thread>
 
-#include "base/hash.h"
-#include "base/text.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "core/record/sites.h"
+#include "core/sample/lane_scanner.h"
 #include "plain_lane.h"
-#include "poll/lane_scanner.h"
-#include "record/sites.h"
 
 namespace watchdog {
 namespace {

@@ -1,8 +1,9 @@
 // Builds by hand what the coordinator knows after an inquiry.
 #pragma once
 
-#include "base/text.h"
-#include "model/job.h"
+#include "backend_traits.h"
+#include "core/base/text.h"
+#include "core/model/job.h"
 
 namespace watchdog::staged {
 
@@ -45,7 +46,7 @@ struct StagedJob : Job {
   }
 
   LaneId addGroup(const std::string& label, const std::vector<Rank>& ranks, bool device = false) {
-    const LaneState lane{++lanes_, label, label, RankSet(ranks), device};
+    const LaneState lane{++lanes_, label, label, RankSet(ranks), traitsLike(device)};
     for (const Rank rank : ranks) {
       of(rank).lanes.push_back(lane);
     }

@@ -1,6 +1,6 @@
 #include <catch2/catch.hpp>
 
-#include "../fuzz/wire_fuzzer.h"
+#include "../fuzz/conversation.h"
 
 using namespace watchdog;
 
@@ -71,12 +71,12 @@ TEST_CASE("A set made from impossible ranks still crosses the wire", "[wire]") {
   CHECK(std::get<Inquiry>(decode(bodyOf(inquiry)).value()).witnesses == RankSet({3}));
 }
 
-TEST_CASE("Mutated messages harm neither the decoder nor the coordinator", "[wire]") {
-  fuzz::WireFuzzer fuzzer(1);
-  for (int input = 0; input < 2000; ++input) {
-    fuzzer.tryOneInput();
+TEST_CASE("The fuzzer's seeds take a coordinator to verdicts of several causes", "[wire]") {
+  std::set<Cause> verdicts;
+  for (uint64_t seed = 0; seed < 80; ++seed) {
+    fuzz::Listener listener;
+    listener.hear(fuzz::sampleConversation(seed));
+    verdicts.merge(listener.verdicts);
   }
-  CHECK(fuzzer.tally.refused > 200);
-  CHECK(fuzzer.tally.decoded > 200);
-  CHECK(fuzzer.tally.verdicts.size() >= 3);
+  CHECK(verdicts.size() >= 3);
 }

@@ -3,7 +3,8 @@
 #include <array>
 #include <random>
 
-#include "exchange/messages.h"
+#include "../core/backend_traits.h"
+#include "core/exchange/messages.h"
 
 // Seeded messages. They describe one small job, so that together they often amount to a hang.
 namespace watchdog::fuzz {
@@ -77,7 +78,7 @@ class Samples {
   }
 
   LaneState laneOf(Rank rank, LaneId id) {
-    LaneState lane{.id = id, .label = "default", .device = id == 2, .met = true};
+    LaneState lane{.id = id, .label = "default", .traits = traitsLike(id == 2), .met = true};
     lane.members = id == 1 ? RankSet::upTo(kWorldSize) : RankSet({rank % 2, (rank % 2) + 2});
     lane.issued = 1 + below(3);
     for (uint64_t slot = 1; slot <= lane.issued; ++slot) {

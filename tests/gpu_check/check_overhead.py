@@ -1,4 +1,4 @@
-"""What a small all_reduce costs with and without the watchdog. The figures are shown, not judged."""
+"""What a small all_reduce costs with and without the watchdog. It is shown, not judged."""
 
 import statistics
 import time

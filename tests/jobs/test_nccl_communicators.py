@@ -179,7 +179,7 @@ def test_a_job_may_catch_a_refused_gpu_or_move_all_its_ranks_to_other_ones(run_n
         if not refuses:
             torch.cuda.set_device(rank + 2)
         elif rank == 1:
-            with pytest.raises(RuntimeError, match="Expected tensor on|bound to device"):
+            with pytest.raises(RuntimeError, match=r"Expected tensor on|bound to device"):
                 dist.all_reduce(torch.ones(4).to("cuda:0"))
         check_sum()
         torch.cuda.set_device(own)
@@ -199,7 +199,7 @@ def test_calls_that_are_refused_for_their_gpu_leave_no_trace(run_nccl):
         for _ in range(10):
             if rank == 1:
                 time.sleep(0.2)
-                with pytest.raises(RuntimeError, match="Expected tensor on|bound to device"):
+                with pytest.raises(RuntimeError, match=r"Expected tensor on|bound to device"):
                     dist.all_reduce(torch.ones(1).to("cuda:0"))
             check_sum()
         dist.destroy_process_group()

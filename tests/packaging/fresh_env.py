@@ -27,7 +27,7 @@ PROJECT_FOLDERS = ("csrc", "packaging", "watchdog")
 
 def run(*command, cwd, check=True, **variables):
     # The cache is the one that the other tests use, so that nothing is compiled twice.
-    environment = clean_environment(COLLECTIVE_WATCHDOG_CACHE_DIR=cache_dir(), **variables)
+    environment = clean_environment(**{"COLLECTIVE_WATCHDOG_CACHE_DIR": cache_dir()} | variables)
     result = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=240, check=False
     )
@@ -66,6 +66,14 @@ class Downloads:
         unpacked = str(sdist).removesuffix(".tar.gz")
         run(sys.executable, "-c", backend.format("wheel"), self.folder, cwd=unpacked)
         return next(self.folder.glob("collective_watchdog-*.whl"))
+
+    def build_wheel_with_libraries(self):
+        """As `make wheel` does, short of auditwheel, which only changes the tag."""
+        prebuilt, folder = self.folder / "prebuilt", self.folder / "binary"
+        run(sys.executable, "-m", "watchdog._build.prebuilt", prebuilt, cwd=self.repository)
+        backend = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1])"
+        run(sys.executable, "-c", backend, folder, cwd=self.repository, WATCHDOG_PREBUILT=prebuilt)
+        return next(folder.glob("*.whl"))
 
     def _repack_library(self):
         library = importlib.metadata.distribution("watchdog")

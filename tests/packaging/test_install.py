@@ -77,6 +77,22 @@ def test_an_install_diagnoses_a_mismatch(env, downloads, source):
     assert sorted(result.stdout.splitlines()) == ["0 mismatch", "1 mismatch"], result.stderr
 
 
+def test_a_wheel_with_the_libraries_needs_no_compiler_and_its_core_no_torch(tmp_path, downloads):
+    env, wheel = FreshEnv(tmp_path, downloads, "pip"), downloads.build_wheel_with_libraries()
+    assert not wheel.name.endswith("-any.whl")
+    env.install(wheel)
+    bare = {"CXX": "/bin/false", "COLLECTIVE_WATCHDOG_CACHE_DIR": tmp_path / "empty"}
+    (env.folder / "job.py").write_text(MISMATCH)
+    result = env.python("job.py", env.folder / "store", GLOO_SOCKET_IFNAME="lo", **bare)
+    assert sorted(result.stdout.splitlines()) == ["0 mismatch", "1 mismatch"], result.stderr
+
+    (env.site / "borrowed.pth").unlink()
+    code = "from watchdog._build import load_core; print(dict(load_core().causes())['lost'])"
+    assert env.output(code, **bare) == "PeerError"
+    assert "ModuleNotFoundError" in env.python("-c", "import torch", check=False).stderr
+    assert not (tmp_path / "empty").exists()
+
+
 def test_the_other_watchdog_comes_first_and_outlives_ours(env, downloads):
     env.install(downloads.library_wheel)
     env.install(downloads.wheel)

@@ -3,7 +3,7 @@ import shutil
 import signal
 
 import pytest
-from toy_project import LOAD, ToyProject
+from toy_project import LOAD, LOAD_CORE, NO_TORCH, ToyProject
 
 BUILDING = "building the native extension"
 NO_COMPILER = {"PATH": "/nonexistent", "CXX": ""}
@@ -19,7 +19,7 @@ def toy(tmp_path):
 def prebuilt_cache(tmp_path_factory):
     project = ToyProject(tmp_path_factory.mktemp("prebuilt"))
     result = project.run(BUILD_COMMAND.format([]))
-    assert result.stdout == f"{project.libraries()[0]}\n", result.stderr
+    assert result.stdout == f"{project.adapters()[0]}\n", result.stderr
     return project.cache
 
 
@@ -40,7 +40,7 @@ def test_ranks_that_start_together_build_once(toy):
     results = toy.run_together(6)
     assert [result.stdout for result in results] == ["42\n"] * 6
     assert sum(BUILDING in result.stderr for result in results) == 1
-    assert len(toy.libraries()) == 1
+    assert len(toy.adapters()) == 1
 
 
 def test_threads_that_start_together_get_one_module(toy):
@@ -69,10 +69,10 @@ def test_a_file_system_without_locks_still_builds(toy):
 def test_a_prebuilt_cache_needs_no_compiler_and_is_not_written_to(built):
     for lock in built.cache.glob("*.lock"):
         lock.unlink()
-    before = built.cache.stat().st_mtime_ns, built.libraries()[0].stat().st_mtime_ns
+    before = built.cache.stat().st_mtime_ns, built.adapters()[0].stat().st_mtime_ns
     result = built.run(**NO_COMPILER)
     assert (result.stdout, result.stderr) == ("42\n", "")
-    assert (built.cache.stat().st_mtime_ns, built.libraries()[0].stat().st_mtime_ns) == before
+    assert (built.cache.stat().st_mtime_ns, built.adapters()[0].stat().st_mtime_ns) == before
 
 
 def test_the_default_cache_is_the_xdg_one(built, tmp_path):
@@ -86,8 +86,9 @@ def test_the_default_cache_is_the_xdg_one(built, tmp_path):
     [lambda data: b"", lambda data: data[:-2000], lambda data: bytes(64) + data[64:]],
     ids=["empty", "truncated", "overwritten"],
 )
-def test_a_damaged_library_is_rebuilt(built, damage):
-    (library,) = built.libraries()
+@pytest.mark.parametrize("which", [ToyProject.adapters, ToyProject.cores])
+def test_a_damaged_library_is_rebuilt(built, which, damage):
+    (library,) = which(built)
     library.write_bytes(damage(library.read_bytes()))
     result = built.run()
     assert result.stdout == "42\n"
@@ -99,10 +100,19 @@ def test_changed_sources_are_rebuilt(built):
     assert built.run().stdout == "43\n"
 
 
-def test_another_torch_gets_its_own_build(built):
+def test_another_torch_gets_an_adapter_of_its_own_and_keeps_the_core(built):
+    before = built.cores()[0].stat().st_ino
     built.set_torch("2.14.1+cu130")
-    assert BUILDING in built.run().stderr
-    assert len(built.libraries()) == 2
+    assert f"{BUILDING}'s adapter" in built.run().stderr
+    assert len(built.adapters()) == 2
+    assert [core.stat().st_ino for core in built.cores()] == [before]
+
+
+def test_the_core_builds_and_loads_without_torch(toy):
+    result = toy.run(NO_TORCH + BUILD_COMMAND.format(["--core"]))
+    assert result.stdout == f"{toy.cores()[0]}\n", result.stderr
+    assert toy.run(NO_TORCH + LOAD_CORE, **NO_COMPILER).stdout == "42\n"
+    assert toy.adapters() == []
 
 
 def test_force_builds_again(built):
@@ -112,12 +122,15 @@ def test_force_builds_again(built):
 
 def test_a_chosen_library_is_used_whatever_the_sources_say(built):
     built.set_answer(43)
-    assert built.run(COLLECTIVE_WATCHDOG_NATIVE=built.libraries()[0]).stdout == "42\n"
+    chosen = built.adapters()[0].rename(built.root / "chosen.so")
+    shutil.rmtree(built.cache)
+    result = built.run(f"{LOAD}\n{LOAD_CORE}", COLLECTIVE_WATCHDOG_NATIVE=chosen, **NO_COMPILER)
+    assert result.stdout == "42\n42\n"
 
 
 def test_a_chosen_library_must_exist_and_fit_this_torch(built):
     built.set_torch("2.11.0")
-    wrong = built.run(COLLECTIVE_WATCHDOG_NATIVE=built.libraries()[0])
+    wrong = built.run(COLLECTIVE_WATCHDOG_NATIVE=built.adapters()[0])
     assert "was not built for torch 2.11.0" in build_error(wrong)
     assert "=gone.so cannot be read" in build_error(built.run(COLLECTIVE_WATCHDOG_NATIVE="gone.so"))
 
@@ -148,9 +161,7 @@ def test_a_torch_without_distributed_is_named(toy):
 
 
 def test_a_missing_torch_is_named(toy):
-    assert "has no torch" in build_error(
-        toy.run("import sys; sys.modules['torch'] = None\n" + LOAD)
-    )
+    assert "has no torch" in build_error(toy.run(NO_TORCH + LOAD))
 
 
 def test_an_unwritable_cache_names_the_variable(toy):
@@ -164,4 +175,4 @@ def test_a_failed_build_is_shared_with_waiting_ranks_but_not_with_later_ones(toy
     assert all("no_such_name" in build_error(result) for result in results)
     assert sum(BUILDING in result.stderr for result in results) < 3
     assert BUILDING in toy.run().stderr
-    assert toy.libraries() == []
+    assert toy.adapters() == []

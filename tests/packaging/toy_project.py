@@ -1,4 +1,4 @@
-"""The real loader around a toy extension and a fake torch, so that a build takes a second."""
+"""The real loader around two toy libraries and a fake torch, so that a build takes a second."""
 
 import os
 import shutil
@@ -8,22 +8,32 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 LOAD = "from watchdog._build import load_native; print(load_native().answer)"
+LOAD_CORE = "from watchdog._build import load_core; print(load_core().core_answer)"
+NO_TORCH = "import sys; sys.modules['torch'] = None\n"
 
 CMAKE = """
 cmake_minimum_required(VERSION 3.22)
 project(toy LANGUAGES CXX)
-add_library(_native MODULE csrc/toy.cpp)
-target_include_directories(_native PRIVATE ${WATCHDOG_PYTHON_INCLUDE_DIRS})
-target_compile_definitions(_native PRIVATE ABI="${WATCHDOG_ABI}")
-set_target_properties(_native PROPERTIES PREFIX "")
+function(add_toy name abi)
+  add_library(${name} MODULE csrc/toy.cpp)
+  target_include_directories(${name} PRIVATE ${WATCHDOG_PYTHON_INCLUDE_DIRS})
+  target_compile_definitions(${name} PRIVATE ABI="${abi}" ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX "")
+endfunction()
+if(NOT WATCHDOG_CORE_LIBRARY)
+  add_toy(core ${WATCHDOG_CORE_ABI} INIT=PyInit__native NAME="core_answer")
+endif()
+if(WATCHDOG_TORCH_DIR)
+  add_toy(c10d ${WATCHDOG_ADAPTER_ABI} INIT=PyInit__c10d NAME="answer")
+endif()
 """
 
 SOURCE = """
 #include <Python.h>
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", ABI, -1};
-PyMODINIT_FUNC PyInit__native() {
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "toy", ABI, -1};
+PyMODINIT_FUNC INIT() {
   PyObject* module = PyModule_Create(&definition);
-  PyModule_AddIntConstant(module, "answer", %s);
+  PyModule_AddIntConstant(module, NAME, %s);
   return module;
 }
 """
@@ -66,8 +76,11 @@ class ToyProject:
         text = TORCH.format(version=version, distributed=distributed)
         (self.root / "torch/__init__.py").write_text(text)
 
-    def libraries(self):
-        return sorted(self.cache.glob("*.so"))
+    def adapters(self):
+        return sorted(self.cache.glob("torch-*.so"))
+
+    def cores(self):
+        return sorted(self.cache.glob("core-*.so"))
 
     def start(self, code=LOAD, **variables):
         variables.setdefault("COLLECTIVE_WATCHDOG_CACHE_DIR", self.cache)

@@ -1,10 +1,11 @@
-"""Builds the native extension for the user's torch, once, and loads it.
+"""Builds the two native libraries, once, and loads them.
 
-torch has no stable C++ ABI for process groups: an extension built for another torch loads without
-complaint and then calls the wrong functions. So the package ships sources instead of a binary.
+The core depends only on Python. The c10d adapter depends on the very build of torch, whose process
+groups have no stable C++ ABI: an adapter built for another torch loads without complaint and then
+calls the wrong functions. So the package always ships its sources.
 """
 
 from .errors import BuildError
-from .loader import load_native
+from .loader import load_core, load_native
 
-__all__ = ["BuildError", "load_native"]
+__all__ = ["BuildError", "load_core", "load_native"]

@@ -6,10 +6,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import cmake
+from . import cmake, library_file
+from .cache import write_atomically
 from .errors import BuildError
 from .loader import NATIVE_VARIABLE
-from .sources import source_root
 from .target import current_target
 from .tools import find_tools
 
@@ -27,9 +27,12 @@ def main() -> None:
     options = [f"-D{option}" for option in (f"WATCHDOG_UNITY={int(arguments.unity)}", *arguments.D)]
     try:
         tools = find_tools()
-        cmake.configure(current_target(), source_root(), folder, tools, options, verbose=True)
+        cmake.configure(current_target(), folder, tools, options, verbose=True)
         if not arguments.configure_only:
-            print(f"{NATIVE_VARIABLE}={cmake.build(folder, tools, verbose=True)}")
+            cmake.build(folder, tools, verbose=True)
+            built = [(folder / name).read_bytes() for name in ("c10d.so", "core.so")]
+            write_atomically(str(folder / "_native.so"), library_file.pack(*built))
+            print(f"{NATIVE_VARIABLE}={folder / '_native.so'}")
     except BuildError as error:
         sys.exit(str(error))
 

@@ -1,18 +1,20 @@
-"""One file per build. Reading it takes no lock and writes nothing, so a cache can be read-only."""
+"""Where the built libraries are: in the package, if a wheel brought them, or else in the cache.
+
+Reading takes no lock and writes nothing, so a cache can be read-only.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
-import sys
-import zlib
 
-from .sources import source_hash
+from . import library_file
+from .sources import PACKAGE, source_hash
 from .target import Target
 
 CACHE_VARIABLE = "COLLECTIVE_WATCHDOG_CACHE_DIR"
-_CHECKSUM_BYTES = 4
+PREBUILT_DIR = os.path.join(PACKAGE, "_prebuilt")
 
 
 def cache_dir() -> str:
@@ -24,26 +26,25 @@ def cache_dir() -> str:
     return os.path.join(base, "collective-watchdog")
 
 
-def entry_path(target: Target, root: str) -> str:
-    key = hashlib.sha256(f"{target.abi} {source_hash(root)}".encode()).hexdigest()[:20]
-    name = f"torch-{target.torch_version}-{sys.implementation.cache_tag}-{key}.so"
-    return os.path.join(cache_dir(), name)
+def prebuilt_name(target: Target) -> str:
+    key = hashlib.sha256(f"{target.abi} {source_hash()}".encode()).hexdigest()[:20]
+    return f"{target.name}-{key}.so"
 
 
-def is_usable(path: str, target: Target) -> bool:
+def entry_path(target: Target) -> str:
+    # Hosts that share a home can differ in their C library. A wheel has its tag for that.
+    libc = str(os.confstr("CS_GNU_LIBC_VERSION")).replace(" ", "")
+    return os.path.join(cache_dir(), f"{prebuilt_name(target).removesuffix('.so')}-{libc}.so")
+
+
+def find(target: Target) -> str | None:
     """Loading a truncated library, or one for another torch, would crash rather than fail."""
-    try:
-        with open(path, "rb") as file:
-            content = file.read()
-    except OSError:
-        return False
-    library = memoryview(content)[:-_CHECKSUM_BYTES]
-    return content[-_CHECKSUM_BYTES:] == _checksum(library) and target.abi.encode() in content
-
-
-def store(path: str, library: bytes) -> None:
-    """The dynamic loader ignores the checksum that follows the library."""
-    write_atomically(path, library + _checksum(library))
+    # The cache comes first, so that `build --force` can replace what a wheel brought.
+    for path in (entry_path(target), os.path.join(PREBUILT_DIR, prebuilt_name(target))):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if library_file.fits(file.read(), target):
+                return path
+    return None
 
 
 def write_atomically(path: str, content: bytes) -> None:
@@ -55,7 +56,3 @@ def write_atomically(path: str, content: bytes) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(partial)
-
-
-def _checksum(library: bytes | memoryview) -> bytes:
-    return zlib.crc32(library).to_bytes(_CHECKSUM_BYTES, "little")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from .cuda import find_cuda
 from .errors import BuildError
-from .target import Target
+from .sources import source_root
+from .target import AdapterTarget, Target
 from .tools import Tools
 
 # What these add would be missing from the cache key, and -march=native breaks a shared cache.
@@ -23,39 +24,43 @@ class CompileError(BuildError):
         self.output = output
 
 
-def compile_extension(
-    target: Target, root: str, folder: Path, tools: Tools, *, verbose: bool
-) -> Path:
-    configure(target, root, folder, tools, ["-DWATCHDOG_WARNINGS=OFF"], verbose=verbose)
-    return build(folder, tools, verbose=verbose)
-
-
 def configure(
-    target: Target, root: str, folder: Path, tools: Tools, options: list[str], *, verbose: bool
+    target: Target, folder: Path, tools: Tools, options: list[str], *, verbose: bool
 ) -> None:
-    settings = {
+    """For the core, and for an adapter's target the adapter too."""
+    core = target.core if isinstance(target, AdapterTarget) else target
+    settings: dict[str, object] = {
         "CMAKE_MAKE_PROGRAM": tools.ninja,
-        "WATCHDOG_ABI": target.abi,
+        "WATCHDOG_CORE_ABI": core.abi,
+        "WATCHDOG_PYTHON_INCLUDE_DIRS": ";".join(tools.python_include_dirs),
+        "WATCHDOG_PYBIND11_DIR": tools.pybind11_dir,
+    }
+    if isinstance(target, AdapterTarget):
+        settings |= _adapter_settings(target)
+    definitions = [f"-D{name}={value}" for name, value in settings.items()]
+    command = [tools.cmake, "-GNinja", "--no-warn-unused-cli", "-S", source_root(), "-B", str(folder), *definitions, *options]
+    _run(command, tools, verbose)
+
+
+def build(folder: Path, tools: Tools, *, verbose: bool) -> None:
+    """Leaves core.so and c10d.so in the folder."""
+    jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
+    _run([tools.ninja, "-C", str(folder), "-j", str(jobs)], tools, verbose)
+
+
+def _adapter_settings(target: AdapterTarget) -> dict[str, object]:
+    settings: dict[str, object] = {
+        "WATCHDOG_ADAPTER_ABI": target.abi,
         "WATCHDOG_TORCH_DIR": target.torch_dir,
         "WATCHDOG_TORCH_RELEASE": "{}{:02}".format(*target.torch_release),
         "WATCHDOG_TORCH_DEBUG": int(target.debug),
-        "WATCHDOG_CXX11_ABI": int(target.cxx11_abi),
-        "WATCHDOG_PYTHON_INCLUDE_DIRS": ";".join(tools.python_include_dirs),
         "WATCHDOG_NCCL": int(target.cuda_version is not None),
     }
     if target.cuda_version is not None:
         cuda = find_cuda(target.cuda_version, target.torch_dir)
         settings["WATCHDOG_CUDA_INCLUDE_DIRS"] = ";".join(cuda.include_dirs)
         settings["WATCHDOG_CUDA_LIBRARIES"] = ";".join(cuda.libraries)
-    definitions = [f"-D{name}={value}" for name, value in settings.items()]
-    command = [tools.cmake, "-GNinja", "-S", root, "-B", str(folder), *definitions, *options]
-    _run(command, tools, verbose)
-
-
-def build(folder: Path, tools: Tools, *, verbose: bool) -> Path:
-    jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
-    _run([tools.ninja, "-C", str(folder), "-j", str(jobs)], tools, verbose)
-    return folder / "_native.so"
+    return settings
 
 
 def _run(command: list[str], tools: Tools, verbose: bool) -> None:

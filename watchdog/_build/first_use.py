@@ -11,33 +11,34 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import cache
-from .cmake import CompileError, compile_extension
+from . import cache, cmake, library_file
 from .errors import BuildError
-from .target import Target
+from .target import AdapterTarget, Target
 from .tools import Tools, find_tools
 
 _SHOWN_LINES = 6
 
 
-def build_into_cache(target: Target, root: str, path: str, *, force: bool, verbose: bool) -> None:
-    tools = find_tools()
+def build_into_cache(target: Target, *, force: bool, verbose: bool) -> str:
+    """Returns the library's path. An adapter's core is built with it, unless there is one."""
+    tools, path = find_tools(), cache.entry_path(target)
     log = Path(path).with_suffix(".log")
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         earlier_failure = _identity(log)
         with _locked(log.with_suffix(".lock")):
-            if not force and cache.is_usable(path, target):
-                return
+            if not force and (found := cache.find(target)):
+                return found
             # Otherwise every waiting rank would repeat the failed build, one after another.
             if _identity(log) not in (None, earlier_failure):
                 raise _failure(target, log)
             try:
-                _build(target, root, path, tools, verbose)
-            except CompileError as error:
+                _build(target, tools, force=force, verbose=verbose)
+            except cmake.CompileError as error:
                 cache.write_atomically(str(log), error.output.encode())
                 raise _failure(target, log) from None
             log.unlink(missing_ok=True)
+            return path
     except OSError as error:
         raise BuildError(
             f"The native extension for {target} cannot be built into {log.parent}: {error}. "
@@ -46,12 +47,23 @@ def build_into_cache(target: Target, root: str, path: str, *, force: bool, verbo
         ) from None
 
 
-def _build(target: Target, root: str, path: str, tools: Tools, verbose: bool) -> None:
-    _say(f"building the native extension for {target} (once, up to a minute)")
+def _build(target: Target, tools: Tools, *, force: bool, verbose: bool) -> None:
+    core_target = target.core if isinstance(target, AdapterTarget) else target
+    found_core = None if force or core_target is target else cache.find(core_target)
+    what = "the native extension's adapter" if found_core else "the native extension"
+    _say(f"building {what} for {target} (once, up to a minute)")
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="collective-watchdog-") as folder:
-        library = compile_extension(target, root, Path(folder), tools, verbose=verbose)
-        cache.store(path, library.read_bytes())
+    with tempfile.TemporaryDirectory(prefix="collective-watchdog-") as name:
+        folder = Path(name)
+        options = ["-DWATCHDOG_WARNINGS=OFF", f"-DWATCHDOG_CORE_LIBRARY={found_core or ''}"]
+        cmake.configure(target, folder, tools, options, verbose=verbose)
+        cmake.build(folder, tools, verbose=verbose)
+        core = Path(found_core or folder / "core.so").read_bytes()
+        if not found_core:
+            cache.write_atomically(cache.entry_path(core_target), library_file.pack(core))
+        if target is not core_target:
+            adapter = library_file.pack((folder / "c10d.so").read_bytes(), core)
+            cache.write_atomically(cache.entry_path(target), adapter)
     _say(f"built in {time.monotonic() - started:.0f} s")
 
 

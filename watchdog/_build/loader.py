@@ -1,4 +1,4 @@
-"""Loads the extension. With a warm cache this imports none of the code that builds it."""
+"""Loads the libraries. With a warm cache this imports none of the code that builds them."""
 
 from __future__ import annotations
 
@@ -9,41 +9,57 @@ import threading
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 
-from . import cache
+from . import cache, library_file
 from .errors import BuildError
-from .sources import source_root
-from .target import Target, current_target
+from .target import CoreTarget, Target, current_target
 
 NATIVE_VARIABLE = "COLLECTIVE_WATCHDOG_NATIVE"
-_MODULE_NAME = __name__.partition(".")[0] + "._native"
+_CORE = __name__.partition(".")[0] + "._native"
+_ADAPTER = __name__.partition(".")[0] + "._c10d"
 _loading = threading.Lock()
 
 
-def load_native() -> ModuleType:
-    """Returns the extension module, and builds it first if the cache lacks it."""
-    if _MODULE_NAME not in sys.modules:
-        target = current_target()  # Outside the lock: importing torch can call this function.
-        path = _chosen_library(target) or cached_library(target)
+def load_core() -> ModuleType:
+    """Returns the module that _native.pyi describes, without the adapter's part. Needs no torch."""
+    if _CORE not in sys.modules:
+        target = CoreTarget()
+        chosen = _chosen_library(target)
+        path = None if chosen else built_library(target)
         with _loading:
-            if _MODULE_NAME not in sys.modules:
-                sys.modules[_MODULE_NAME] = import_library(path)
-    return sys.modules[_MODULE_NAME]
+            if _CORE not in sys.modules:
+                sys.modules[_CORE] = _import(_CORE, path or _unpack_core(str(chosen)))
+    return sys.modules[_CORE]
 
 
-def cached_library(target: Target, *, force: bool = False, verbose: bool = False) -> str:
+def load_native() -> ModuleType:
+    """Returns that module whole. It first builds whichever library is lacking."""
+    if _ADAPTER not in sys.modules:
+        target = current_target()  # Outside the lock: importing torch can call this function.
+        load_adapter(_chosen_library(target) or built_library(target))
+    return sys.modules[_CORE]
+
+
+def load_adapter(path: str) -> None:
+    core = load_core()
+    with _loading:
+        if _ADAPTER not in sys.modules:
+            adapter = _import(_ADAPTER, path)
+            vars(core).update({name: it for name, it in vars(adapter).items() if name[0] != "_"})
+            sys.modules[_ADAPTER] = adapter
+
+
+def built_library(target: Target, *, force: bool = False, verbose: bool = False) -> str:
     """The path of a sound build for `target`."""
-    root = source_root()
-    path = cache.entry_path(target, root)
-    if force or not cache.is_usable(path, target):
-        from .first_use import build_into_cache
+    if not force and (path := cache.find(target)):
+        return path
+    from .first_use import build_into_cache
 
-        build_into_cache(target, root, path, force=force, verbose=verbose)
-    return path
+    return build_into_cache(target, force=force, verbose=verbose)
 
 
-def import_library(path: str) -> ModuleType:
-    loader = ExtensionFileLoader(_MODULE_NAME, path)
-    spec = ModuleSpec(_MODULE_NAME, loader, origin=path)
+def _import(name: str, path: str) -> ModuleType:
+    loader = ExtensionFileLoader(name, path)
+    spec = ModuleSpec(name, loader, origin=path)
     spec.has_location = True
     try:
         module = importlib.util.module_from_spec(spec)
@@ -63,7 +79,7 @@ def _chosen_library(target: Target) -> str | None:
         return None
     try:
         with open(path, "rb") as file:
-            fits = target.abi.encode() in file.read()
+            fits = library_file.fits(file.read(), target)
     except OSError as error:
         raise BuildError(f"{NATIVE_VARIABLE}={path} cannot be read: {error.strerror}.") from None
     if not fits:
@@ -72,3 +88,11 @@ def _chosen_library(target: Target) -> str | None:
             "Build it again in this environment, or unset the variable."
         )
     return os.path.abspath(path)
+
+
+def _unpack_core(adapter: str) -> str:
+    """Into memory, since no folder need be writable. It stays open, or its path would be reused."""
+    descriptor = os.memfd_create("collective-watchdog-core")
+    with open(adapter, "rb") as packed, open(descriptor, "wb", closefd=False) as unpacked:
+        unpacked.write(library_file.core_in(packed.read()))
+    return f"/proc/self/fd/{descriptor}"

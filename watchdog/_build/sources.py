@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterator
 
 from .errors import BuildError
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def source_root() -> str:
     """The folder with CMakeLists.txt and csrc/: in an installed package, above it in a checkout."""
-    for root in (os.path.join(_PACKAGE, "_sources"), os.path.dirname(_PACKAGE)):
+    for root in (os.path.join(PACKAGE, "_sources"), os.path.dirname(PACKAGE)):
         if os.path.isfile(os.path.join(root, "CMakeLists.txt")):
             return root
-    raise BuildError(f"The C++ sources are missing from {_PACKAGE}. Reinstall collective-watchdog.")
+    raise BuildError(f"The C++ sources are missing from {PACKAGE}. Reinstall collective-watchdog.")
 
 
-def source_hash(root: str) -> str:
+@functools.cache
+def source_hash() -> str:
     """Covers the flags too, which are in CMakeLists.txt. File times would differ per install."""
-    digest = hashlib.sha256()
+    root, digest = source_root(), hashlib.sha256()
     for name in ("CMakeLists.txt", *sorted(_cpp_files(root, "csrc"))):
         with open(f"{root}/{name}", "rb", buffering=0) as file:
             content = file.readall()
@@ -36,5 +38,5 @@ def _cpp_files(root: str, folder: str) -> Iterator[str]:
             continue
         if entry.is_dir():
             yield from _cpp_files(root, f"{folder}/{entry.name}")
-        elif entry.name.endswith((".cpp", ".h", ".hpp", ".inc")) or "." not in entry.name:
+        elif entry.name.endswith((".cpp", ".h", ".hpp", ".inc", ".map")) or "." not in entry.name:
             yield f"{folder}/{entry.name}"

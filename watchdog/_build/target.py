@@ -1,4 +1,4 @@
-"""The torch and Python that the extension is built for."""
+"""The torch and Python that the libraries are built for."""
 
 from __future__ import annotations
 
@@ -15,43 +15,55 @@ _OLDEST_TORCH, _NEWEST_TORCH = (2, 9), (2, 16)
 _NEWEST_PYTHON = (3, 14)
 
 
-class Target:
-    """Everything that decides whether a binary fits this process.
+class CoreTarget:
+    """Everything that decides whether a core fits this process."""
+
+    def __init__(self) -> None:
+        _check_python()
+        # CPython's internal structs change in patch releases.
+        self.abi = _stamp("core", tuple(sys.version_info), EXTENSION_SUFFIXES[0])
+        self.name = f"core-{sys.implementation.cache_tag}"
+
+    def __str__(self) -> str:
+        return f"Python {sys.version.split()[0]}"
+
+
+class AdapterTarget:
+    """Everything that decides whether a c10d adapter fits this process.
 
     Where torch is installed is no part of it, so environments and images can share a cache.
     """
 
     def __init__(self, torch: ModuleType) -> None:
-        _check_python()
+        self.core = CoreTarget()
         _check_torch(torch)
         self.torch_version = str(torch.__version__)
         self.torch_release = _release_of(torch)
         self.torch_dir: str = torch.__path__[0]
-        self.cxx11_abi = bool(torch.compiled_with_cxx11_abi())
         self.debug = bool(torch.version.debug)
         # ROCm builds say that they have NCCL, but have no CUDA version.
         self.cuda_version: str | None = (
             torch.version.cuda if torch.distributed.is_nccl_available() else None
         )
-        facts = (
+        self.abi = _stamp(
+            "c10d",
+            self.core.abi,
             self.torch_version,
             torch.version.git_version,
             _library_size(self.torch_dir),  # Tells apart two source builds of one commit.
-            self.cxx11_abi,
             self.debug,
             self.cuda_version,
-            tuple(sys.version_info),  # CPython's internal structs change in patch releases.
-            EXTENSION_SUFFIXES[0],
-            os.confstr("CS_GNU_LIBC_VERSION"),  # Hosts that share a home can differ in it.
         )
-        digest = hashlib.sha256(repr(facts).encode()).hexdigest()
-        self.abi = f"collective-watchdog-abi-{digest[:32]}"
+        self.name = f"torch-{self.torch_version}-{sys.implementation.cache_tag}"
 
     def __str__(self) -> str:
-        return f"torch {self.torch_version} and Python {sys.version.split()[0]}"
+        return f"torch {self.torch_version} and {self.core}"
 
 
-def current_target() -> Target:
+Target = CoreTarget | AdapterTarget
+
+
+def current_target() -> AdapterTarget:
     try:
         import torch
     except ModuleNotFoundError as error:
@@ -61,7 +73,12 @@ def current_target() -> Target:
             f"collective-watchdog needs torch {_torch_range()}, and {sys.executable} has no torch. "
             "Install the build of torch that you train with."
         ) from None
-    return Target(torch)
+    return AdapterTarget(torch)
+
+
+def _stamp(library: str, *facts: object) -> str:
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return f"collective-watchdog-{library}-{digest[:32]}"
 
 
 def _torch_range() -> str:

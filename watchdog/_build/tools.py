@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 import shlex
 import shutil
@@ -22,6 +23,7 @@ class Tools(NamedTuple):
     cmake: str
     ninja: str
     python_include_dirs: list[str]
+    pybind11_dir: str
 
 
 def find_tools() -> Tools:
@@ -30,6 +32,7 @@ def find_tools() -> Tools:
         _program("cmake", "CMAKE_BIN_DIR"),
         _program("ninja", "BIN_DIR"),
         _python_include_dirs(),
+        _pybind11_dir(),
     )
 
 
@@ -69,3 +72,13 @@ def _python_include_dirs() -> list[str]:
             + _PREBUILD_HINT
         )
     return [folder for folder in folders if os.path.isdir(folder)]
+
+
+def _pybind11_dir() -> str:
+    """For the core. Torch's copy serves too, so that a checkout runs with nothing but torch."""
+    for package in ("pybind11", "torch"):
+        spec = importlib.util.find_spec(package)
+        folder = os.path.join(os.path.dirname(spec.origin or "") if spec else "", "include")
+        if spec and os.path.isfile(os.path.join(folder, "pybind11", "pybind11.h")):
+            return folder
+    raise BuildError("The native extension needs pybind11 to build: `pip install pybind11`.")

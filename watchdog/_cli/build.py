@@ -8,23 +8,26 @@ from __future__ import annotations
 import argparse
 import os
 
-from .._build import BuildError
-from .._build.loader import cached_library, import_library
-from .._build.target import current_target
+from .._build import BuildError, load_core
+from .._build.loader import NATIVE_VARIABLE, built_library, load_adapter
+from .._build.target import CoreTarget, current_target
 from .terminal import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="build even if the cache has it")
+    parser.add_argument("--core", action="store_true", help="only the core, which needs no torch")
     parser.add_argument("-v", "--verbose", action="store_true", help="show the compiler's output")
 
 
 def run(arguments: argparse.Namespace) -> int:
     # In an image that sets this, importing torch would start the watchdog and a build of its own.
     os.environ.pop("COLLECTIVE_WATCHDOG", None)
+    os.environ.pop(NATIVE_VARIABLE, None)  # It would have another core loaded than this build's.
     try:
-        path = cached_library(current_target(), force=arguments.force, verbose=arguments.verbose)
-        import_library(path)
+        target = CoreTarget() if arguments.core else current_target()
+        path = built_library(target, force=arguments.force, verbose=arguments.verbose)
+        load_core() if arguments.core else load_adapter(path)
     except BuildError as error:
         raise CommandError(str(error)) from None
     print(path)

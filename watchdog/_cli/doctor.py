@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .checkup import Options, check_up
+    from .doctor_checks import Options, run_checks
 
     options = Options(arguments.backend, arguments.timeout, arguments.wait, arguments.verbose)
-    return 0 if check_up(options) else 1
+    return 0 if run_checks(options) else 1

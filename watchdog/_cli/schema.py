@@ -1,6 +1,6 @@
 """Schema 1 of reports and of the status, as far as the command reads it, and its one parser.
 
-csrc/explain/json.cpp writes both. Fields that are not named here are kept and not checked.
+csrc/core/explain/json.cpp writes both. Fields that are not named here are kept and not checked.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Worker(TypedDict):
     stack: list[Frame]
 
 
-class Party(TypedDict):
+class RankSummary(TypedDict):
     ranks: list[int]
     state: str
     detail: str
@@ -70,7 +70,7 @@ class Report(TypedDict):
     world_size: int
     time: int
     message: str
-    parties: list[Party]
+    parties: list[RankSummary]
 
 
 class RankStatus(TypedDict):
@@ -91,7 +91,7 @@ class Status(TypedDict):
     warning: str | None
     straggler: Straggler | None
     ranks: list[RankStatus]
-    parties: list[Party]
+    parties: list[RankSummary]
 
 
 class SchemaError(ValueError):

@@ -1,34 +1,34 @@
-"""Which stacks a party has, and how a terminal shows them."""
+"""Which stacks a summary has, and how a terminal shows them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from .phrases import frame_phrase, ranks_phrase
-from .schema import Frame, Party
+from .schema import Frame, RankSummary
 from .terminal import Style, say
 
 STACKS_HELP = "also print the whole stack of every thread and DataLoader worker"
 
 
-def other_stacks(party: Party) -> Iterator[tuple[str, list[Frame]]]:
+def other_stacks(summary: RankSummary) -> Iterator[tuple[str, list[Frame]]]:
     """Those of its first rank's threads and workers, each with a name, that add to its own."""
-    for thread in party["threads"]:
-        if thread["stack"] and _places(thread["stack"]) != _places(party["stack"]):
+    for thread in summary["threads"]:
+        if thread["stack"] and _places(thread["stack"]) != _places(summary["stack"]):
             name = "main thread" if thread["main"] else f'thread "{thread["name"] or "?"}"'
             yield _joined(name, thread["activity"]), thread["stack"]
-    for worker in party["workers"]:
+    for worker in summary["workers"]:
         sample = None if worker["sample"] is None else f"loading sample {worker['sample']}"
         yield _joined(f"worker pid {worker['pid']}", sample, worker["activity"]), worker["stack"]
 
 
-def print_stacks(parties: list[Party]) -> None:
-    for party in parties:
+def print_stacks(summaries: list[RankSummary]) -> None:
+    for summary in summaries:
         say()
-        say(f"{ranks_phrase(party['ranks'])}: {party['detail']}", Style.BOLD)
-        _print_frames(party["stack"])
-        for name, stack in other_stacks(party):
-            say(f"  {ranks_phrase(party['ranks'][:1])}, {name}")
+        say(f"{ranks_phrase(summary['ranks'])}: {summary['detail']}", Style.BOLD)
+        _print_frames(summary["stack"])
+        for name, stack in other_stacks(summary):
+            say(f"  {ranks_phrase(summary['ranks'][:1])}, {name}")
             _print_frames(stack)
 
 

@@ -12,7 +12,7 @@ import json
 
 from . import jobs
 from .phrases import counted, frame_phrase, listed, ranks_phrase
-from .schema import Party, RankStatus, Status
+from .schema import RankStatus, RankSummary, Status
 from .stacks import STACKS_HELP, print_stacks
 from .terminal import CommandError, Style, complain, say, seconds
 
@@ -69,7 +69,7 @@ def _print_job(job: Status) -> None:
     hosts = list(dict.fromkeys(rank["host"] for rank in job["ranks"] if rank["host"]))
     say(f"Job of {counted(len(job['ranks']), 'rank')} on {listed(hosts)}", Style.BOLD)
     say()
-    _print_parties(job["parties"])
+    _print_summaries(job["parties"])
     say()
     _print_ranks(job["ranks"])
     if straggler := job["straggler"]:
@@ -87,12 +87,12 @@ def _print_job(job: Status) -> None:
         say(rest)
 
 
-def _print_parties(parties: list[Party]) -> None:
-    names = [ranks_phrase(party["ranks"]) for party in parties]
+def _print_summaries(summaries: list[RankSummary]) -> None:
+    names = [ranks_phrase(summary["ranks"]) for summary in summaries]
     width = min(max(map(len, names), default=0), 24)
-    for name, party in zip(names, parties, strict=True):
-        say(f"  {name:{width}}  {party['detail']}")
-        frames = [frame for frame in party["stack"] if frame["user"]] or party["stack"][:1]
+    for name, summary in zip(names, summaries, strict=True):
+        say(f"  {name:{width}}  {summary['detail']}")
+        frames = [frame for frame in summary["stack"] if frame["user"]] or summary["stack"][:1]
         for frame in frames[:_MOST_FRAMES]:
             say(f"{'':{width + 6}}{frame_phrase(frame)}   {frame['text'] or ''}".rstrip())
 

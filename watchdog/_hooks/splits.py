@@ -1,4 +1,4 @@
-"""Splits of an NCCL communicator, which need every rank of the parent, whichever part it ends up in.
+"""Splits of an NCCL communicator, which need every rank of the parent, whichever part it joins.
 
 NCCL pairs them by their order alone, so they are named by their number.
 """

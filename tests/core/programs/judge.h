@@ -1,7 +1,8 @@
 // Holds a verdict, or the lack of one, against what happened in the model.
 #pragma once
 
-#include "explain/explain.h"
+#include "core/causes/causes.h"
+#include "core/explain/explain.h"
 #include "replay.h"
 
 namespace watchdog::programs {

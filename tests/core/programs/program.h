@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "base/hash.h"
-#include "base/time.h"
-#include "model/call.h"
+#include "core/base/hash.h"
+#include "core/base/time.h"
+#include "core/model/call.h"
 
 namespace watchdog::programs {
 

@@ -4,11 +4,12 @@
 
 #include <deque>
 
+#include "../backend_traits.h"
 #include "../plain_lane.h"
-#include "base/text.h"
-#include "exchange/coordinator.h"
+#include "core/base/text.h"
+#include "core/exchange/coordinator.h"
+#include "core/sample/sampler.h"
 #include "model.h"
-#include "poll/sampler.h"
 
 namespace watchdog::programs {
 
@@ -50,7 +51,7 @@ class Watched {
       auto& lane = lanes_.emplace_back();
       if (std::binary_search(members.begin(), members.end(), rank)) {
         LaneInfo info{.group = label, .label = label, .globalRanks = members, .self = rank};
-        info.device = model.program.device;
+        info.traits = traitsLike(model.program.device);
         info.seq = std::make_shared<std::atomic<uint64_t>>(0);
         recorder.identify(info);
         lane = std::make_shared<PlainLane>(std::move(info));
@@ -95,10 +96,10 @@ class Watched {
     record.site = machine_.recorder.sites.intern(
         mix(0, call.line), [&] { return Stack{{"train.py", "main", call.line, true}}; });
     record.thread = machine_.thread.id;
-    record.marks = lane.info.device ? kEntered | kAwaited : kEntered;
+    record.marks = lane.has(Trait::OrderedByStream) ? kEntered | kAwaited : kEntered;
     const Batch batch =
         isTransfer(call.signature.op) ? lane.beginTransfer(record, call.tag) : lane.call(record);
-    lastOnStream_ = lane.info.device ? batch.first : Ticket{};
+    lastOnStream_ = lane.has(Trait::OrderedByStream) ? batch.first : Ticket{};
     return batch;
   }
 
@@ -107,17 +108,18 @@ class Watched {
     PlainLane& lane = *lanes_[call.group];
     Batch& batch = batches_[event.part];
     // Gloo tells that a transfer has ended only to the thread that waits for it.
-    const bool endsInWait = !lane.info.device && isTransfer(call.signature.op);
+    const bool endsInWait = !lane.has(Trait::OrderedByStream) && isTransfer(call.signature.op);
     const bool ends = event.kind == (endsInWait ? Event::Resume : Event::End);
     if (event.kind == Event::Issue) {
       batch = issue(call, lane);
-    } else if (event.kind == Event::Start && lane.info.device) {
+    } else if (event.kind == Event::Start && lane.has(Trait::OrderedByStream)) {
       lane.mark(batch, kStarted);
     } else if (event.kind == Event::Fail) {
       lane.setError(batch.first, "Connection closed by peer");
     } else if (event.kind == Event::Block || event.kind == Event::Resume) {
       blocked_ = event.kind == Event::Block;
-      machine_.thread.blockedOn = blocked_ && !lane.info.device ? batch.first.bits : 0;
+      machine_.thread.blockedOn =
+          blocked_ && !lane.has(Trait::OrderedByStream) ? batch.first.bits : 0;
     }
     if (ends && call.fromAny) {
       lane.transfers.countReceive(batch.first.index(), call.signature.peer);

@@ -23,16 +23,18 @@ class _Path(NamedTuple):
 
 def merged_stacks(report: Report) -> Markup:
     suspects = set(report["suspects"])
-    parties = report["parties"]
-    own = [_Path(p["ranks"], p["detail"], p["stack"][::-1]) for p in parties if p["stack"]]
+    summaries = report["parties"]
+    own = [_Path(p["ranks"], p["detail"], p["stack"][::-1]) for p in summaries if p["stack"]]
     others = [
-        _Path(party["ranks"][:1], name, stack[::-1])
-        for party in parties
-        for name, stack in other_stacks(party)
+        _Path(summary["ranks"][:1], name, stack[::-1])
+        for summary in summaries
+        for name, stack in other_stacks(summary)
         if stack
     ]
     parts = list(_branches(own, suspects, 0))
-    if without := [rank for party in parties if not party["stack"] for rank in party["ranks"]]:
+    if without := [
+        rank for summary in summaries if not summary["stack"] for rank in summary["ranks"]
+    ]:
         parts.append(note(f"The report has no stack for {ranks_phrase(without)}."))
     if others:
         summary = tag("summary", "Threads and DataLoader workers")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..phrases import counted, ranks_phrase
-from ..schema import Party, Report, Step
+from ..schema import RankSummary, Report, Step
 from .folding import fold, is_suspect
 from .markup import Markup, note, tag
 
@@ -17,10 +17,10 @@ _TRANSFERS = ("send", "recv")
 
 def timeline(report: Report) -> Markup:
     table = _Table(report)
-    parties = fold(report, lambda party: (party["detail"], repr(party["history"])))
-    parts = [table.render(parties[:_OPEN_ROWS])]
-    if rest := parties[_OPEN_ROWS:]:
-        count = counted(sum(len(party["ranks"]) for party in rest), "more rank")
+    summaries = fold(report, lambda summary: (summary["detail"], repr(summary["history"])))
+    parts = [table.render(summaries[:_OPEN_ROWS])]
+    if rest := summaries[_OPEN_ROWS:]:
+        count = counted(sum(len(summary["ranks"]) for summary in rest), "more rank")
         parts.append(tag("details", tag("summary", count), table.render(rest)))
     if not table.columns:
         return tag("div", parts, note("No collective was recorded in the stuck group."))
@@ -42,17 +42,17 @@ class _Table:
         self._stuck = None if report["op"] in _TRANSFERS else report["seq"]
         self._diverged = report["diverged_at"]
         self._votes: dict[int, Counter[tuple[str, str | None]]] = {}
-        for party in report["parties"]:
-            for step in party["history"]:
+        for summary in report["parties"]:
+            for step in summary["history"]:
                 votes = self._votes.setdefault(step["seq"], Counter())
-                votes[step["call"], step["site"]] += len(party["ranks"])
+                votes[step["call"], step["site"]] += len(summary["ranks"])
         marked = {seq for seq in (self._stuck, self._diverged) if seq is not None}
         recent = sorted(self._votes.keys() - marked)[len(marked) - _MOST_COLUMNS :]
         self.columns = sorted({*recent, *marked})
 
-    def render(self, parties: list[Party]) -> Markup:
+    def render(self, summaries: list[RankSummary]) -> Markup:
         head = tag("tr", tag("td"), map(self._heading, self._with_gaps()), tag("th", "now"))
-        return tag("div", tag("table", head, map(self._row, parties)), class_="scroll")
+        return tag("div", tag("table", head, map(self._row, summaries)), class_="scroll")
 
     def _with_gaps(self) -> Iterator[int | None]:
         for at, seq in enumerate(self.columns):
@@ -68,22 +68,24 @@ class _Table:
             return tag("th", f"#{seq}", tag("small", mark), class_="marked")
         return tag("th", f"#{seq}")
 
-    def _row(self, party: Party) -> Markup:
-        suspect = is_suspect(party, self._report)
-        size = len(party["ranks"])
+    def _row(self, summary: RankSummary) -> Markup:
+        suspect = is_suspect(summary, self._report)
+        size = len(summary["ranks"])
         name = tag(
             "th",
-            ranks_phrase(party["ranks"], most_runs=3),
-            tag("small", counted(size, "rank") if size > 1 else party["host"] or ""),
+            ranks_phrase(summary["ranks"], most_runs=3),
+            tag("small", counted(size, "rank") if size > 1 else summary["host"] or ""),
             class_="suspect" if suspect else None,
-            title=ranks_phrase(party["ranks"], most_runs=200),
+            title=ranks_phrase(summary["ranks"], most_runs=200),
             scope="row",
         )
-        steps = {step["seq"]: step for step in party["history"]}
-        cells = (self._cell(party, steps, seq, suspect) for seq in self._with_gaps())
-        return tag("tr", name, cells, tag("td", party["detail"], class_="now"))
+        steps = {step["seq"]: step for step in summary["history"]}
+        cells = (self._cell(summary, steps, seq, suspect) for seq in self._with_gaps())
+        return tag("tr", name, cells, tag("td", summary["detail"], class_="now"))
 
-    def _cell(self, party: Party, steps: dict[int, Step], seq: int | None, suspect: bool) -> Markup:
+    def _cell(
+        self, summary: RankSummary, steps: dict[int, Step], seq: int | None, suspect: bool
+    ) -> Markup:
         if seq is None:
             return tag("td")
         step = steps.get(seq)

@@ -1,4 +1,4 @@
-"""The wait-for graph between parties, laid out in a ring so that a cycle looks like one."""
+"""The wait-for graph between summaries, laid out in a ring so that a cycle looks like one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from ..phrases import counted, ranks_phrase
-from ..schema import Party, Report
+from ..schema import RankSummary, Report
 from .folding import fold, is_suspect, joined
 from .markup import Markup, note, tag
 
@@ -46,30 +46,34 @@ def wait_graph(report: Report) -> Markup:
     return tag("div", picture, note(legend))
 
 
-def _nodes(report: Report) -> list[Party]:
-    """The report has the most telling parties first, so the last ones give way."""
-    nodes = fold(report, lambda party: (_caption(party), _side(party), *party["waits_for"]))
+def _nodes(report: Report) -> list[RankSummary]:
+    """The report has the most telling summaries first, so the last ones give way."""
+    nodes = fold(report, lambda summary: (_caption(summary), _side(summary), *summary["waits_for"]))
     if len(nodes) <= _MOST_NODES:
         return nodes
     kept, rest = nodes[: _MOST_NODES - 2], nodes[_MOST_NODES - 2 :]
     for suspect in (True, False):
-        if parties := [party for party in rest if is_suspect(party, report) == suspect]:
-            kept.append(joined(parties))
-            if len(parties) > 1:
+        if summaries := [summary for summary in rest if is_suspect(summary, report) == suspect]:
+            kept.append(joined(summaries))
+            if len(summaries) > 1:
                 kept[-1].update({"state": _VARIOUS, "detail": _VARIOUS, "op": None, "seq": None})
     return kept
 
 
-def _caption(party: Party) -> str:
-    return f"{party['op']} #{party['seq']}" if party["seq"] else party["op"] or party["state"]
+def _caption(summary: RankSummary) -> str:
+    return (
+        f"{summary['op']} #{summary['seq']}"
+        if summary["seq"]
+        else summary["op"] or summary["state"]
+    )
 
 
-def _side(party: Party) -> str | None:
+def _side(summary: RankSummary) -> str | None:
     """Its call, if it is one side of a mismatch."""
-    return party["detail"].removeprefix("waiting in ") if party["state"] == "called" else None
+    return summary["detail"].removeprefix("waiting in ") if summary["state"] == "called" else None
 
 
-def _edges(nodes: list[Party]) -> Iterator[tuple[int, int, str]]:
+def _edges(nodes: list[RankSummary]) -> Iterator[tuple[int, int, str]]:
     sides = [_side(node) for node in nodes]
     first = next((at for at, side in enumerate(sides) if side), 0)
     for one, node in enumerate(nodes):
@@ -112,7 +116,7 @@ def _border(centre: _Point, towards: _Point) -> _Point:
     return centre[0] + dx / outside, centre[1] + dy / outside
 
 
-def _box(node: Party, place: _Point, report: Report) -> Markup:
+def _box(node: RankSummary, place: _Point, report: Report) -> Markup:
     corner = {"x": -_BOX_WIDTH // 2, "y": -_BOX_HEIGHT // 2}
     ranks = ranks_phrase(node["ranks"])
     name = ranks if len(ranks) <= _MOST_LETTERS else counted(len(node["ranks"]), "rank")

@@ -1,0 +1,81 @@
+#include "adapters/c10d/common/backend_lane.h"
+
+#include "adapters/c10d/common/errors.h"
+#include "core/deliver/hold.h"
+#include "core/host/host.h"
+
+namespace watchdog {
+
+BackendLane::BackendLane(Origin origin)
+    : Lane(std::move(origin.info)),
+      recorder(std::move(origin.recorder)),
+      group_(std::move(origin.group)),
+      deviceType_(origin.deviceType) {}
+
+WorkPtr BackendLane::intercept(Invocation& call) {
+  ThreadRecord& thread = recorder->thread();
+  TORCH_CHECK(
+      !thread.isRescuing, "watchdog: the on_hang callback may not call ",
+      opName(call.request.signature.op),
+      " or any other collective, because the other ranks cannot answer. Save what this rank has.");
+  thread.hasCalled.store(true, std::memory_order_relaxed);
+  call.thread = &thread;
+  call.site = creditedSite(*recorder, thread);
+  Signature& signature = call.request.signature;
+  signature.peer = globalRank(signature.peer);
+  raiseIfFailed(signature, call.site);
+  return run(call);
+}
+
+void BackendLane::raiseIfFailed(const Signature& call, SiteId site) const {
+  if (hasFailed() && !closed) [[unlikely]] {
+    if (const auto incident = failureOf(call)) {
+      std::rethrow_exception(raiseOf(*recorder, incident, site));
+    }
+  }
+}
+
+std::exception_ptr BackendLane::explained(
+    const std::exception_ptr& error, Ticket ticket, const Signature& call, SiteId site) {
+  const GilReleased released;
+  const auto incident = mayBeAPeersFault(error)
+                            ? awaitCause(*recorder, *this, ticket, call, textOf(error))
+                            : failureOf(call);
+  return incident ? raiseOf(*recorder, incident, site) : error;
+}
+
+Record BackendLane::credit(const Invocation& call, Record base) const {
+  base.site = call.site;
+  base.thread = creditedThread(*recorder, *call.thread);
+  return base;
+}
+
+Batch BackendLane::begin(Request& request, Record base, uint64_t backendCount, bool inParts) {
+  base.signature = request.signature;
+  if (isTransfer(request.signature.op)) {
+    return beginTransfer(base, request.tag);
+  }
+  const bool hasSplits = !request.sendBytes.empty();
+  base.balance = hasSplits ? splits.balance(request.sendBytes, request.recvBytes) : 0;
+  const auto parts = static_cast<uint32_t>(inParts ? request.parts.size() : 0);
+  const Batch batch = beginCollective(backendCount, std::max(parts, 1U), [&](uint32_t part) {
+    base.signature = parts > 0 ? request.parts[part] : base.signature;
+    base.signature.timed = request.signature.timed;
+    return base;
+  });
+  if (hasSplits) {
+    splits.remember(issued(), std::move(request.sendBytes), std::move(request.recvBytes));
+  }
+  // A fast job would otherwise lap the ring between two of the monitor's ticks.
+  if (batch.first.index() % (Ring::kCapacity / 4) < batch.size) {
+    recorder->wakeMonitor();
+  }
+  return batch;
+}
+
+c10::intrusive_ptr<c10d::Backend> BackendLane::lockBackend() const {
+  const auto group = group_.lock();
+  return group ? group->getBackend(deviceType_) : nullptr;
+}
+
+} // namespace watchdog

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "adapters/c10d/common/backend_lane.h"
+#include "adapters/c10d/common/torch_private.h"
+
+namespace watchdog {
+
+// A Work that behaves as the one inside it.
+class ForwardingWork : public c10d::Work {
+ public:
+  explicit ForwardingWork(WorkPtr inner)
+      : Work(torch_private::rank(*inner), torch_private::opType(*inner)),
+        inner_(std::move(inner)) {}
+
+  bool isCompleted() override {
+    return inner_->isCompleted();
+  }
+  bool isSuccess() const override {
+    return inner_->isSuccess();
+  }
+  std::exception_ptr exception() const override {
+    return inner_->exception();
+  }
+  int sourceRank() const override {
+    return inner_->sourceRank();
+  }
+  std::vector<at::Tensor> result() override {
+    return inner_->result();
+  }
+  void synchronize() override {
+    inner_->synchronize();
+    leaveRegistry();
+  }
+  void abort() override {
+    inner_->abort();
+  }
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    return inner_->getFutureResult();
+  }
+#if WATCHDOG_WORK_TELLS_OF_FUTURE_RESULT
+  bool hasFutureResult() const override {
+    return inner_->hasFutureResult();
+  }
+#endif
+  float getDuration() const override {
+    return inner_->getDuration();
+  }
+  uint64_t getSequencenumber() const override {
+    return inner_->getSequencenumber();
+  }
+#if WATCHDOG_WORK_HAS_TIMEOUT
+  std::chrono::milliseconds getTimeout() const override {
+    return inner_->getTimeout();
+  }
+#endif
+
+ protected:
+  // Torch's registry of works in flight holds this Work, which the inner one cannot take out.
+  void leaveRegistry() {
+    Work::synchronize();
+  }
+
+  WorkPtr inner_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,160 @@
+#include "adapters/c10d/common/request.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+// Longer names come before their prefixes.
+constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Op>>({
+    {"allreduce", Op::AllReduce},
+    {"allgather", Op::AllGather},
+    {"alltoall", Op::AllToAll},
+    {"reduce_scatter", Op::ReduceScatter},
+    {"reduce", Op::Reduce},
+    {"broadcast", Op::Broadcast},
+    {"gather", Op::Gather},
+    {"scatter", Op::Scatter},
+    {"barrier", Op::Barrier},
+    {"monitored_barrier", Op::MonitoredBarrier},
+    {"send", Op::Send},
+    {"recv", Op::Recv},
+});
+
+// The sum over a tensor, or over nested lists of them.
+struct Extent {
+  const at::Tensor* first = nullptr;
+  int64_t count = 0;
+  int64_t bytes = 0;
+  bool sparse = false;
+
+  explicit Extent(const c10::IValue& tensors) {
+    add(tensors);
+  }
+
+  void add(const c10::IValue& tensors) {
+    if (!tensors.isTensor()) {
+      for (const c10::IValue& each : tensors.toListRef()) {
+        add(each);
+      }
+    } else if (const at::Tensor& tensor = tensors.toTensor(); tensor.defined()) {
+      first = first != nullptr ? first : &tensor;
+      count += tensor.numel();
+      bytes += tensor.numel() * static_cast<int64_t>(tensor.itemsize());
+      sparse = sparse || tensor.is_sparse();
+    }
+  }
+};
+
+// Fills in the sizes from an operator's first two arguments, and returns the device.
+c10::DeviceIndex measure(
+    const c10::IValue& first, const c10::IValue& second, Signature& signature) {
+  const Op op = signature.op;
+  const bool showsInput =
+      op == Op::AllGather || op == Op::Gather || op == Op::ReduceScatter || op == Op::AllToAll;
+  const Extent shown(showsInput ? second : first);
+  if (shown.first == nullptr) {
+    return -1;
+  }
+  if (op != Op::Barrier && op != Op::MonitoredBarrier) {
+    signature.dtype = static_cast<uint8_t>(shown.first->scalar_type());
+    signature.count = shown.count;
+    // The inputs of an all_gather may be uneven, but every rank has the same total.
+    signature.bytes = op == Op::AllGather ? Extent(first).bytes : shown.bytes;
+  }
+  if (shown.sparse || op == Op::AllToAll) {
+    signature.bytes = Signature::kAnySize;
+  }
+  return shown.first->device().index();
+}
+
+std::vector<int64_t> bytesByRank(
+    const c10::IValue& tensors, const c10::IValue* splits, int groupSize) {
+  std::vector<int64_t> bytes;
+  bytes.reserve(groupSize);
+  if (splits == nullptr) {
+    for (const c10::IValue& tensor : tensors.toListRef()) {
+      bytes.push_back(Extent(tensor).bytes);
+    }
+    return bytes;
+  }
+  const Extent whole(tensors);
+  const int64_t rows = whole.first != nullptr && whole.first->dim() > 0 ? whole.first->size(0) : 0;
+  for (const c10::IValue& split : splits->toListRef()) {
+    bytes.push_back(rows > 0 ? split.toInt() * (whole.bytes / rows) : 0);
+  }
+  bytes.resize(groupSize, whole.bytes / groupSize); // no splits mean equal ones
+  return bytes;
+}
+
+} // namespace
+
+std::optional<OpLayout> OpLayout::of(const c10::FunctionSchema& schema) {
+  const auto find = [&](std::string_view name) {
+    return schema.argumentIndexWithName(name).value_or(-1);
+  };
+  std::string_view name = schema.name();
+  name.remove_prefix(name.find_first_not_of('_', name.find("::") + 2));
+  const auto* family = std::find_if(kFamilies.begin(), kFamilies.end(), [&](const auto& each) {
+    return name.starts_with(each.first);
+  });
+  OpLayout layout;
+  layout.group_ = find("process_group");
+  if (family == kFamilies.end() || layout.group_ < 1) {
+    return std::nullopt;
+  }
+  layout.op_ = family->second;
+  layout.argumentCount = schema.arguments().size();
+  layout.returnsWork = !schema.returns().empty();
+  layout.coalesced_ = name.ends_with("_coalesced_") && !name.starts_with("allgather_coalesced");
+  layout.reduceOp_ = find("reduce_op");
+  layout.peer_ = std::max({find("root_rank"), find("src"), find("dst")});
+  layout.tag_ = find("tag");
+  layout.async_ = find("async_op");
+  layout.timeout_ = find("timeout");
+  layout.outputSplits_ = find("output_split_sizes");
+  layout.inputSplits_ = find("input_split_sizes");
+  return layout;
+}
+
+c10d::ProcessGroup& OpLayout::group(const c10::IValue* arguments) const {
+  return *unboxed<c10d::ProcessGroup>(arguments[group_]);
+}
+
+void OpLayout::readSplits(const c10::IValue* arguments, int groupSize, Request& request) const {
+  const bool flat = inputSplits_ >= 0;
+  request.recvBytes =
+      bytesByRank(arguments[0], flat ? &arguments[outputSplits_] : nullptr, groupSize);
+  request.sendBytes =
+      bytesByRank(arguments[1], flat ? &arguments[inputSplits_] : nullptr, groupSize);
+}
+
+Request OpLayout::read(const c10::IValue* arguments, int groupSize) const {
+  Request request;
+  Signature& signature = request.signature;
+  signature.op = op_;
+  request.timeout = timeout_ >= 0 ? std::min(arguments[timeout_].toInt(), kNever) : -1;
+  signature.timed = request.timeout >= 0;
+  signature.peer = peer_ >= 0 ? static_cast<Rank>(arguments[peer_].toInt()) : kNoRank;
+  signature.reduceOp =
+      reduceOp_ >= 0 ? torch_private::reduceOpType(*unboxed<c10d::ReduceOp>(arguments[reduceOp_]))
+                     : 0;
+  request.tag = tag_ >= 0 ? arguments[tag_].toInt() : 0;
+  request.async = async_ < 0 || arguments[async_].toBool();
+  request.device = measure(arguments[0], arguments[1], signature);
+  if (op_ == Op::AllToAll) {
+    readSplits(arguments, groupSize, request);
+  } else if (coalesced_) {
+    const auto outputs = arguments[0].toListRef();
+    const auto inputs = arguments[group_ - 1].toListRef();
+    for (size_t at = 0; at < std::min(outputs.size(), inputs.size()); ++at) {
+      measure(outputs[at], inputs[at], request.parts.emplace_back(signature));
+    }
+  }
+  return request;
+}
+
+} // namespace watchdog

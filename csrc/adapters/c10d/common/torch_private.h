@@ -1,0 +1,199 @@
+#pragma once
+
+// Every name of torch's that is private, or that only some versions have. No other file may use
+// one: `make lint` compiles with access control on.
+//
+// Each row makes a function that gives the value of its expression, for `it`. If this torch lacks
+// the name, the row's feature is off, and its function must not be called.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <chrono>
+#include <concepts>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <vector>
+
+#include "adapters/c10d/common/features.h"
+
+// WATCHDOG_TORCH is the version as a number, such as 214. NCCL's backends take seconds to parse, so
+// only the part of the build that needs them sets WATCHDOG_NCCL_BACKENDS.
+#if defined(WATCHDOG_NCCL_BACKENDS) && WATCHDOG_TORCH <= 215
+#define WATCHDOG_LEGACY_NCCL
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+#if defined(WATCHDOG_NCCL_BACKENDS) && WATCHDOG_TORCH >= 214
+#define WATCHDOG_NCCL2
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+#endif
+#if defined(WATCHDOG_NCCL) && WATCHDOG_TORCH >= 215
+#define WATCHDOG_NCCL2_IS_RECORDED
+#include <torch/csrc/distributed/c10d/hooks/FlightRecorderHook.hpp>
+#endif
+
+#define WATCHDOG_WORK_HAS_TIMEOUT (WATCHDOG_TORCH >= 214)
+#define WATCHDOG_WORK_TELLS_OF_FUTURE_RESULT (WATCHDOG_TORCH >= 216)
+
+// The last argument is the type of the expression.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define WATCHDOG_PRIVATE(feature, name, Owner, expression, ...) \
+  template <typename T = Owner>                                 \
+  constexpr bool name##Exists = requires(T& it) {               \
+    { expression } -> std::convertible_to<__VA_ARGS__>;         \
+  };                                                            \
+  template <typename T = Owner>                                 \
+  __VA_ARGS__ name(const std::type_identity_t<T>& owner) {      \
+    [[maybe_unused]] auto& it = const_cast<T&>(owner);          \
+    if constexpr (name##Exists<T>) {                            \
+      return expression;                                        \
+    } else {                                                    \
+      throw std::logic_error("this torch lacks " #expression);  \
+    }                                                           \
+  }                                                             \
+  inline const bool name##IsNoted =                             \
+      name##Exists<> || noteMissing(Feature::feature, #Owner ", " #expression);
+// NOLINTEND(bugprone-macro-parentheses)
+
+namespace watchdog::torch_private {
+
+using Milliseconds = std::chrono::milliseconds;
+using Instant = std::chrono::steady_clock::time_point;
+
+// clang-format off
+// NOLINTBEGIN(bugprone-throwing-static-initialization)
+
+using BackendsByDevice = std::unordered_map<c10::DeviceType, c10::intrusive_ptr<c10d::Backend>>;
+WATCHDOG_PRIVATE(Calls, keyExtractor, c10::OperatorHandle, it.operatorDef_->op.dispatchKeyExtractor_, c10::DispatchKeyExtractor&)
+WATCHDOG_PRIVATE(Calls, slots, c10::ivalue::Object, it.slots_, std::vector<c10::IValue>&)
+WATCHDOG_PRIVATE(Calls, pointerIn, c10::IValue, it.payload.u.as_intrusive_ptr, c10::intrusive_ptr_target*)
+WATCHDOG_PRIVATE(Calls, backends, c10d::ProcessGroup, it.deviceTypeToBackend_, const BackendsByDevice&)
+WATCHDOG_PRIVATE(Calls, reduceOpType, c10d::ReduceOp, it.op_, c10d::ReduceOp::RedOpType)
+WATCHDOG_PRIVATE(Calls, rank, c10d::Work, it.rank_, int)
+WATCHDOG_PRIVATE(Calls, opType, c10d::Work, it.opType_, c10d::OpType)
+
+namespace gloo {
+
+using Backend = c10d::ProcessGroupGloo;
+using WorkPtr = c10::intrusive_ptr<Backend::AsyncWork>;
+WATCHDOG_PRIVATE(Gloo, collectiveCount, Backend, it.collectiveCounter_, uint64_t)
+WATCHDOG_PRIVATE(Gloo, callCount, Backend, it.seq_, uint64_t)
+WATCHDOG_PRIVATE(Gloo, timeout, Backend, it.options_->timeout, Milliseconds)
+WATCHDOG_PRIVATE(Gloo, deviceCount, Backend, it.contexts_.size(), size_t)
+WATCHDOG_PRIVATE(Gloo, queueMutex, Backend, it.workMutex_, std::mutex&)
+WATCHDOG_PRIVATE(Gloo, queued, Backend, it.workQueue_, const std::deque<WorkPtr>&)
+WATCHDOG_PRIVATE(Gloo, running, Backend, it.workInProgress_, const std::vector<WorkPtr>&)
+WATCHDOG_PRIVATE(Gloo, callNumber, Backend::AsyncWork, it.seq_, uint64_t)
+WATCHDOG_PRIVATE(Gloo, workMutex, c10d::Work, it.mutex_, std::mutex&)
+WATCHDOG_PRIVATE(Gloo, isCompleted, c10d::Work, it.completed_, bool&)
+WATCHDOG_PRIVATE(Gloo, error, c10d::Work, it.exception_, std::exception_ptr&)
+WATCHDOG_PRIVATE(Gloo, completion, c10d::Work, it.cv_, std::condition_variable&)
+
+} // namespace gloo
+
+#ifdef WATCHDOG_LEGACY_NCCL
+namespace legacy {
+
+using Backend = c10d::ProcessGroupNCCL;
+using Work = Backend::WorkNCCL;
+using Communicator = c10d::NCCLComm;
+using Communicators = std::unordered_map<std::string, std::shared_ptr<Communicator>>;
+using ErrorCheck = std::exception_ptr (*)(std::shared_ptr<Communicator>&);
+WATCHDOG_PRIVATE(LegacyNccl, number, Backend, it.local_id_, size_t)
+WATCHDOG_PRIVATE(LegacyNccl, collectiveCount, Backend, it.seqCollective_, uint64_t)
+WATCHDOG_PRIVATE(LegacyNccl, transferCount, Backend, it.seqP2P_, uint64_t)
+WATCHDOG_PRIVATE(LegacyNccl, isEager, Backend, it.eagerInit_, bool)
+WATCHDOG_PRIVATE(LegacyNccl, isCoalescing, Backend, it.coalescing_state_ != 0, bool)
+WATCHDOG_PRIVATE(LegacyNccl, blocksInWait, Backend, it.blockingWait_, bool)
+WATCHDOG_PRIVATE(LegacyNccl, hasEnded, Backend, it.terminateProcessGroup_.load(), bool)
+WATCHDOG_PRIVATE(LegacyNccl, options, Backend, *it.options_, const Backend::Options&)
+WATCHDOG_PRIVATE(LegacyNccl, extraTimeout, Backend, it.ephemeralTimeoutActive_, Milliseconds)
+WATCHDOG_PRIVATE(LegacyNccl, errorHandling, Backend, it.asyncErrorHandling_, c10d::ErrorHandlingMode&)
+WATCHDOG_PRIVATE(LegacyNccl, dumpTime, Backend, it.heartbeatMonitor_->waitTimeoutDumpInMilSec_, int&)
+WATCHDOG_PRIVATE(LegacyNccl, monitorKills, Backend, it.heartbeatMonitor_->watchdogHeartbeatMonitorEnabled_, bool&)
+WATCHDOG_PRIVATE(LegacyNccl, dumpIsSignalled, Backend, it.shouldDump_.load(), bool)
+WATCHDOG_PRIVATE(LegacyNccl, worksMutex, Backend, it.workMetaListMutex_, std::mutex&)
+WATCHDOG_PRIVATE(LegacyNccl, works, Backend, it.workMetaList_, std::list<Work>&)
+WATCHDOG_PRIVATE(LegacyNccl, communicatorsMutex, Backend, it.mutex_, std::mutex&)
+WATCHDOG_PRIVATE(LegacyNccl, communicators, Backend, it.devNCCLCommMap_, const Communicators&)
+WATCHDOG_PRIVATE(LegacyNccl, newCommunicators, Backend, it.inInitializationCommMap_, const Communicators&)
+WATCHDOG_PRIVATE(LegacyNccl, errorCheck, Backend, &T::checkForNCCLErrorsInternal, ErrorCheck)
+WATCHDOG_PRIVATE(LegacyNccl, startTime, Work, it.workStartTime_, Instant)
+WATCHDOG_PRIVATE(LegacyNccl, timeout, Work, it.opTimeout_, Milliseconds&)
+WATCHDOG_PRIVATE(LegacyNccl, endEvent, Work, it.ncclEndEvent_, const std::shared_ptr<at::cuda::CUDAEvent>&)
+WATCHDOG_PRIVATE(LegacyNccl, communicatorMutex, Communicator, it.mutex_, std::recursive_mutex&)
+WATCHDOG_PRIVATE(LegacyNccl, isAborted, Communicator, it.aborted_, bool)
+WATCHDOG_PRIVATE(LegacyNccl, handle, Communicator, it.ncclComm_, ncclComm_t)
+
+WATCHDOG_PRIVATE(TimeoutDump, dumpsOnTimeout, Backend, it.heartbeatMonitor_->dumpOnTimeoutOrEx_, bool)
+WATCHDOG_PRIVATE(TimeoutDump, dumpWithStacks, Backend, it.dumpDebuggingInfo(true), bool)
+WATCHDOG_PRIVATE(TimeoutDump, dumpWithoutStacks, Backend, it.dumpDebuggingInfo(false), bool)
+
+} // namespace legacy
+#endif
+
+#ifdef WATCHDOG_NCCL2
+namespace nccl2 {
+
+using Backend = c10d::nccl2::ProcessGroupNCCL;
+using Work = c10d::nccl2::WorkNCCL;
+using Api = c10d::nccl2::DefaultNcclApi;
+// Torch exports the type_info of none of these.
+constexpr std::string_view kApiTypeName = "N4c10d5nccl214DefaultNcclApiE";
+constexpr std::string_view kWorkTypeName = "N4c10d5nccl28WorkNCCLE";
+constexpr std::string_view kErrorTypeName = "N4c10d5nccl213NCCLExceptionE";
+WATCHDOG_PRIVATE(Nccl2, collectiveCount, Backend, it.sequence_number_, uint64_t)
+WATCHDOG_PRIVATE(Nccl2, isSetUp, Backend, it.init_state_ != T::InitializationState::UNINITIALIZED, bool)
+WATCHDOG_PRIVATE(Nccl2, isCoalescing, Backend, it.coalescing_batch_.has_value(), bool)
+WATCHDOG_PRIVATE(Nccl2, blocksInWait, Backend, it.blocking_wait_, bool)
+WATCHDOG_PRIVATE(Nccl2, hasEnded, Backend, it.shutdown_, std::atomic<bool>&)
+WATCHDOG_PRIVATE(Nccl2, options, Backend, *it.options_c10d_, const Backend::Options&)
+WATCHDOG_PRIVATE(Nccl2, extraTimeout, Backend, it.ephemeral_timeout_active_, Milliseconds)
+WATCHDOG_PRIVATE(Nccl2, errorHandling, Backend, const_cast<c10d::ErrorHandlingMode&>(it.async_error_handling_), c10d::ErrorHandlingMode&)
+WATCHDOG_PRIVATE(Nccl2, handle, Backend, it.nccl_comm_, ncclComm_t&)
+WATCHDOG_PRIVATE(Nccl2, withdrawHandle, Backend, it.retireComm(), void)
+WATCHDOG_PRIVATE(Nccl2, api, Backend, it.nccl_api_, std::shared_ptr<c10d::nccl2::NcclApi>&)
+WATCHDOG_PRIVATE(Nccl2, ownStream, Backend, it.internal_stream_, const std::optional<at::cuda::CUDAStream>&)
+WATCHDOG_PRIVATE(Nccl2, failedWaitMutex, Backend, it.reconfigure_mutex_, std::mutex&)
+WATCHDOG_PRIVATE(Nccl2, worksMutex, Backend, it.workq_.work_queues_mutex_, std::mutex&)
+#if WATCHDOG_TORCH >= 215
+WATCHDOG_PRIVATE(Nccl2, stream, Work, it.state_->stream, at::cuda::CUDAStream)
+WATCHDOG_PRIVATE(Nccl2, startTime, Work, it.state_->workStartTime, Instant)
+WATCHDOG_PRIVATE(Nccl2, timeout, Work, it.state_->timeout, Milliseconds&)
+#define WATCHDOG_QUEUED_START(work) (work).state->workStartTime
+#define WATCHDOG_QUEUED_TIMEOUT(work) (work).state->timeout
+#else
+WATCHDOG_PRIVATE(Nccl2, stream, Work, it.stream_, at::cuda::CUDAStream)
+WATCHDOG_PRIVATE(Nccl2, startTime, Work, it.work_start_time_, Instant)
+WATCHDOG_PRIVATE(Nccl2, timeout, Work, it.timeout_ms_, Milliseconds&)
+#define WATCHDOG_QUEUED_START(work) (work)->work_start_time_
+#define WATCHDOG_QUEUED_TIMEOUT(work) (work)->timeout_ms_
+#endif
+WATCHDOG_PRIVATE(Nccl2, queuedStart, Backend, WATCHDOG_QUEUED_START(it.workq_.stream_work_queues_.begin()->second.c.front()), Instant)
+WATCHDOG_PRIVATE(Nccl2, queuedTimeout, Backend, WATCHDOG_QUEUED_TIMEOUT(it.workq_.stream_work_queues_.begin()->second.c.front()), Milliseconds&)
+
+// Gives `visit` the start and the timeout of each work that torch still looks after.
+template <typename T, typename Visit>
+void visitQueuedWorks(T& backend, const Visit& visit) {
+  if constexpr (queuedStartExists<T> && queuedTimeoutExists<T>) {
+    for (auto& [onStream, queue] : backend.workq_.stream_work_queues_) {
+      for (auto& work : queue.c) {
+        visit(WATCHDOG_QUEUED_START(work), WATCHDOG_QUEUED_TIMEOUT(work));
+      }
+    }
+  }
+}
+
+} // namespace nccl2
+#endif
+
+#ifdef WATCHDOG_NCCL2_IS_RECORDED
+WATCHDOG_PRIVATE(LateTransfers, recordedTransfers, c10d::FlightRecorderHook, it.p2p_seq_, size_t)
+#endif
+
+// NOLINTEND(bugprone-throwing-static-initialization)
+// clang-format on
+
+} // namespace watchdog::torch_private

@@ -1,0 +1,92 @@
+#include "adapters/c10d/gloo/gloo_crash.h"
+
+#include <cxxabi.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <exception>
+
+#include "core/base/detached.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kVerdictPatience = 5000;
+
+// What the terminate handler needs, on whichever of Gloo's threads it runs.
+struct Catcher {
+  std::mutex mutex; // a leaf, for `recorder` and for changing the handler
+  std::weak_ptr<Recorder> recorder;
+  std::atomic<std::terminate_handler> previous{nullptr};
+  std::atomic<int> wedges{0};
+  std::atomic<Millis> excusedUntil{0};
+  std::atomic<int> pid{0};
+};
+Catcher* catcher = new Catcher; // never freed: Gloo's threads may outlive static destructors
+
+bool isSizeMismatch() {
+  const std::type_info* type = abi::__cxa_current_exception_type();
+  return type != nullptr && contains(type->name(), "4gloo13EnforceNotMet");
+}
+
+bool hasFailedGlooLane(const Recorder& recorder) {
+  const auto lanes = recorder.lanes();
+  return std::any_of(lanes.begin(), lanes.end(), [](const auto& lane) {
+    return !lane->has(Trait::OrderedByStream) && lane->hasFailed() && !lane->closed;
+  });
+}
+
+[[noreturn]] void onTerminate() {
+  std::shared_ptr<Recorder> recorder;
+  if (catcher->pid == getpid() && gettid() != getpid() && isSizeMismatch()) {
+    const std::lock_guard lock(catcher->mutex);
+    recorder = catcher->recorder.lock();
+  }
+  if (recorder && recorder->active && recorder->raises) {
+    ++catcher->wedges;
+    const auto isExplained = [&, began = steadyMillis()] {
+      return hasFailedGlooLane(*recorder) || began < catcher->excusedUntil;
+    };
+    if (pollUntil(kVerdictPatience, isExplained)) {
+      recorder.reset();
+      for (;;) {
+        pause();
+      }
+    }
+  }
+  if (const auto previous = catcher->previous.load()) {
+    previous();
+  }
+  std::abort();
+}
+
+} // namespace
+
+void catchGlooCrashes(const std::shared_ptr<Recorder>& recorder) {
+  const std::lock_guard lock(catcher->mutex);
+  catcher->recorder = recorder;
+  catcher->pid = getpid();
+  // Only once: a later handler may chain to ours, and we must not then chain back to it.
+  if (catcher->previous == nullptr) {
+    catcher->previous = std::set_terminate(onTerminate);
+  }
+}
+
+void stopCatchingGlooCrashes() {
+  const std::lock_guard lock(catcher->mutex);
+  if (std::get_terminate() == onTerminate) {
+    std::set_terminate(catcher->previous.exchange(nullptr));
+  }
+}
+
+void noteGlooRetired() {
+  catcher->excusedUntil = steadyMillis() + kVerdictPatience;
+}
+
+int glooWedges() {
+  return catcher->wedges.load(std::memory_order_relaxed);
+}
+
+} // namespace watchdog

@@ -1,0 +1,146 @@
+// The half of GlooLane that runs on the job's own threads.
+#include "adapters/c10d/gloo/gloo_lane.h"
+
+#include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/c10d/gloo/proxy_work.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+
+namespace gloo = torch_private::gloo;
+
+std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& backend) {
+  origin.info.base = gloo::collectiveCount(backend);
+  return std::make_shared<GlooLane>(std::move(origin), backend);
+}
+
+GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
+    : BackendLane(std::move(origin)), backend_(backend) {
+  torchTimeout = gloo::timeout(backend).count();
+  // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
+  if (gloo::callCount(backend) != gloo::collectiveCount(backend)) {
+    transfers.loseCount();
+  }
+}
+
+// Torch's own errors, such as for a dtype that Gloo lacks, have nothing to do with the peers.
+bool GlooLane::mayBeAPeersFault(const std::exception_ptr& error) const {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& raised) {
+    return contains(typeid(raised).name(), "gloo");
+  } catch (...) {
+    return false;
+  }
+}
+
+WorkPtr GlooLane::enter(Invocation& call, Batch batch) {
+  try {
+    return call.proceed();
+  } catch (const c10::Error&) {
+    withdraw(batch);
+    throw;
+  } catch (const std::exception&) {
+    // A transfer meets a closed connection at once.
+    const Signature& signature = call.request.signature;
+    const auto error = isTransfer(signature.op)
+                           ? explained(std::current_exception(), batch.first, signature, call.site)
+                           : std::current_exception();
+    withdraw(batch);
+    std::rethrow_exception(error);
+  }
+}
+
+// It blocks inside the operator, and its own errors are what its caller asked for.
+void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos) {
+  mark(batch, kEntered);
+  const Blocked blocked(*call.thread, batch.first, true);
+  try {
+    call.proceed();
+  } catch (const std::exception&) {
+    finish(batch, beganNanos);
+    if (const auto incident = collectiveFailure();
+        incident && !isDeparture(incident->verdict.report.cause)) {
+      std::rethrow_exception(raiseOf(*recorder, incident, call.site));
+    }
+    throw;
+  }
+  finish(batch, beganNanos);
+}
+
+WorkPtr GlooLane::run(Invocation& call) {
+  const Signature& signature = call.request.signature;
+  // Calls in flight keep the timeout under which they were made.
+  if (const Millis timeout = gloo::timeout(backend_).count();
+      timeout != torchTimeout.load(std::memory_order_relaxed) &&
+      (timeout > torchTimeout || !hasPendingCalls())) {
+    torchTimeout = timeout;
+  }
+  const bool keeps = keepsDeadline();
+  if (keeps && !catchesCrashes_.load(std::memory_order_relaxed)) [[unlikely]] {
+    hasMovedDeadlines_ = catchesCrashes_ = true;
+    catchGlooCrashes(recorder);
+  }
+  const bool moved = keeps && !signature.timed && call.setTimeout(kMovedTimeout);
+  const int64_t beganNanos = coarseNanos();
+  const uint64_t seqBefore = gloo::callCount(backend_);
+  // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.
+  const bool isComposed = signature.op == Op::ReduceScatter;
+  const Batch batch =
+      begin(call.request, credit(call), gloo::collectiveCount(backend_), isComposed);
+  if (signature.op == Op::MonitoredBarrier) {
+    runMonitoredBarrier(call, batch, beganNanos);
+    return nullptr;
+  }
+  WorkPtr inner = enter(call, batch);
+  mark(batch, kEntered);
+  if (moved && !keepsDeadline()) [[unlikely]] {
+    standDown(); // disable() came before this call was there to see
+  }
+  const bool hasFuture = !isTransfer(signature.op) && !isComposed;
+  // A blocking call is waited for at once, and that is the cheapest way to see it end.
+  const bool followed = call.request.async && !isTransfer(signature.op);
+  if (followed && hasFuture) {
+    finishWith(*inner->getFuture(), batch, beganNanos);
+  } else if (followed) {
+    finishWithInnerWorks(seqBefore, batch, beganNanos);
+  }
+  return c10::make_intrusive<ProxyWork>(
+      std::static_pointer_cast<GlooLane>(shared_from_this()), std::move(inner),
+      ProxyWork::Facts{batch, signature, call.site, beganNanos, followed, hasFuture, moved});
+}
+
+void GlooLane::finishWith(c10::ivalue::Future& future, Batch batch, int64_t beganNanos) {
+  future.addCallback(
+      [lane = shared_from_this(), batch, beganNanos](c10::ivalue::Future&) {
+        lane->finish(batch, beganNanos);
+      },
+      false);
+}
+
+// A composed Work has no future, and never says that it is complete. Its parts do.
+void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos) {
+  // Each callback owns a share, and the last to let go finishes the call.
+  const std::shared_ptr<void> shares(
+      nullptr,
+      [lane = shared_from_this(), batch, beganNanos](void*) { lane->finish(batch, beganNanos); });
+  for (const auto& work : unfinishedWorks(backend_)) {
+    if (gloo::callNumber(*work) > seqBefore) {
+      work->getFuture()->addCallback([shares](c10::ivalue::Future&) {}, false);
+    }
+  }
+}
+
+GlooLane::Sleepers::iterator GlooLane::addSleeper(Sleeper sleeper) {
+  const std::lock_guard lock(sleepersMutex_);
+  return sleepers_.insert(sleepers_.end(), std::move(sleeper));
+}
+
+void GlooLane::removeSleeper(Sleepers::iterator sleeper) {
+  Sleepers removed; // freed outside the lock, because freeing a tensor may wait for the GIL
+  const std::lock_guard lock(sleepersMutex_);
+  removed.splice(removed.end(), sleepers_, sleeper);
+}
+
+} // namespace watchdog

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include "adapters/c10d/common/backend_lane.h"
+#include "adapters/c10d/gloo/gloo_crash.h"
+
+namespace watchdog {
+
+// A Gloo backend. Its calls get a ProxyWork, through which we see them end and can make them raise.
+class GlooLane final : public BackendLane {
+ public:
+  static constexpr Traits kTraits = {
+      Trait::PairsByCount, Trait::DeadlineCanBeCaught, Trait::TimesEachMessage,
+      Trait::CanReleaseWaiter, Trait::NoticesLostPeer};
+  // What Gloo is given as a timeout while we keep the deadline.
+  static constexpr Millis kMovedTimeout = Millis{20} * 24 * 3600 * 1000;
+
+  static std::shared_ptr<GlooLane> make(Origin origin, c10d::ProcessGroupGloo& backend);
+  GlooLane(Origin origin, c10d::ProcessGroupGloo& backend);
+
+  void release() override;
+  void retire() override;
+  void standDown() override;
+  bool isWedged() const {
+    return glooWedges() != earlierWedges_;
+  }
+
+  // Something that waits for a call and that only `free` can release: a future, or a thread in a
+  // send or a receive.
+  struct Sleeper {
+    Signature call;
+    std::function<void(const std::shared_ptr<Incident>&)> free;
+    Millis movedSince = kNever; // when a wait began whose deadline we keep
+  };
+  using Sleepers = std::list<Sleeper>;
+  Sleepers::iterator addSleeper(Sleeper sleeper);
+  void removeSleeper(Sleepers::iterator sleeper);
+
+  // Marks the call done when the future completes.
+  void finishWith(c10::ivalue::Future& future, Batch batch, int64_t beganNanos);
+
+ private:
+  WorkPtr run(Invocation& call) override;
+  bool mayBeAPeersFault(const std::exception_ptr& error) const override;
+  WorkPtr enter(Invocation& call, Batch batch);
+  void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
+  void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
+  void keepTime(const std::vector<WorkPtr>& traps);
+  using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
+  static Works unfinishedWorks(c10d::ProcessGroupGloo& backend);
+
+  c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
+  const int earlierWedges_ = glooWedges();
+  std::atomic<bool> hasMovedDeadlines_{false};
+  std::atomic<bool> catchesCrashes_{false};
+  std::atomic<bool> isKeepingTime_{false};
+  std::mutex sleepersMutex_; // a leaf: sleepers are woken and freed outside it
+  Sleepers sleepers_;
+};
+
+} // namespace watchdog

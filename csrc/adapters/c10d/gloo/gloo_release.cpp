@@ -1,0 +1,155 @@
+// The half of GlooLane that frees its waiters. Gloo's own abort() and shutdown() do nothing.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/c10d/gloo/gloo_lane.h"
+#include "core/base/detached.h"
+
+namespace watchdog {
+
+namespace gloo = torch_private::gloo;
+
+namespace {
+
+using GlooPtr = c10::intrusive_ptr<c10d::ProcessGroupGloo>;
+
+GlooPtr asGloo(const c10::intrusive_ptr<c10d::Backend>& backend) {
+  return c10::static_intrusive_pointer_cast<c10d::ProcessGroupGloo>(backend);
+}
+
+// Receives that nobody answers, one for each device. When one times out, Gloo closes that device's
+// connections, which fails every call on them.
+std::vector<WorkPtr> setTraps(c10d::ProcessGroupGloo& backend) {
+  std::vector<WorkPtr> traps;
+  traps.reserve(gloo::deviceCount(backend));
+  std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
+  for (size_t device = 0; device < gloo::deviceCount(backend); ++device) {
+    traps.push_back(backend.recvAnysource(buffer, INT_MAX - static_cast<int>(device)));
+  }
+  return traps;
+}
+
+void springTraps(const std::vector<WorkPtr>& traps) {
+  for (const WorkPtr& trap : traps) {
+    try {
+      trap->wait(std::chrono::milliseconds(1));
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the timeout is the purpose
+    }
+  }
+}
+
+// Wakes whoever is in its wait(). The worker thread goes on, and finishes it a second time.
+void cutShort(c10d::Work& work) {
+  const std::lock_guard lock(gloo::workMutex(work));
+  if (!std::exchange(gloo::isCompleted(work), true)) {
+    gloo::error(work) = std::make_exception_ptr(std::runtime_error("cut short by the watchdog"));
+    gloo::completion(work).notify_all();
+  }
+}
+
+} // namespace
+
+GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend) {
+  const std::lock_guard lock(gloo::queueMutex(backend));
+  Works works(gloo::queued(backend).begin(), gloo::queued(backend).end());
+  std::copy_if(
+      gloo::running(backend).begin(), gloo::running(backend).end(), std::back_inserter(works),
+      [](const auto& work) { return static_cast<bool>(work); });
+  return works;
+}
+
+void GlooLane::release() {
+  const GlooPtr backend = asGloo(lockBackend());
+  const auto incident = collectiveFailure();
+  Sleepers sleepers;
+  {
+    const std::lock_guard lock(sleepersMutex_);
+    sleepers = sleepers_;
+  }
+  for (const auto& work : backend ? unfinishedWorks(*backend) : Works{}) {
+    cutShort(*work);
+  }
+  for (const Sleeper& sleeper : sleepers) {
+    if (const auto own = failureOf(sleeper.call)) {
+      sleeper.free(own);
+    }
+  }
+  // After a departure, transfers between the live ranks go on.
+  const bool failsTransfers = incident && failureOf({.op = Op::Send, .peer = info.self});
+  if (backend && failsTransfers && !isWedged()) {
+    springTraps(setTraps(*backend));
+  }
+}
+
+void GlooLane::retire() {
+  if (!hasFailed()) {
+    standDown();
+    return;
+  }
+  noteGlooRetired();
+  GlooPtr backend = asGloo(lockBackend());
+  if (!backend) {
+    return;
+  }
+  if (!isWedged()) {
+    springTraps(setTraps(*backend));
+  }
+  // Its destructor would wait for ever for a thread that cannot finish.
+  if (isWedged() || !pollUntil(500, [&] { return unfinishedWorks(*backend).empty(); })) {
+    backend.release();
+  }
+}
+
+void GlooLane::standDown() {
+  catchesCrashes_ = false;
+  const auto hasSleepers = [&] {
+    const std::lock_guard lock(sleepersMutex_);
+    return !sleepers_.empty();
+  };
+  const GlooPtr backend = hasMovedDeadlines_ && !hasFailed() && (hasPendingCalls() || hasSleepers())
+                              ? asGloo(lockBackend())
+                              : nullptr;
+  if (backend && !isKeepingTime_.exchange(true)) {
+    // Traps work without the backend, whose destructor may be what is waiting.
+    const auto keep = [lane = std::static_pointer_cast<GlooLane>(shared_from_this()),
+                       traps = setTraps(*backend)] {
+      lane->keepTime(traps);
+      lane->isKeepingTime_ = false;
+    };
+    try {
+      startDetached("watchdog-timer", keep);
+    } catch (const std::system_error&) {
+      keep(); // no thread is to be had
+    }
+  }
+}
+
+// Does what Gloo's timeout would have done, for the calls in flight whose deadline we moved.
+void GlooLane::keepTime(const std::vector<WorkPtr>& traps) {
+  const uint64_t last = ring.newest();
+  uint64_t index = ring.oldest();
+  for (Millis since = steadyMillis();; sleepFor(20)) {
+    for (; index <= last && !isPending(Ticket::of(info.number, false, index)); ++index) {
+      since = steadyMillis();
+    }
+    Millis oldest = index <= last ? since : kNever;
+    {
+      const std::lock_guard lock(sleepersMutex_);
+      for (const Sleeper& sleeper : sleepers_) {
+        oldest = std::min(oldest, sleeper.movedSince);
+      }
+    }
+    if (oldest == kNever || hasFailed()) {
+      return;
+    }
+    if (steadyMillis() - oldest > torchTimeout) {
+      springTraps(traps);
+      return;
+    }
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,168 @@
+#include "adapters/c10d/gloo/proxy_work.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/gloo/gloo_crash.h"
+
+namespace watchdog {
+namespace {
+
+using c10::ivalue::Future;
+
+// A call that the backend finished is good, unless the verdict says that the ranks disagreed or
+// that all of them must raise.
+std::shared_ptr<Incident> failureDespiteSuccess(const Lane& lane, const Signature& call) {
+  auto incident = lane.failureOf(call);
+  return incident && !isDeparture(incident->verdict.report.cause) ? incident : nullptr;
+}
+
+// The future that the caller gets. Gloo aborts the process if its own is completed by another.
+struct Relay {
+  c10::intrusive_ptr<Future> future;
+  std::atomic<bool> claimed{false};
+
+  void fail(const std::exception_ptr& error) {
+    if (!claimed.exchange(true)) {
+      future->setError(error);
+    }
+  }
+};
+
+} // namespace
+
+ProxyWork::ProxyWork(std::shared_ptr<GlooLane> lane, WorkPtr inner, const Facts& facts)
+    : ForwardingWork(std::move(inner)),
+      lane_(std::move(lane)),
+      facts_(facts),
+      accountedFor_(facts.followed) {}
+
+ProxyWork::~ProxyWork() {
+  follow();
+  if (!accountedFor_.load(std::memory_order_relaxed)) {
+    lane_->mark(facts_.batch, kDone);
+  }
+  if (lane_->isWedged() && isTransfer(facts_.call.op)) {
+    inner_.release();
+  }
+}
+
+void ProxyWork::follow() {
+  if (facts_.hasFuture && !accountedFor_.load(std::memory_order_relaxed) &&
+      !accountedFor_.exchange(true)) {
+    lane_->finishWith(*inner_->getFuture(), facts_.batch, facts_.beganNanos);
+  }
+}
+
+void ProxyWork::settle() {
+  if (!accountedFor_.load(std::memory_order_relaxed)) {
+    accountedFor_.store(true, std::memory_order_relaxed);
+    lane_->finish(facts_.batch, facts_.beganNanos);
+  }
+}
+
+bool ProxyWork::waitForTransfer(std::chrono::milliseconds timeout) {
+  const bool moved = timeout == kNoTimeout && lane_->keepsDeadline() && !lane_->closed;
+  const auto sleeper = lane_->addSleeper(
+      {facts_.call, [inner = inner_](const auto&) { inner->abort(); },
+       moved ? steadyMillis() : kNever});
+  const auto leave = c10::make_scope_exit([&] { lane_->removeSleeper(sleeper); });
+  // After addSleeper, so that a release cannot pass between this check and the wait.
+  if (lane_->failureOf(facts_.call)) {
+    return false;
+  }
+  if (moved && !lane_->keepsDeadline()) {
+    lane_->standDown(); // disable() came before this wait was there to see
+  }
+  const bool arrived =
+      inner_->wait(moved ? std::chrono::milliseconds(GlooLane::kMovedTimeout) : timeout);
+  if (arrived && facts_.call.peer == kNoRank) {
+    lane_->transfers.countReceive(
+        facts_.batch.first.index(), lane_->globalRank(inner_->sourceRank()));
+  }
+  return arrived;
+}
+
+std::exception_ptr ProxyWork::onError(std::chrono::milliseconds timeout, Millis waitedFrom) {
+  const bool callerGaveUp =
+      timeout != kNoTimeout && steadyMillis() - waitedFrom >= timeout.count() - 1;
+  if (callerGaveUp && !lane_->failureOf(facts_.call)) {
+    // A collective goes on after that. A transfer takes its connections down with it.
+    isTransfer(facts_.call.op) ? settle() : follow();
+    return std::current_exception();
+  }
+  auto error =
+      lane_->explained(std::current_exception(), facts_.batch.first, facts_.call, facts_.site);
+  settle();
+  return error;
+}
+
+bool ProxyWork::wait(std::chrono::milliseconds timeout) {
+  ThreadRecord& thread = lane_->recorder->thread();
+  creditedThread(*lane_->recorder, thread);
+  const bool timed = timeout != kNoTimeout;
+  const Millis waitedFrom = timed ? steadyMillis() : 0;
+  const Blocked blocked(thread, facts_.batch.first, timed);
+  bool completed = false;
+  if (lane_->hasFailed() && !isTransfer(facts_.call.op) && lane_->isPending(facts_.batch.first)) {
+    lane_->raiseIfFailed(facts_.call, facts_.site); // it may have been queued after the release
+  }
+  try {
+    completed = isTransfer(facts_.call.op) ? waitForTransfer(timeout) : inner_->wait(timeout);
+  } catch (const std::exception&) {
+    std::rethrow_exception(onError(timeout, waitedFrom));
+  }
+  settle();
+  if (const auto incident =
+          completed ? failureDespiteSuccess(*lane_, facts_.call) : lane_->failureOf(facts_.call)) {
+    std::rethrow_exception(raiseOf(*lane_->recorder, incident, facts_.site));
+  }
+  leaveRegistry();
+  return completed;
+}
+
+void ProxyWork::blockCurrentStream() {
+  follow();
+  inner_->blockCurrentStream();
+}
+
+bool ProxyWork::isCompleted() {
+  follow();
+  return inner_->isCompleted();
+}
+
+c10::intrusive_ptr<Future> ProxyWork::getFuture() {
+  const auto inner = inner_->getFuture();
+  std::unique_lock lock(mutex_);
+  if (future_) {
+    return future_;
+  }
+  follow();
+  lane_->mark(facts_.batch, kAwaited);
+  const auto relay = std::make_shared<Relay>(inner->createInstance(inner->elementType()));
+  future_ = relay->future;
+  lock.unlock(); // what follows may let go of the GIL
+  const auto fail = [relay,
+                     recorder = lane_->recorder.get()](const std::shared_ptr<Incident>& incident) {
+    relay->fail(raiseOf(*recorder, incident, 0));
+  };
+  const auto sleeper = lane_->addSleeper({facts_.call, fail});
+  const auto pass = [relay, sleeper, fail, lane = lane_, ticket = facts_.batch.first,
+                     call = facts_.call](Future& done) {
+    lane->removeSleeper(sleeper);
+    if (done.hasError()) {
+      relay->fail(lane->explained(done.exception_ptr(), ticket, call, 0));
+    } else if (const auto incident = failureDespiteSuccess(*lane, call)) {
+      fail(incident);
+    } else if (!relay->claimed.exchange(true)) {
+      relay->future->markCompleted(done.constValue(), done.storages());
+    }
+  };
+  inner->addCallback(pass, !inner->devices().empty());
+  if (const auto incident = lane_->failureOf(facts_.call); incident && !inner->completed()) {
+    fail(incident);
+  }
+  return relay->future;
+}
+
+} // namespace watchdog

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+
+#include "adapters/c10d/common/forwarding_work.h"
+#include "adapters/c10d/gloo/gloo_lane.h"
+
+namespace watchdog {
+
+// Stands in for a Gloo Work. It behaves the same, but shows who waits and raises our errors.
+class ProxyWork final : public ForwardingWork {
+ public:
+  struct Facts {
+    Batch batch;
+    Signature call;
+    SiteId site = 0;
+    int64_t beganNanos = 0;
+    bool followed = false; // something else will mark it done
+    bool hasFuture = false;
+    bool moved = false; // its deadline
+  };
+
+  ProxyWork(std::shared_ptr<GlooLane> lane, WorkPtr inner, const Facts& facts);
+  ~ProxyWork() override;
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  bool isCompleted() override;
+  void blockCurrentStream() override;
+#if WATCHDOG_WORK_HAS_TIMEOUT
+  std::chrono::milliseconds getTimeout() const override {
+    return facts_.moved ? std::chrono::milliseconds(lane_->torchTimeout) : inner_->getTimeout();
+  }
+#endif
+
+ private:
+  bool waitForTransfer(std::chrono::milliseconds timeout);
+  std::exception_ptr onError(std::chrono::milliseconds timeout, Millis waitedFrom);
+  void follow();
+  void settle();
+
+  const std::shared_ptr<GlooLane> lane_;
+  const Facts facts_;
+  std::atomic<bool> accountedFor_; // marked done, or followed by something that will do so
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+} // namespace watchdog

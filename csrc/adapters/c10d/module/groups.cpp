@@ -1,0 +1,194 @@
+#include "adapters/c10d/module/groups.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "adapters/c10d/gloo/gloo_lane.h"
+#include "core/base/text.h"
+#ifdef WATCHDOG_NCCL
+#include "adapters/c10d/nccl/nccl_lane.h"
+#endif
+
+namespace watchdog {
+namespace {
+
+// The Groups of the running watchdog, for any thread.
+struct Current {
+  std::mutex mutex; // a leaf
+  std::shared_ptr<Groups> groups;
+};
+Current* current = new Current; // never freed: threads may call during exit
+std::atomic<uint64_t> generation{1};
+
+// Each thread remembers its lookups, so that a call takes no lock.
+struct Lookups {
+  uint64_t generation = 0;
+  std::vector<Groups::Entry> entries;
+};
+thread_local Lookups lookups;
+
+c10d::Backend* backendOf(const c10d::ProcessGroup& group, c10::DeviceType deviceType) {
+  // It has one or two entries, so this is quicker than hashing.
+  for (const auto& [type, backend] : torch_private::backends(group)) {
+    if (type == deviceType) {
+      return backend.get();
+    }
+  }
+  return nullptr;
+}
+
+template <typename Entries>
+const Groups::Entry* entryIn(
+    const Entries& entries, const c10d::ProcessGroup& group, const c10d::Backend* backend) {
+  const auto found = std::find_if(entries.begin(), entries.end(), [&](const Groups::Entry& each) {
+    return each.backend == backend && each.group._unsafe_get_target() == &group;
+  });
+  return found != entries.end() ? &*found : nullptr;
+}
+
+std::vector<Rank> membersOf(
+    const c10d::ProcessGroup& group, c10d::Backend& backend, Rank self, bool isDefault) {
+  std::vector<Rank> members(isDefault ? group.getSize() : 0);
+  std::iota(members.begin(), members.end(), 0);
+  if (!isDefault && self != kNoRank) {
+    const auto options = backend.getBackendOptions();
+    members.assign(options->global_ranks_in_group.begin(), options->global_ranks_in_group.end());
+  }
+  const bool fits = std::ssize(members) == group.getSize() && group.getRank() >= 0 &&
+                    members[group.getRank()] == self;
+  return fits ? members : std::vector<Rank>{};
+}
+
+} // namespace
+
+Groups::Groups(std::shared_ptr<Recorder> recorder, Notify notify)
+    : recorder_(std::move(recorder)), notify_(std::move(notify)) {}
+
+std::shared_ptr<BackendLane> Groups::makeLane(
+    c10d::Backend& backend, BackendLane::Origin origin, bool isDefault) {
+  const auto identify = [&](Traits traits) {
+    origin.info.traits = traits;
+    origin.info.globalRanks = membersOf(*origin.group.lock(), backend, origin.info.self, isDefault);
+    recorder_->identify(origin.info);
+  };
+  if (typeid(backend) == typeid(c10d::ProcessGroupGloo) && isAvailable(Feature::Gloo)) {
+    identify(GlooLane::kTraits);
+    return GlooLane::make(std::move(origin), static_cast<c10d::ProcessGroupGloo&>(backend));
+  }
+#ifdef WATCHDOG_NCCL
+  if (auto nccl = NcclBackend::of(backend)) {
+    identify(NcclLane::kTraits);
+    return NcclLane::make(std::move(origin), std::move(nccl));
+  }
+#endif
+  const std::string type = c10::demangle(typeid(backend).name());
+  if (!contains(type, "Fake") && !std::exchange(warned_, true)) {
+    notify_(
+        cat("calls on ", printable(type),
+            " pass through unwatched: only torch's usual Gloo and NCCL backends are supported"));
+  }
+  return nullptr;
+}
+
+void Groups::add(
+    c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+  std::erase_if(entries_, [](const Entry& each) {
+    const bool gone = each.group.expired();
+    if (gone && each.lane) {
+      each.lane->closed = true;
+    }
+    return gone;
+  });
+  const WeakGroup weak(
+      c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(&group));
+  const auto seq = std::make_shared<std::atomic<uint64_t>>(0);
+  for (const auto& [deviceType, backend] : torch_private::backends(group)) {
+    if (entryIn(entries_, group, backend.get()) != nullptr) {
+      continue;
+    }
+    Entry& entry = entries_.emplace_back(Entry{weak, backend.get(), nullptr});
+    const std::string& name = backend->getGroupUid();
+    const std::string& description = group.getGroupDesc();
+    const std::string label =
+        description.empty() || description == "undefined" ? name : description;
+    LaneInfo info{
+        .group = name,
+        .label = isDefault ? "default" : printable(label.empty() ? "unnamed" : label, 60),
+        .self = self,
+        .seq = seq};
+    entry.lane = makeLane(
+        *backend, {std::move(info), recorder_, weak, deviceType, mayHaveMissedTransfers},
+        isDefault);
+    if (entry.lane) {
+      *seq += entry.lane->info.base;
+      recorder_->add(entry.lane);
+    }
+  }
+  ++generation;
+}
+
+void Groups::watch(
+    c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+  const std::lock_guard lock(mutex_);
+  add(group, self, isDefault, mayHaveMissedTransfers);
+}
+
+std::vector<std::shared_ptr<Lane>> Groups::lanesOf(const c10d::ProcessGroup& group) {
+  std::vector<std::shared_ptr<Lane>> lanes;
+  const std::lock_guard lock(mutex_);
+  for (const Entry& entry : entries_) {
+    if (entry.lane && entry.group._unsafe_get_target() == &group) {
+      lanes.push_back(entry.lane);
+    }
+  }
+  return lanes;
+}
+
+Groups::Entry Groups::find(c10d::ProcessGroup& group, c10::DeviceType deviceType) {
+  const c10d::Backend* backend = backendOf(group, deviceType);
+  const std::lock_guard lock(mutex_);
+  if (entryIn(entries_, group, backend) == nullptr) {
+    add(group, kNoRank, false, true);
+  }
+  return *entryIn(entries_, group, backend);
+}
+
+void setGroups(std::shared_ptr<Groups> groups, bool abandon) {
+  current = abandon ? new Current : current;
+  const std::lock_guard lock(current->mutex);
+  current->groups.swap(groups);
+  ++generation;
+}
+
+std::shared_ptr<Groups> currentGroups() {
+  const std::lock_guard lock(current->mutex);
+  return current->groups;
+}
+
+BackendLane* laneFor(c10d::ProcessGroup& group, c10::DeviceType deviceType) {
+  Lookups& own = lookups;
+  if (const uint64_t now = generation.load(std::memory_order_acquire); own.generation != now) {
+    own.entries.clear();
+    own.generation = now;
+  }
+  const c10d::Backend* backend = backendOf(group, deviceType);
+  const Groups::Entry* entry = entryIn(own.entries, group, backend);
+  if (entry == nullptr) [[unlikely]] {
+    const auto groups = backend != nullptr ? currentGroups() : nullptr;
+    if (!groups) {
+      return nullptr;
+    }
+    entry = &own.entries.emplace_back(groups->find(group, deviceType));
+  }
+  BackendLane* lane = entry->lane.get();
+  const bool watches = lane != nullptr && lane->recorder->active.load(std::memory_order_relaxed) &&
+                       !lane->closed.load(std::memory_order_relaxed);
+  return watches ? lane : nullptr;
+}
+
+std::vector<std::shared_ptr<Lane>> lanesOfGroup(const c10d::ProcessGroup& group) {
+  const auto groups = currentGroups();
+  return groups ? groups->lanesOf(group) : std::vector<std::shared_ptr<Lane>>{};
+}
+
+} // namespace watchdog

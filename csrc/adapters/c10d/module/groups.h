@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "adapters/c10d/common/backend_lane.h"
+#include "core/monitor/adapter.h"
+
+namespace watchdog {
+
+// Finds the lane for a call, on any thread. One lives as long as its recorder.
+class Groups {
+ public:
+  Groups(std::shared_ptr<Recorder> recorder, Notify notify);
+
+  // For a group of the default world. Any other is found at its first call, with unknown members.
+  void watch(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
+  std::vector<std::shared_ptr<Lane>> lanesOf(const c10d::ProcessGroup& group);
+
+  struct Entry {
+    WeakGroup group; // also keeps its address from being used again
+    const c10d::Backend* backend = nullptr;
+    std::shared_ptr<BackendLane> lane; // null if the backend passes through
+  };
+  Entry find(c10d::ProcessGroup& group, c10::DeviceType deviceType);
+
+ private:
+  // `self` is kNoRank for a group from outside the default world.
+  void add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
+  // Null for a backend that passes through.
+  std::shared_ptr<BackendLane> makeLane(
+      c10d::Backend& backend, BackendLane::Origin origin, bool isDefault);
+
+  const std::shared_ptr<Recorder> recorder_;
+  const Notify notify_;
+  // Held while a lane is made, so it comes before every other lock, ours or torch's.
+  std::mutex mutex_;
+  std::vector<Entry> entries_;
+  bool warned_ = false;
+};
+
+// Replaces the current one, which may be null. `abandon` leaks it and its locks.
+void setGroups(std::shared_ptr<Groups> groups, bool abandon = false);
+std::shared_ptr<Groups> currentGroups();
+
+// The lane that watches this call, if any. It is valid until this thread's next lookup.
+BackendLane* laneFor(c10d::ProcessGroup& group, c10::DeviceType deviceType);
+
+// Empty while the watchdog is off.
+std::vector<std::shared_ptr<Lane>> lanesOfGroup(const c10d::ProcessGroup& group);
+
+} // namespace watchdog

@@ -1,0 +1,65 @@
+// The adapter's functions that the Python package calls. watchdog/_native.pyi has their types.
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/c10d/module/groups.h"
+#include "adapters/c10d/module/kernel.h"
+#include "core/monitor/closing.h"
+#include "core/monitor/runtime.h"
+#ifdef WATCHDOG_NCCL
+#include "adapters/c10d/module/nccl_bindings.h"
+#endif
+
+namespace watchdog {
+namespace {
+
+// Watches the calls of torch.distributed.
+class C10dAdapter final : public Adapter {
+ public:
+  void start(std::shared_ptr<Recorder> recorder, Notify notify) override {
+    setGroups(std::make_shared<Groups>(std::move(recorder), std::move(notify)));
+    setIntercepting(true);
+  }
+  void stopRaising() override {
+    stopCatchingGlooCrashes();
+  }
+  void stop() override {
+    setIntercepting(false);
+    setGroups(nullptr);
+    stopCatchingGlooCrashes();
+  }
+  void abandon() override {
+    setGroups(nullptr, true);
+  }
+};
+
+void watchGroup(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+  if (const auto groups = currentGroups()) {
+    groups->watch(group, self, isDefault, mayHaveMissedTransfers);
+  }
+}
+
+} // namespace
+} // namespace watchdog
+
+PYBIND11_MODULE(_c10d, module) {
+  using namespace watchdog;
+  using Group = c10d::ProcessGroup;
+  module.def("use_error_classes", [](py::handle errors) { useErrorClasses(errors.ptr()); });
+  module.def("missing_torch_names", missingNames);
+  module.def("watch_group", watchGroup);
+  module.def("announce_shutdown", [](const Group& group, bool wholeWorld) {
+    return announceShutdown(lanesOfGroup(group), wholeWorld);
+  });
+  module.def("is_draining", [](const Group& group) { return isDraining(lanesOfGroup(group)); });
+  module.def("take_failure", [](const Group& group) { return takeFailure(lanesOfGroup(group)); });
+#ifdef WATCHDOG_NCCL
+  bindNccl(module);
+#endif
+  if (isAvailable(Feature::Calls)) {
+    static C10dAdapter adapter;
+    Runtime::add(adapter);
+  }
+}

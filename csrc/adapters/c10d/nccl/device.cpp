@@ -1,0 +1,147 @@
+#include "adapters/c10d/nccl/device.h"
+
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "core/base/hash.h"
+#include "core/record/ring.h"
+
+namespace watchdog {
+namespace {
+
+// Events that are free for reuse, for any thread: destroying one can block.
+struct EventPool {
+  std::mutex mutex; // a leaf
+  std::map<c10::DeviceIndex, std::vector<cudaEvent_t>> free;
+};
+
+EventPool& eventPool() {
+  static auto* const pool = new EventPool;
+  return *pool;
+}
+
+// Two streams may share a place. The one that came second then wins, and a link is lost.
+struct LastCall {
+  std::atomic<uint64_t> stream{0};
+  std::atomic<uint64_t> ticket{0};
+};
+std::array<LastCall, 256> lastCalls;
+
+uint64_t keyOf(const c10::cuda::CUDAStream& stream) {
+  return mix(mix(0, stream.device_index()), stream.id());
+}
+
+} // namespace
+
+bool succeeded(cudaError_t result) {
+  if (result != cudaSuccess) {
+    cudaGetLastError();
+  }
+  return result == cudaSuccess;
+}
+
+PooledEvent::~PooledEvent() {
+  if (event_ != nullptr) {
+    const std::lock_guard lock(eventPool().mutex);
+    eventPool().free[device_].push_back(event_);
+  }
+}
+
+cudaEvent_t PooledEvent::record(const c10::cuda::CUDAStream& stream) {
+  device_ = stream.device_index();
+  {
+    const std::lock_guard lock(eventPool().mutex);
+    if (auto& free = eventPool().free[device_]; !free.empty()) {
+      event_ = free.back();
+      free.pop_back();
+    }
+  }
+  const c10::cuda::CUDAGuard guard(device_);
+  if (event_ == nullptr && !succeeded(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming))) {
+    return event_ = nullptr;
+  }
+  return succeeded(cudaEventRecord(event_, stream.stream())) ? event_ : nullptr;
+}
+
+RelaxedCapture::RelaxedCapture() {
+  succeeded(cudaThreadExchangeStreamCaptureMode(&mode_));
+}
+
+RelaxedCapture::~RelaxedCapture() {
+  succeeded(cudaThreadExchangeStreamCaptureMode(&mode_));
+}
+
+bool hasHappened(cudaEvent_t event) {
+  const cudaError_t result = event != nullptr ? cudaEventQuery(event) : cudaSuccess;
+  return succeeded(result) || result != cudaErrorNotReady;
+}
+
+uint64_t captureOf(const c10::cuda::CUDAStream& stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  const c10::cuda::CUDAGuard guard(
+      stream.device_index()); // the null stream is the current device's
+  if (!succeeded(cudaStreamGetCaptureInfo(stream.stream(), &status, &id))) {
+    return UINT64_MAX; // as if captured, so that we keep off the stream
+  }
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
+
+std::string busIdOf(c10::DeviceIndex device) {
+  std::array<char, 32> id{};
+  return succeeded(cudaDeviceGetPCIBusId(id.data(), id.size(), device)) ? id.data() : "";
+}
+
+void noteDevice(Recorder& recorder, c10::DeviceIndex device) {
+  if (recorder.standing().device == device) {
+    return;
+  }
+  const std::string gpu = busIdOf(device);
+  // The parts of a partitioned GPU differ only in their UUIDs. NCCL also lets ranks share a GPU if
+  // they pass for different hosts, or if it is told to.
+  cudaDeviceProp properties{};
+  succeeded(cudaGetDeviceProperties(&properties, device));
+  const std::string_view uuid(properties.uuid.bytes, sizeof(properties.uuid.bytes));
+  const std::string host = c10::utils::get_env("NCCL_HOSTID").value_or("");
+  const bool mayShare = gpu.empty() || c10::utils::get_env("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
+  const uint64_t claim = mayShare ? 0 : mixText(mixText(mixText(0, gpu), uuid), host);
+  recorder.update([&](auto& standing) {
+    standing.gpu = gpu;
+    standing.gpuClaim = claim;
+    standing.device = static_cast<unsigned char>(device);
+  });
+}
+
+uint16_t awaitedBy(const c10::cuda::CUDAStream& stream) {
+  return kAwaited | (stream.id() == 0 ? 0 : kOnSideStream);
+}
+
+Ticket lastCallOn(const c10::cuda::CUDAStream& stream) {
+  const uint64_t key = keyOf(stream);
+  const LastCall& last = lastCalls[key % lastCalls.size()];
+  return {
+      last.stream.load(std::memory_order_acquire) == key
+          ? last.ticket.load(std::memory_order_relaxed)
+          : 0};
+}
+
+void setLastCallOn(const c10::cuda::CUDAStream& stream, Ticket ticket) {
+  const uint64_t key = keyOf(stream);
+  LastCall& last = lastCalls[key % lastCalls.size()];
+  last.ticket.store(ticket.bits, std::memory_order_relaxed);
+  last.stream.store(key, std::memory_order_release);
+}
+
+void forgetLastCalls() {
+  for (LastCall& last : lastCalls) {
+    last.stream = 0;
+  }
+}
+
+} // namespace watchdog

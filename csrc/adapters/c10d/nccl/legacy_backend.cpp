@@ -1,0 +1,199 @@
+// c10d::ProcessGroupNCCL, the default up to torch 2.14.
+#include <charconv>
+#include <map>
+
+#include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/common/torch_private.h"
+#include "adapters/c10d/nccl/nccl_backend.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+
+#ifdef WATCHDOG_LEGACY_NCCL
+
+namespace {
+
+namespace legacy = torch_private::legacy;
+
+// Torch's older ProcessGroupNCCL. NcclBackend says on which thread each method runs.
+class LegacyBackend final : public NcclBackend {
+ public:
+  explicit LegacyBackend(legacy::Backend& backend)
+      : backend_(backend), original_(originalOf(backend)) {}
+
+  Quirks quirks() const override {
+    const ncclConfig_t& config = legacy::options(backend_).config;
+    return {
+        .blocksInWait = legacy::blocksInWait(backend_),
+        .hasPairCommunicators = !legacy::isEager(backend_),
+        .isNonBlocking = config.blocking != NCCL_CONFIG_UNDEF_INT
+                             ? config.blocking == 0
+                             : c10d::getCvarBool({"TORCH_NCCL_USE_COMM_NONBLOCKING"}, false),
+        .sharesWithChildren = sharesResources(config.splitShare)};
+  }
+  uint64_t collectiveCount() const override {
+    return legacy::collectiveCount(backend_);
+  }
+  std::optional<bool> hasMadeTransfers() const override {
+    return legacy::transferCount(backend_) > 0;
+  }
+  bool isCoalescing() const override {
+    return legacy::isCoalescing(backend_);
+  }
+
+  std::vector<c10::DeviceIndex> devices() const override {
+    std::vector<c10::DeviceIndex> devices;
+    const std::lock_guard lock(legacy::communicatorsMutex(backend_));
+    // The key is a device's index, or for a pair "rank:rank".
+    for (const auto& [key, communicator] : legacy::communicators(backend_)) {
+      int device = 0;
+      const char* end = key.data() + key.size();
+      if (std::from_chars(key.data(), end, device).ptr == end) {
+        devices.push_back(static_cast<c10::DeviceIndex>(device));
+      }
+    }
+    return devices;
+  }
+
+  Millis timeout(Millis /*asked*/) const override {
+    const bool givesUp = original_.handling != c10d::NoHandling || legacy::blocksInWait(backend_);
+    return givesUp ? (legacy::options(backend_).timeout + legacy::extraTimeout(backend_)).count()
+                   : kNever;
+  }
+
+  bool isFailure(const std::exception& error) const override {
+    return dynamic_cast<const c10::DistError*>(&error) != nullptr &&
+           !contains(error.what(), "ncclInvalidArgument");
+  }
+
+  std::optional<End> endOf(c10d::Work& work) const override {
+    const auto* launched = dynamic_cast<legacy::Work*>(&work);
+    if (launched == nullptr) {
+      return std::nullopt;
+    }
+    const auto& event = legacy::endEvent(*launched);
+    return End{.event = event ? event->event() : nullptr, .eventOwner = event};
+  }
+
+  void silence() override {
+    legacy::errorHandling(backend_) = c10d::NoHandling;
+    // After an error, torch sleeps four times this long with a lock that every call needs.
+    legacy::dumpTime(backend_) = 1;
+  }
+
+  void restore() override {
+    legacy::errorHandling(backend_) = original_.handling;
+    legacy::dumpTime(backend_) = original_.dumpTime;
+    if (!legacy::dumpIsSignalled(backend_)) {
+      legacy::monitorKills(backend_) = original_.monitorKills;
+    }
+  }
+
+  // An NCCL error in any group makes the process's first group kill it some minutes later.
+  void surviveOthersAbort() override {
+    if (legacy::number(backend_) == 0) {
+      legacy::monitorKills(backend_) = false;
+    }
+  }
+
+  std::optional<Millis> visitCalls(bool renew) override {
+    const std::unique_lock lock(legacy::worksMutex(backend_), std::try_to_lock);
+    if (!lock || legacy::works(backend_).empty()) {
+      return std::nullopt;
+    }
+    if (renew) {
+      for (const legacy::Work& work : legacy::works(backend_)) {
+        renewLease(ageOf(legacy::startTime(work)), legacy::timeout(work));
+      }
+    }
+    return ageOf(legacy::startTime(legacy::works(backend_).front()));
+  }
+
+  // Its clock starts before the launch, but its timeout is set after it.
+  void excuseLaunch(Millis time) override {
+    backend_.addEphemeralTimeout(std::chrono::milliseconds(time));
+  }
+
+  std::string asyncError() override {
+    for (auto& [key, communicator] : communicatorsIfFree()) {
+      // Its lock keeps it from being destroyed. One that the job itself has ended is no news to it.
+      const std::unique_lock alive(legacy::communicatorMutex(*communicator), std::try_to_lock);
+      if (alive && !legacy::isAborted(*communicator)) {
+        if (const auto error = legacy::errorCheck(backend_)(communicator)) {
+          return textOf(error);
+        }
+      }
+    }
+    return "";
+  }
+
+  bool hasEnded() const override {
+    return legacy::hasEnded(backend_);
+  }
+
+  void interruptPolling() override {
+    const std::lock_guard lock(legacy::communicatorsMutex(backend_));
+    for (const auto* all :
+         {&legacy::communicators(backend_), &legacy::newCommunicators(backend_)}) {
+      // Without its lock, which the polling thread holds.
+      for (const auto& [key, communicator] : *all) {
+        setAsyncError(legacy::isAborted(*communicator) ? nullptr : legacy::handle(*communicator));
+      }
+    }
+  }
+
+  void abort() override {
+    legacy::monitorKills(backend_) = false;
+    backend_.abort();
+  }
+
+  bool dumpAsAtTimeout(bool withStacks) override {
+    // Under a blocking wait, torch does not start the thread that dumps.
+    if (!isAvailable(Feature::TimeoutDump) || !legacy::dumpsOnTimeout(backend_) ||
+        legacy::blocksInWait(backend_)) {
+      return false;
+    }
+    return withStacks ? legacy::dumpWithStacks(backend_) : legacy::dumpWithoutStacks(backend_);
+  }
+
+ private:
+  struct Settings {
+    c10d::ErrorHandlingMode handling;
+    int dumpTime;
+    bool monitorKills;
+  };
+
+  // Remembered, because after disable() and enable() the backend may still be silenced.
+  static Settings originalOf(const legacy::Backend& backend) {
+    static auto* const known = new std::map<size_t, Settings>; // guarded by the lock of Groups
+    const Settings present{
+        legacy::errorHandling(backend), legacy::dumpTime(backend), legacy::monitorKills(backend)};
+    return known->try_emplace(legacy::number(backend), present).first->second;
+  }
+
+  legacy::Communicators communicatorsIfFree() const {
+    const std::unique_lock lock(legacy::communicatorsMutex(backend_), std::try_to_lock);
+    return lock ? legacy::communicators(backend_) : legacy::Communicators{};
+  }
+
+  legacy::Backend& backend_;
+  const Settings original_;
+};
+
+} // namespace
+
+std::unique_ptr<NcclBackend> asLegacyBackend(c10d::Backend& backend) {
+  return typeid(backend) == typeid(legacy::Backend) && isAvailable(Feature::LegacyNccl)
+             ? std::make_unique<LegacyBackend>(static_cast<legacy::Backend&>(backend))
+             : nullptr;
+}
+
+#else
+
+std::unique_ptr<NcclBackend> asLegacyBackend(c10d::Backend& /*backend*/) {
+  return nullptr;
+}
+
+#endif
+
+} // namespace watchdog

@@ -1,0 +1,197 @@
+// c10d::nccl2::ProcessGroupNCCL, the default from torch 2.15.
+#include <cstddef>
+#include <mutex>
+
+#include "adapters/c10d/common/torch_private.h"
+#include "adapters/c10d/nccl/nccl_backend.h"
+#include "core/base/text.h"
+
+#ifdef WATCHDOG_NCCL2
+// They are hidden where NCCL has been linked into torch.
+#pragma weak ncclCommAbort
+#pragma weak ncclGetLastError
+#endif
+
+namespace watchdog {
+
+#ifdef WATCHDOG_NCCL2
+
+namespace {
+
+namespace nccl2 = torch_private::nccl2;
+
+// Torch's nccl2. NcclBackend says on which thread each method runs.
+class Nccl2Backend final : public NcclBackend {
+ public:
+  explicit Nccl2Backend(nccl2::Backend& backend)
+      : backend_(backend), originalHandling_(originalHandlingOf(backend)) {}
+
+  Quirks quirks() const override {
+    const ncclConfig_t& config = nccl2::options(backend_).config;
+    return {
+        .blocksInWait = nccl2::blocksInWait(backend_),
+        .launchesInBlock = true,
+        .isNonBlocking = config.blocking == 0,
+        .timesLaunches = true,
+        .refusesOtherGpu = true,
+        .shutdownTimesOut = true,
+        .sharesWithChildren = sharesResources(config.splitShare)};
+  }
+  uint64_t collectiveCount() const override {
+    return nccl2::collectiveCount(backend_);
+  }
+  std::optional<bool> hasMadeTransfers() const override {
+    return std::nullopt;
+  }
+  bool isCoalescing() const override {
+    return nccl2::isCoalescing(backend_);
+  }
+  std::vector<c10::DeviceIndex> devices() const override {
+    return nccl2::isSetUp(backend_) ? std::vector{backend_.getDevice().index()}
+                                    : std::vector<c10::DeviceIndex>{};
+  }
+
+  Millis timeout(Millis asked) const override {
+    const bool givesUp = originalHandling_ != c10d::NoHandling || nccl2::blocksInWait(backend_);
+    const Millis own = asked >= 0 ? asked : nccl2::options(backend_).timeout.count();
+    return givesUp ? std::min(kNever, own + nccl2::extraTimeout(backend_).count()) : kNever;
+  }
+
+  bool isFailure(const std::exception& error) const override {
+    const bool isNccls = typeid(error).name() == nccl2::kErrorTypeName ||
+                         dynamic_cast<const c10::DistError*>(&error) != nullptr;
+    return (isNccls && !contains(error.what(), "invalid argument")) ||
+           backend_.getError() != c10d::ErrorType::SUCCESS;
+  }
+
+  // Its events are out of reach, so the lane records one of its own.
+  std::optional<End> endOf(c10d::Work& work) const override {
+    const nccl2::Work* launched = asLaunched(work);
+    return End{
+        .stream = launched != nullptr ? nccl2::stream(*launched) : nccl2::ownStream(backend_)};
+  }
+
+  // Its clock started before the launch, and the wait() that follows at once reads that clock.
+  void resetTimeout(c10d::Work& work, Millis limit) const override {
+    if (const nccl2::Work* launched = asLaunched(work)) {
+      nccl2::timeout(*launched) = std::chrono::milliseconds(limit);
+      renewLease(ageOf(nccl2::startTime(*launched)), nccl2::timeout(*launched));
+    }
+  }
+
+  void silence() override {
+    nccl2::errorHandling(backend_) = c10d::NoHandling;
+  }
+  void restore() override {
+    nccl2::errorHandling(backend_) = originalHandling_;
+  }
+
+  std::optional<Millis> visitCalls(bool renew) override {
+    std::optional<Millis> oldest;
+    if (const std::unique_lock lock(nccl2::worksMutex(backend_), std::try_to_lock); lock) {
+      nccl2::visitQueuedWorks(backend_, [&](auto start, std::chrono::milliseconds& timeout) {
+        const Millis age = ageOf(start);
+        oldest = std::max(oldest.value_or(0), age);
+        if (renew) {
+          renewLease(age, timeout);
+        }
+      });
+    }
+    return oldest;
+  }
+
+  // As torch's watchdog has found it. Nothing would keep the communicator alive for our own query.
+  std::string asyncError() override {
+    return backend_.getError() == c10d::ErrorType::COMM_ERROR && !hasEnded()
+               ? cat("NCCL error: ", &ncclGetLastError != nullptr ? ncclGetLastError(nullptr) : "")
+               : "";
+  }
+
+  bool hasEnded() const override {
+    return nccl2::hasEnded(backend_);
+  }
+
+  // A group and all that are split from it call NCCL through one object, under its lock. Torch
+  // exports no way to make another, but it is no more than a vtable and that lock.
+  void detachFromOtherGroups() override {
+    struct OwnApi {
+      const void* vtable = nullptr;
+      std::mutex mutex;
+      std::shared_ptr<void> shared; // a thread may still be inside it
+    };
+    auto& api = nccl2::api(backend_);
+    const c10d::nccl2::NcclApi* shared = api.get();
+    if (sizeof(nccl2::Api) == offsetof(OwnApi, shared) && api.use_count() > 1 &&
+        typeid(*shared).name() == nccl2::kApiTypeName) {
+      const auto own = std::make_shared<OwnApi>();
+      own->vtable = *reinterpret_cast<const void* const*>(shared);
+      own->shared = api;
+      api = {own, reinterpret_cast<c10d::nccl2::NcclApi*>(own.get())};
+    }
+  }
+
+  void interruptPolling() override {
+    setAsyncError(nccl2::handle(backend_));
+  }
+
+  void abort() override {
+    // A blocking wait that fails aborts too, and must not free the communicator a second time.
+    const std::lock_guard lock(nccl2::failedWaitMutex(backend_));
+    // Torch would first join its watchdog and take a lock. A stuck call can hold up either.
+    if (&ncclCommAbort != nullptr && nccl2::handle(backend_) != nullptr) {
+      nccl2::hasEnded(backend_) = true; // which stops that watchdog from querying the handle
+      nccl2::withdrawHandle(backend_);
+      ncclCommAbort(std::exchange(nccl2::handle(backend_), nullptr));
+    }
+    backend_.abort();
+  }
+
+  bool dumpAsAtTimeout([[maybe_unused]] bool withStacks) override {
+#ifdef WATCHDOG_NCCL2_IS_RECORDED
+    // Not through the abort hooks, which dump only once and mark the process unhealthy for good.
+    return c10d::getCvarBool(c10d::TORCH_FR_DUMP_ON_TIMEOUT, true) &&
+           c10d::try_dump_fr_trace_file(
+               true, withStacks, c10d::getCvarBool(c10d::TORCH_INCLUDE_ONLY_ACTIVE, false),
+               backend_.getBackendName());
+#else
+    return false;
+#endif
+  }
+
+ private:
+  static const nccl2::Work* asLaunched(c10d::Work& work) {
+    return typeid(work).name() == nccl2::kWorkTypeName ? static_cast<nccl2::Work*>(&work) : nullptr;
+  }
+
+  // After disable() and enable() it may still be silenced, and then only the variable can tell.
+  static c10d::ErrorHandlingMode originalHandlingOf(const nccl2::Backend& backend) {
+    const c10d::ErrorHandlingMode present = nccl2::errorHandling(backend);
+    return present != c10d::NoHandling
+               ? present
+               : static_cast<c10d::ErrorHandlingMode>(
+                     c10d::getCvarInt(c10d::TORCH_NCCL_ASYNC_ERROR_HANDLING, c10d::SkipCleanUp));
+  }
+
+  nccl2::Backend& backend_;
+  const c10d::ErrorHandlingMode originalHandling_;
+};
+
+} // namespace
+
+std::unique_ptr<NcclBackend> asNccl2Backend(c10d::Backend& backend) {
+  if (typeid(backend) != typeid(nccl2::Backend) || !isAvailable(Feature::Nccl2)) {
+    return nullptr;
+  }
+  auto& own = static_cast<nccl2::Backend&>(backend);
+  return nccl2::options(own).enable_reconfigure ? nullptr : std::make_unique<Nccl2Backend>(own);
+}
+
+#else
+
+std::unique_ptr<NcclBackend> asNccl2Backend(c10d::Backend& /*backend*/) {
+  return nullptr;
+}
+
+#endif
+
+} // namespace watchdog

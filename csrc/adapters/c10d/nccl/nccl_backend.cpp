@@ -1,0 +1,44 @@
+#include "adapters/c10d/nccl/nccl_backend.h"
+
+#include <c10/util/env.h>
+#include <nccl.h>
+
+// It is hidden where NCCL has been linked into torch.
+#pragma weak ncclBroadcast
+
+namespace watchdog {
+
+std::unique_ptr<NcclBackend> NcclBackend::of(c10d::Backend& backend) {
+  auto legacy = asLegacyBackend(backend);
+  return legacy ? std::move(legacy) : asNccl2Backend(backend);
+}
+
+Millis NcclBackend::ageOf(std::chrono::steady_clock::time_point start) {
+  const auto age = std::chrono::steady_clock::now() - start;
+  return std::chrono::duration_cast<std::chrono::milliseconds>(age).count();
+}
+
+void NcclBackend::renewLease(Millis age, std::chrono::milliseconds& timeout) {
+  constexpr Millis kLease = 5000;
+  if (timeout.count() < age + kLease) {
+    timeout = std::chrono::milliseconds(age + kLease);
+  }
+}
+
+// NCCL has no call for this, but such a communicator keeps the error of any call that it refuses.
+// An abort would free it under the thread that polls it.
+void NcclBackend::setAsyncError(ncclComm* nonBlocking) {
+  constexpr int kInvalidRoot = -1;
+  if (nonBlocking != nullptr && &ncclBroadcast != nullptr) {
+    ncclBroadcast(nullptr, nullptr, 0, ncclInt8, kInvalidRoot, nonBlocking, nullptr);
+  }
+}
+
+bool NcclBackend::sharesResources(int configured) {
+  // NCCL copies its configuration files into the environment, so this covers those too.
+  const auto variable = c10::utils::get_env("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+  return (variable && !variable->empty() ? std::strtol(variable->c_str(), nullptr, 0)
+                                         : configured) == 1;
+}
+
+} // namespace watchdog

@@ -1,0 +1,288 @@
+// The half of NcclLane that runs on the job's own threads.
+#include "adapters/c10d/nccl/nccl_lane.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/nccl/graphs.h"
+#include "adapters/c10d/nccl/stream_work.h"
+#include "core/base/detached.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kNoOwnTimeout = -1;
+
+// Torch does not say which group is split from which, so all that can be split count as one family.
+bool sharesAbort(const BackendLane::Origin& origin, const NcclBackend& backend) {
+  const auto lanes = origin.recorder->lanes();
+  const auto shares = [](const auto& lane) {
+    return lane->has(Trait::SharesAbort) && !lane->closed;
+  };
+  return origin.group.lock()->getBoundDeviceId().has_value() &&
+         (backend.quirks().sharesWithChildren || std::any_of(lanes.begin(), lanes.end(), shares));
+}
+
+} // namespace
+
+std::shared_ptr<NcclLane> NcclLane::make(Origin origin, std::unique_ptr<NcclBackend> backend) {
+  origin.info.base = backend->collectiveCount();
+  if (sharesAbort(origin, *backend)) {
+    origin.info.traits.add(Trait::SharesAbort);
+  }
+  const bool mayHaveMissedTransfers = origin.mayHaveMissedTransfers;
+  auto lane = std::make_shared<NcclLane>(std::move(origin), std::move(backend));
+  if (lane->backend_->hasMadeTransfers().value_or(mayHaveMissedTransfers)) {
+    lane->transfers.loseCount();
+  }
+  return lane;
+}
+
+NcclLane::NcclLane(Origin origin, std::unique_ptr<NcclBackend> backend)
+    : BackendLane(std::move(origin)),
+      poller(Poller::of(recorder)),
+      quirks(backend->quirks()),
+      backend_(std::move(backend)) {
+  torchTimeout = backend_->timeout(kNoOwnTimeout);
+  const auto devices = backend_->devices();
+  queues_[kSharedQueue].connected = !devices.empty();
+  if (!devices.empty() && recorder->standing().device < 0) {
+    noteDevice(*recorder, devices.front());
+  }
+}
+
+void NcclLane::useDevice(c10::DeviceIndex device) {
+  const c10::DeviceIndex before = device_.exchange(device);
+  if (before != device) {
+    noteDevice(*recorder, device);
+  }
+  if (before < 0) {
+    poller->add(self());
+  }
+}
+
+bool NcclLane::place(Request& request, bool hasPairCommunicator) {
+  const c10::DeviceIndex known = device_.load(std::memory_order_relaxed);
+  // A barrier has no tensors, so its device is only a guess.
+  const bool isGuess = request.signature.op == Op::Barrier;
+  if (known >= 0 && (known == request.device || isGuess)) [[likely]] {
+    request.device = known;
+    return true;
+  }
+  request.device = request.device >= 0 ? request.device : c10::cuda::current_device();
+  const auto own = hasPairCommunicator ? std::vector<c10::DeviceIndex>{} : backend_->devices();
+  if (own.empty() || std::find(own.begin(), own.end(), request.device) != own.end()) {
+    useDevice(request.device);
+    return true;
+  }
+  useDevice(known >= 0 ? known : own.front());
+  if (isGuess) {
+    request.device = device_;
+    return true;
+  }
+  recorder->update([gpu = busIdOf(request.device)](auto& standing) { standing.otherGpu = gpu; });
+  return false;
+}
+
+void NcclLane::admit(const Signature& call, SiteId site) {
+  if (recorder->devicesPaused.load(std::memory_order_acquire)) [[unlikely]] {
+    pollUntil(kNever, [&] { return !recorder->devicesPaused || !recorder->active; });
+  }
+  raiseIfFailed(call, site);
+}
+
+template <typename Launch>
+WorkPtr NcclLane::launch(const Launch& inBackend) {
+  ++launches_;
+  const auto leave = c10::make_scope_exit([&] {
+    --launches_;
+    // A communicator that is made after the abort still launches its kernel, and exit waits for it.
+    if (ending_ == Ending::Abort) [[unlikely]] {
+      abortAgain();
+    }
+  });
+  return inBackend();
+}
+
+WorkPtr NcclLane::enter(Invocation& call, Batch batch) {
+  const Signature& signature = call.request.signature;
+  // Set-up, a barrier and a full launch queue all block the host in here.
+  const Blocked blocked(*call.thread, batch.first, false);
+  try {
+    WorkPtr work = launch([&] { return call.proceed(); });
+    mark(batch, kEntered);
+    return work;
+  } catch (const std::exception& raised) {
+    const bool hasCause = hasFailed() || backend_->isFailure(raised) ||
+                          read(batch.first).value_or(Record{}).has(kOnOtherGpu);
+    const auto error = hasCause
+                           ? explained(std::current_exception(), batch.first, signature, call.site)
+                           : std::current_exception();
+    withdraw(batch);
+    std::rethrow_exception(error);
+  }
+}
+
+std::shared_ptr<Flight> NcclLane::takeOff(
+    decltype(Flight::calls) calls,
+    const c10::cuda::CUDAStream& stream,
+    Rank queue,
+    bool async,
+    Millis askedTimeout) {
+  auto flight = std::make_shared<Flight>();
+  flight->calls = std::move(calls);
+  flight->device = stream.device_index();
+  flight->queue = async ? Flight::queueOf(info.number, queue) : Flight::queueOf(stream);
+  flight->torchTimeout = backend_->timeout(askedTimeout);
+  flight->start = flight->ownStart.record(stream);
+  poller->add(flight);
+  return flight;
+}
+
+WorkPtr NcclLane::land(
+    Flight& flight,
+    WorkPtr work,
+    const c10::cuda::CUDAStream& stream,
+    const Signature& call,
+    SiteId site) {
+  auto end = work ? backend_->endOf(*work) : std::nullopt;
+  const auto endsOn = end ? end->stream : stream;
+  const bool isOnCallersStream = endsOn == stream;
+  if (isOnCallersStream) {
+    for (const Flight::Call& each : flight.calls) {
+      mark(each.batch, awaitedBy(stream));
+    }
+    setLastCallOn(stream, flight.calls.back().batch.first);
+  }
+  flight.torchEnd = end ? std::move(end->eventOwner) : nullptr;
+  flight.land(endsOn ? flight.ownEnd.record(*endsOn) : end.value_or(NcclBackend::End{}).event);
+  if (isOnCallersStream) {
+    raiseIfFailed(call, site); // an abort may be what let it return
+  }
+  if (!end) {
+    return work;
+  }
+  if (flight.torchTimeout != kNever && replacesDeadline()) {
+    backend_->resetTimeout(*work, flight.torchTimeout);
+  }
+  return c10::make_intrusive<StreamWork>(std::move(work), flight, call, site);
+}
+
+// The call meets no peer until the graph is replayed.
+WorkPtr NcclLane::runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream) {
+  const auto plan = GraphPlan::on(stream);
+  if (!plan) {
+    return call.proceed();
+  }
+  plan->add(self(), call, stream);
+  return backend_->isCoalescing() ? call.proceed() : plan->launched(*this, call.proceed(), stream);
+}
+
+WorkPtr NcclLane::run(Invocation& call) {
+  Request& request = call.request;
+  const Signature& signature = request.signature;
+  const bool transfers = isTransfer(signature.op);
+  const bool coalescing = backend_->isCoalescing();
+  const bool hasPairCommunicator = transfers && !coalescing && quirks.hasPairCommunicators;
+  request.tag = hasPairCommunicator ? kUnbatchedTag : 0; // NCCL pairs transfers by order alone
+  request.signature.timed = false; // a call's own timeout is ours to keep, like the group's
+  const bool isOnOwnGpu = place(request, hasPairCommunicator);
+  admit(signature, call.site);
+  if (isEstimating) [[unlikely]] {
+    return call.proceed();
+  }
+  const auto stream = c10::cuda::getCurrentCUDAStream(request.device);
+  if (captureOf(stream) != 0) {
+    return runCaptured(call, stream);
+  }
+  const Rank queueKey = hasPairCommunicator ? signature.peer : kSharedQueue;
+  std::unique_lock lock(callersMutex_);
+  Queue& queue = queues_[queueKey];
+  Record base{.behind = lastCallOn(stream)};
+  // A record holds one link. A queued call that was awaited may have ended unseen, and the stream's
+  // latest call comes after it anyway.
+  const auto queued = request.async && queue.last && !coalescing ? read(queue.last) : std::nullopt;
+  const bool streamIsLater = queued && queued->has(kAwaited) && base.behind &&
+                             base.behind.lane() == info.number && isPending(base.behind);
+  base.behind = queued && queued->isPending() && !streamIsLater ? queue.last : base.behind;
+  const bool connects =
+      isOnOwnGpu ? !std::exchange(queue.connected, true) : !quirks.refusesOtherGpu;
+  base.marks = (connects ? kConnecting : 0) | (isOnOwnGpu ? 0 : kOnOtherGpu) |
+               (request.async ? 0 : kAwaited) | (quirks.blocksInWait ? kTimedOnlyInWait : 0);
+  const Batch batch = begin(request, credit(call, base), backend_->collectiveCount(), true);
+  // The graph knows the order of a lane's collectives, but not of its transfers.
+  queue.last = transfers ? batch.first : Ticket{};
+  const bool endIsSeen = coalescing && block_.isOpen;
+  if (endIsSeen) {
+    block_.calls.push_back({self(), batch});
+    block_.async = block_.async || request.async;
+  }
+  lock.unlock();
+  if (coalescing && (transfers || !quirks.launchesInBlock)) {
+    WorkPtr work = enter(call, batch); // which claims to be complete
+    mark(batch, endIsSeen ? 0 : kDone);
+    return work;
+  }
+  const auto flight = takeOff({{self(), batch}}, stream, queueKey, request.async, request.timeout);
+  if (const Millis given = recorder->givenTimeout.load(std::memory_order_relaxed);
+      quirks.timesLaunches && given != kNever && given > flight->torchTimeout &&
+      replacesDeadline()) {
+    call.setTimeout(2 * given); // no lease reaches a launch, and it must end even if we are gone
+  }
+  try {
+    return land(*flight, enter(call, batch), stream, signature, call.site);
+  } catch (...) {
+    if (!flight->launched) {
+      flight->land(nullptr);
+    }
+    throw;
+  }
+}
+
+void NcclLane::openBlock() {
+  const std::lock_guard lock(callersMutex_);
+  block_.isOpen = true;
+}
+
+WorkPtr NcclLane::closeBlock(const std::function<WorkPtr()>& endCoalescing) {
+  std::unique_lock lock(callersMutex_);
+  Block block = std::exchange(block_, {});
+  lock.unlock();
+  if (device_ < 0) {
+    return endCoalescing();
+  }
+  const auto stream = c10::cuda::getCurrentCUDAStream(device_);
+  if (block.calls.empty()) {
+    const auto plan = GraphPlan::on(stream);
+    return plan ? plan->launched(*this, endCoalescing(), stream) : endCoalescing();
+  }
+  const Ticket last = block.calls.back().batch.first;
+  const Record record = read(last).value_or(Record{});
+  const auto flight =
+      takeOff(std::move(block.calls), stream, kSharedQueue, block.async, kNoOwnTimeout);
+  WorkPtr work;
+  try {
+    const Blocked blocked(recorder->thread(), last, false);
+    work = launch(endCoalescing);
+  } catch (...) {
+    flight->land(nullptr);
+    raiseIfFailed(record.signature, record.site);
+    throw;
+  }
+  return land(*flight, std::move(work), stream, record.signature, record.site);
+}
+
+Batch NcclLane::beginReplayed(Request request, const Record& base, c10::DeviceIndex device) {
+  useDevice(device);
+  // Torch does not count replays, so our count leaves its count here.
+  return begin(request, base, UINT64_MAX, true);
+}
+
+void NcclLane::blockUntilEnded(Ticket ticket) {
+  pollUntil(kNever, [&] {
+    poller->poll();
+    return !isPending(ticket) || hasFailed() || !replacesDeadline();
+  });
+}
+
+} // namespace watchdog

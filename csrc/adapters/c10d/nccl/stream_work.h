@@ -1,0 +1,32 @@
+#pragma once
+
+#include "adapters/c10d/common/forwarding_work.h"
+#include "adapters/c10d/nccl/flight.h"
+
+namespace watchdog {
+
+// Stands in for the Work of an asynchronous NCCL call. It shows which stream waits for the call,
+// and raises where torch's would return as if an aborted call had succeeded.
+class StreamWork final : public ForwardingWork {
+ public:
+  StreamWork(WorkPtr inner, const Flight& flight, const Signature& call, SiteId site);
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override;
+  void blockCurrentStream() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+
+ private:
+  NcclLane& lane() const {
+    return *calls_.front().lane;
+  }
+  void markAwaited(uint16_t marks);
+  void noteStreamWaits();
+
+  const decltype(Flight::calls) calls_;
+  const c10::DeviceIndex device_;
+  const Signature call_;
+  const SiteId site_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "core/base/time.h"
+
+namespace watchdog {
+
+// For work that may block for ever: it takes the GIL, calls CUDA or touches a disk. It
+// runs on a thread of its own that nobody joins, with all signals blocked, and must own all that
+// it uses. An exception in it is a fault of the watchdog.
+void startDetached(const char* name, std::function<void()> work);
+
+// Returns whether the work finished within `limit`. It goes on if not.
+bool runBounded(const char* name, Millis limit, std::function<void()> work);
+
+template <typename Work>
+auto askBounded(const char* name, Millis limit, Work work) -> std::optional<decltype(work())> {
+  auto answer = std::make_shared<decltype(work())>();
+  if (!runBounded(name, limit, [answer, work = std::move(work)]() mutable { *answer = work(); })) {
+    return std::nullopt;
+  }
+  return std::move(*answer);
+}
+
+// Waits for the detached threads named watchdog-abort.
+void awaitAborts(Millis limit);
+
+void sleepFor(Millis time);
+
+// Returns whether `done` came true within `limit`.
+bool pollUntil(Millis limit, const std::function<bool()>& done);
+
+} // namespace watchdog

@@ -1,0 +1,71 @@
+#include "core/base/process.h"
+
+#include <dirent.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <system_error>
+
+#include "core/base/hash.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+
+ProcessStat readStat(const std::string& folder) {
+  const std::string line = readFile(folder + "/stat");
+  const size_t open = line.find('(');
+  const size_t close = line.rfind(')');
+  if (open == std::string::npos || close == std::string::npos || close + 4 >= line.size()) {
+    return {};
+  }
+  return {
+      .name = line.substr(open + 1, close - open - 1),
+      .state = line[close + 2],
+      .parent = static_cast<int>(std::strtol(&line[close + 4], nullptr, 10))};
+}
+
+int64_t starvedMillis() {
+  const std::string times = readFile("/proc/self/schedstat"); // running, then waiting, in ns
+  const size_t gap = times.find(' ');
+  return gap == std::string::npos ? 0 : std::strtoll(times.c_str() + gap, nullptr, 10) / 1'000'000;
+}
+
+std::vector<int> listIds(const std::string& folder) {
+  std::vector<int> ids;
+  if (DIR* listing = opendir(folder.c_str())) {
+    while (const dirent* entry = readdir(listing)) {
+      if (const long id = std::strtol(entry->d_name, nullptr, 10); id > 0) {
+        ids.push_back(static_cast<int>(id));
+      }
+    }
+    closedir(listing);
+  }
+  return ids;
+}
+
+std::string hostName() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+uint64_t pidSpace() {
+  struct stat space{};
+  const std::string boot = readFile("/proc/sys/kernel/random/boot_id");
+  if (boot.empty() || stat("/proc/self/ns/pid", &space) != 0) {
+    return randomNumber();
+  }
+  return mixText(space.st_ino, boot);
+}
+
+uint64_t randomNumber() {
+  uint64_t number = 0;
+  if (getentropy(&number, sizeof number) != 0) {
+    throw std::system_error(errno, std::generic_category(), "getentropy");
+  }
+  return number;
+}
+
+} // namespace watchdog

@@ -1,0 +1,119 @@
+#include "core/base/text.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+namespace watchdog {
+namespace {
+
+// The length of the well-formed character that `text` starts with, or 0.
+size_t characterLength(std::string_view text) {
+  const auto byte = [&](size_t at) { return static_cast<unsigned char>(text[at]); };
+  const unsigned lead = byte(0);
+  if (lead < 0x80) {
+    return 1;
+  }
+  const size_t length = 2 + size_t{lead >= 0xe0} + size_t{lead >= 0xf0};
+  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) {
+    return 0;
+  }
+  unsigned code = lead & (0x7fU >> length);
+  for (size_t at = 1; at < length; ++at) {
+    if ((byte(at) & 0xc0U) != 0x80) {
+      return 0;
+    }
+    code = (code << 6U) | (byte(at) & 0x3fU);
+  }
+  constexpr std::array<unsigned, 5> kLowest{0, 0, 0xa0, 0x800, 0x10000}; // below 0xa0: controls
+  const bool surrogate = code >= 0xd800 && code < 0xe000;
+  return code < kLowest.at(length) || surrogate || code > 0x10ffff ? 0 : length;
+}
+
+} // namespace
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string text;
+  for (const auto& part : parts) {
+    text += &part == parts.data() ? "" : separator;
+    text += part;
+  }
+  return text;
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t end = 0; (end = text.find(separator)) != std::string_view::npos;) {
+    parts.push_back(text.substr(0, end));
+    text.remove_prefix(end + 1);
+  }
+  parts.push_back(text);
+  return parts;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const size_t first = text.find_first_not_of(kSpace);
+  if (first == std::string_view::npos) {
+    return {};
+  }
+  return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
+}
+
+std::string_view baseName(std::string_view path) {
+  return path.substr(path.rfind('/') + 1);
+}
+
+std::string duration(Millis time) {
+  if (time < 1000) {
+    return cat(time, " ms");
+  }
+  if (time < 10'000 && time % 1000 >= 100) {
+    return cat(time / 1000, '.', time % 1000 / 100, " s");
+  }
+  return time < 180'000 ? cat(time / 1000, " s") : cat(time / 60'000, " min");
+}
+
+std::string printable(std::string_view text, size_t limit) {
+  std::string safe;
+  while (!text.empty() && safe.size() < limit) {
+    const size_t length = characterLength(text);
+    if (text[0] == '\n' || text[0] == '\t') {
+      safe += ' ';
+    } else if (length == 0 || (length == 1 && (text[0] < ' ' || text[0] == 0x7f))) {
+      safe += '?';
+    } else {
+      safe += text.substr(0, length);
+    }
+    text.remove_prefix(length == 0 ? 1 : length);
+  }
+  return text.empty() ? safe : safe + "...";
+}
+
+std::string readFile(const std::string& path, size_t limit) {
+  std::string text;
+  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (fd < 0) {
+    return text;
+  }
+  std::array<char, 8192> block{};
+  for (ssize_t got = 0; text.size() < limit && (got = read(fd, block.data(), block.size())) > 0;) {
+    text.append(block.data(), static_cast<size_t>(got));
+  }
+  close(fd);
+  return text;
+}
+
+void writeToStderr(std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
+    if (written < 0 && errno != EINTR) {
+      return;
+    }
+    text.remove_prefix(written < 0 ? 0 : static_cast<size_t>(written));
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "core/base/time.h"
+
+namespace watchdog {
+
+template <typename Part>
+void append(std::string& text, const Part& part) {
+  if constexpr (std::is_integral_v<Part> && !std::is_same_v<Part, char>) {
+    text += std::to_string(part);
+  } else {
+    text += part;
+  }
+}
+
+template <typename... Parts>
+std::string cat(const Parts&... parts) {
+  std::string text;
+  (append(text, parts), ...);
+  return text;
+}
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator);
+std::vector<std::string_view> split(std::string_view text, char separator);
+std::string_view trim(std::string_view text);
+std::string_view baseName(std::string_view path);
+
+// "850 ms", "4.5 s", "12 min".
+std::string duration(Millis time);
+
+// Makes outside text safe for one line of a terminal: valid UTF-8, no control characters, and at
+// most `limit` bytes before the ellipsis.
+std::string printable(std::string_view text, size_t limit = 200);
+
+// The first `limit` bytes of a file; empty if it cannot be read.
+std::string readFile(const std::string& path, size_t limit = size_t{1} << 22U);
+
+// Needs neither the GIL nor stdio's locks.
+void writeToStderr(std::string_view text);
+
+} // namespace watchdog

@@ -1,0 +1,234 @@
+#include <algorithm>
+
+#include "core/base/hash.h"
+#include "core/causes/rules.h"
+
+namespace watchdog {
+namespace {
+
+// A meeting, a thread or a rank. All start out stuck, and freedom spreads from those that depend
+// on nothing; whatever it never reaches is in a cycle or waits for one.
+struct Node {
+  std::vector<size_t> needs;
+  std::vector<size_t> neededBy;
+  bool freedByOne = false; // else only when all that it needs is free
+  bool stuck = true;
+  size_t freed = 0;
+  const Waiter* waiter = nullptr; // for the link from a thread to one of its meetings
+};
+
+// Finds the waits that only other stuck waits could end. It lives for one diagnosis.
+class CycleSearch {
+ public:
+  CycleSearch(const WaitGraph& graph, bool proof) : graph_(graph), proof_(proof) {
+    nodes_.resize(graph.meetings.size() + graph.waitsOf.size());
+    for (size_t at = 0; at < graph.meetings.size(); ++at) {
+      addMeeting(at);
+    }
+    for (Rank rank = 0; rank < graph.job.size(); ++rank) {
+      addRank(rank);
+    }
+    spreadFreedom();
+  }
+
+  // The waits of one cycle, in order; empty if there is none.
+  std::vector<Waiter> cycle() const {
+    const auto isStuck = [&](size_t at) { return nodes_[at].stuck; };
+    size_t at = 0;
+    while (at < graph_.meetings.size() && !isStuck(at)) {
+      ++at;
+    }
+    if (at == graph_.meetings.size()) {
+      return {};
+    }
+    std::vector<size_t> path;
+    std::vector<bool> onPath(nodes_.size());
+    for (; !onPath[at];
+         at = *std::find_if(nodes_[at].needs.begin(), nodes_[at].needs.end(), isStuck)) {
+      onPath[at] = true;
+      path.push_back(at);
+    }
+    path.erase(path.begin(), std::find(path.begin(), path.end(), at));
+    std::vector<Waiter> waits;
+    for (size_t step = 0; step < path.size(); ++step) {
+      const size_t next = path[(step + 1) % path.size()];
+      if (const Waiter* waiter = nodes_[path[step]].waiter) {
+        waits.push_back(*waiter);
+      } else if (path[step] < graph_.meetings.size() && next < graph_.meetings.size()) {
+        waits.push_back(queuedBehind(path[step], next));
+      }
+    }
+    return waits;
+  }
+
+ private:
+  size_t nodeOf(Rank rank) const {
+    return graph_.meetings.size() + rank;
+  }
+
+  void addEdge(size_t from, size_t to) {
+    nodes_[from].needs.push_back(to);
+    nodes_[to].neededBy.push_back(from);
+  }
+
+  size_t addNode(size_t neededBy) {
+    nodes_.emplace_back();
+    addEdge(neededBy, nodes_.size() - 1);
+    return nodes_.size() - 1;
+  }
+
+  void addMeeting(size_t at) {
+    const Meeting& meeting = graph_.meetings[at];
+    nodes_[at].freedByOne = meeting.isFromAnyRank() || (meeting.partial && proof_);
+    if ((proof_ && !meeting.firm) || (nodes_[at].freedByOne && !meeting.unknown.empty())) {
+      return;
+    }
+    for (const Rank rank : meeting.missing) {
+      addEdge(at, nodeOf(rank));
+    }
+    for (const size_t earlier : meeting.behind) {
+      addEdge(at, earlier);
+    }
+  }
+
+  // A rank can make a call as soon as one of its threads is free; a thread is free once all that
+  // it waits for is.
+  void addRank(Rank rank) {
+    nodes_[nodeOf(rank)].freedByOne = true;
+    if (proof_ && graph_.job[rank].snapshot.othersMayCall) {
+      return;
+    }
+    std::map<uint32_t, size_t> threads;
+    for (const Waiter& waiter : graph_.waitsOf[rank]) {
+      const Wait& wait = *waiter.wait;
+      if (wait.holdWithHints() == Hold::None) {
+        continue;
+      }
+      const auto [thread, isNew] = threads.try_emplace(wait.call.thread);
+      if (isNew) {
+        thread->second = addNode(nodeOf(rank));
+      }
+      if (!proof_ || (wait.holdWithHints() == Hold::Certain && !wait.timed)) {
+        const size_t link = addNode(thread->second);
+        nodes_[link].waiter = &waiter;
+        addEdge(link, waiter.meeting);
+      }
+    }
+  }
+
+  void spreadFreedom() {
+    std::vector<size_t> freed;
+    const auto setFree = [&](size_t at) {
+      nodes_[at].stuck = false;
+      freed.push_back(at);
+    };
+    for (size_t at = 0; at < nodes_.size(); ++at) {
+      if (nodes_[at].needs.empty()) {
+        setFree(at);
+      }
+    }
+    while (!freed.empty()) {
+      const size_t at = freed.back();
+      freed.pop_back();
+      for (const size_t other : nodes_[at].neededBy) {
+        Node& node = nodes_[other];
+        if (node.stuck && (node.freedByOne || ++node.freed == node.needs.size())) {
+          setFree(other);
+        }
+      }
+    }
+  }
+
+  // The wait in `earlier` that holds up a rank's part in `later`.
+  Waiter queuedBehind(size_t later, size_t earlier) const {
+    for (const Waiter& queued : graph_.meetings[later].waiters) {
+      for (const Waiter& other : graph_.waitsOf[queued.rank]) {
+        if (other.wait->id == queued.wait->behind && other.meeting == earlier) {
+          return other;
+        }
+      }
+    }
+    return graph_.meetings[earlier].waiters.front();
+  }
+
+  const WaitGraph& graph_;
+  bool proof_;
+  std::vector<Node> nodes_;
+};
+
+std::optional<Finding> findCycle(const WaitGraph& graph, bool proof) {
+  std::vector<Waiter> cycle =
+      graph.meetings.empty() ? std::vector<Waiter>{} : CycleSearch(graph, proof).cycle();
+  if (cycle.empty()) {
+    return std::nullopt;
+  }
+  const auto lower = [](const Waiter& one, const Waiter& other) { return one.rank < other.rank; };
+  std::rotate(cycle.begin(), std::min_element(cycle.begin(), cycle.end(), lower), cycle.end());
+  Finding finding{.cause = Cause::Deadlock, .urgency = Urgency::Proof};
+  std::vector<size_t> meetings;
+  for (size_t step = 0; step < cycle.size(); ++step) {
+    const auto& [rank, wait, meeting] = cycle[step];
+    const auto next =
+        std::make_shared<const RankSet>(std::vector{cycle[(step + 1) % cycle.size()].rank});
+    finding.cycle.push_back({rank, Role::Waiter, wait, &wait->call, wait->lane, next});
+    finding.key = mix(mix(finding.key, rank), wait->id);
+    meetings.push_back(meeting);
+  }
+  for (const size_t meeting : graph.upstream({}, meetings)) {
+    graph.involve(meeting, finding);
+  }
+  finding.stuck = finding.cycle.front();
+  return finding;
+}
+
+// Set-up may succeed though the ranks gave one new_group call different members. Each then waits
+// in what it takes for the same group, and the order of their calls is not to blame.
+void blameGroupMembers(const Job& job, Finding& finding) {
+  for (const Involved& each : finding.involved) {
+    const LaneState* lane = job[each.rank].snapshot.lane(each.lane);
+    if (lane == nullptr || lane->met || !each.waitsFor || each.waitsFor->empty()) {
+      continue;
+    }
+    const auto& formed = job[each.waitsFor->lowest()].snapshot.formed;
+    const auto differs = [&](const FormedGroup& group) {
+      return group.name == lane->group && !(group.members == lane->members);
+    };
+    const bool isLowest = finding.cause == Cause::Deadlock || each.rank < finding.stuck.rank;
+    if (isLowest && std::any_of(formed.begin(), formed.end(), differs)) {
+      finding.cause = Cause::Rendezvous;
+      finding.variant = Variant::GroupMembers;
+      finding.stuck = each;
+    }
+  }
+}
+
+} // namespace
+
+std::optional<Finding> findDeadlock(const WaitGraph& graph) {
+  std::optional<Finding> finding = findCycle(graph, true);
+  if (finding) {
+    blameGroupMembers(graph.job, *finding);
+  }
+  return finding;
+}
+
+std::optional<Finding> findUnprovenCycle(const WaitGraph& graph) {
+  std::optional<Finding> finding = findCycle(graph, false);
+  if (!finding) {
+    return std::nullopt;
+  }
+  Millis youngest = kNever;
+  for (const Involved& link : finding->cycle) {
+    youngest = std::min(youngest, link.wait->age);
+  }
+  if (youngest < kSettleTime) {
+    return std::nullopt; // threads that cross all the time are no news
+  }
+  // Until the ranks have inspected their threads, a host may only be running ahead.
+  const bool inspected = !graph.job[finding->stuck.rank].snapshot.threads.empty();
+  finding->urgency = inspected ? Urgency::Warning : Urgency::Suspicion;
+  finding->variant = Variant::Unproven;
+  return finding;
+}
+
+} // namespace watchdog

@@ -1,0 +1,157 @@
+#include <algorithm>
+
+#include "core/base/hash.h"
+#include "core/causes/rules.h"
+
+namespace watchdog {
+namespace {
+
+// A rank that died without a word may have done its part first. Its peers then finish within
+// moments. Gloo nearly always raises by itself, so there we can afford to wait longer.
+constexpr Millis kDevicePatience = 300;
+constexpr Millis kGlooPatience = 2000;
+
+bool hasClosed(const Member& member, LaneId lane) {
+  const LaneState* own = member.snapshot.lane(lane);
+  return own != nullptr && own->closed;
+}
+
+// Its last snapshot is its final word on this lane.
+bool leftInOrder(const Member& member, const Meeting& meeting) {
+  const bool gone = member.presence == Presence::Dead || meeting.hasError();
+  return member.snapshot.hasLeft() || hasClosed(member, meeting.wait().lane) ||
+         (member.snapshot.life == Life::Exiting && gone);
+}
+
+bool finishedItsPart(const Member& member, const Waiter& waiter) {
+  const Wait& wait = *waiter.wait;
+  if (wait.kind == WaitKind::Transfer) {
+    const Stream* stream = counterpartOf(member, waiter.rank, wait);
+    return stream != nullptr && stream->last.done && stream->last.slot >= wait.call.slot;
+  }
+  const LaneState* own = member.snapshot.lane(wait.lane);
+  const Call* call = own != nullptr ? own->callAt(wait.call.slot) : nullptr;
+  return call != nullptr && call->done;
+}
+
+bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool missing) {
+  const Member& member = job[rank];
+  const Wait& wait = meeting.wait();
+  const bool didItsPart = !missing && finishedItsPart(member, meeting.waiters.front());
+  if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {
+    return true;
+  }
+  // No count tells whether its last message is this one, but that would have arrived by now.
+  if (missing && meeting.isFromAnyRank() && leftInOrder(member, meeting) &&
+      std::min(member.absentFor, meeting.age()) >= kGlooPatience) {
+    return true;
+  }
+  const bool closed = member.presence == Presence::Dead || member.presence == Presence::Closed;
+  if (closed && meeting.hasError()) {
+    // Some other rank's departure may have caused the error, and this one's part is done.
+    return !didItsPart || !member.snapshot.hasLeft();
+  }
+  if (member.presence != Presence::Dead || didItsPart ||
+      (member.snapshot.hasLeft() && !meeting.exact)) {
+    return false;
+  }
+  const auto isLive = [&](Rank other) { return job[other].presence != Presence::Dead; };
+  const bool mayJustBeSlow = !meeting.unknown.empty() || !wait.started ||
+                             std::any_of(meeting.missing.begin(), meeting.missing.end(), isLive);
+  const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
+  return !(mayHaveDoneItsPart && mayJustBeSlow) &&
+         std::min(member.absentFor, meeting.age()) >=
+             (meeting.lacks(Trait::NoticesLostPeer) ? kDevicePatience : kGlooPatience);
+}
+
+std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
+  const Wait& wait = meeting.wait();
+  const bool unawaited = wait.kind == WaitKind::Transfer && wait.holdWithHints() == Hold::None &&
+                         wait.error.empty() && meeting.waiters.size() == 1;
+  // Gloo drops such a call without a word once the peer has gone.
+  const auto hasAbandoned = [&](const Waiter& each) {
+    const Member& member = job[each.rank];
+    return each.wait->holdWithHints() == Hold::None && !meeting.lacks(Trait::NoticesLostPeer) &&
+           (hasClosed(member, wait.lane) || member.snapshot.life == Life::Exiting);
+  };
+  std::vector<Rank> departed;
+  if (wait.kind == WaitKind::Destroy || unawaited ||
+      std::all_of(meeting.waiters.begin(), meeting.waiters.end(), hasAbandoned)) {
+    return departed;
+  }
+  for (const Rank rank : meeting.missing) {
+    if (isNeededThoughGone(job, meeting, rank, true)) {
+      departed.push_back(rank);
+    }
+  }
+  if (meeting.isFromAnyRank()) {
+    const bool nobodyLeft = departed.size() == meeting.missing.size() && meeting.unknown.empty();
+    return nobodyLeft ? departed : std::vector<Rank>{};
+  }
+  for (const Rank rank : meeting.absent) {
+    if (isNeededThoughGone(job, meeting, rank, false)) {
+      departed.push_back(rank);
+    }
+  }
+  return departed;
+}
+
+// Once one rank has gone, others leave because of it. The most abrupt departure came first.
+int abruptness(const Member& member, LaneId lane) {
+  if (member.snapshot.verdict != 0) {
+    return 0;
+  }
+  const Cause cause = causeOfLeaving(member, lane);
+  return cause == Cause::Finished ? 1 : 2 + int{cause == Cause::Lost};
+}
+
+} // namespace
+
+Cause causeOfLeaving(const Member& member, LaneId lane) {
+  if (member.snapshot.life == Life::Crashed) {
+    return Cause::Crashed;
+  }
+  const bool saidSo = member.snapshot.life != Life::Running || hasClosed(member, lane);
+  return saidSo ? Cause::Finished : Cause::Lost;
+}
+
+std::optional<Finding> findDeparture(const WaitGraph& graph) {
+  std::vector<std::vector<Rank>> departed;
+  int most = -1;
+  Finding finding{.urgency = Urgency::Proof};
+  for (const Meeting& meeting : graph.meetings) {
+    departed.push_back(departedFrom(graph.job, meeting));
+    for (const Rank rank : departed.back()) {
+      if (const int own = abruptness(graph.job[rank], meeting.wait().lane); own > most) {
+        most = own;
+        finding.cause = causeOfLeaving(graph.job[rank], meeting.wait().lane);
+      }
+    }
+  }
+  if (most < 0) {
+    return std::nullopt;
+  }
+  std::map<Rank, LaneId> suspects;
+  for (size_t at = 0; at < departed.size(); ++at) {
+    const LaneId lane = graph.meetings[at].wait().lane;
+    bool needsSuspect = false;
+    for (const Rank rank : departed[at]) {
+      if (abruptness(graph.job[rank], lane) == most) {
+        suspects.emplace(rank, lane);
+        needsSuspect = true;
+      }
+    }
+    if (needsSuspect) {
+      graph.involve(at, finding);
+    }
+  }
+  for (const auto& [rank, lane] : suspects) {
+    finding.suspects.push_back(rank);
+    finding.involved.push_back({.rank = rank, .role = Role::Missing, .lane = lane});
+  }
+  finding.key = mix(static_cast<uint64_t>(finding.cause), suspects.begin()->first);
+  chooseStuckCall(finding);
+  return finding;
+}
+
+} // namespace watchdog

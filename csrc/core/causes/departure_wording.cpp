@@ -1,0 +1,32 @@
+#include "core/base/text.h"
+#include "core/causes/rules.h"
+#include "core/explain/phrases.h"
+
+namespace watchdog {
+
+std::string wordFinished(const HeadlineParts& parts) {
+  const Life life = parts.firstSuspect().snapshot.life;
+  const bool ended = life == Life::Finished || life == Life::Exiting;
+  return cat(
+      parts.suspects.describe(), ended ? " finished early" : " destroyed the group", ", while ",
+      parts.waiting());
+}
+
+std::string wordCrashed(const HeadlineParts& parts) {
+  const Crash& crash = parts.firstSuspect().snapshot.crash;
+  const std::string place = placeOf(crash.stack);
+  return cat(
+      parts.suspects.describe(), " crashed with ", crash.type, crash.text.empty() ? "" : ": ",
+      printable(crash.text, 120), place.empty() ? "" : cat(" at ", place), ", while ",
+      parts.waiting());
+}
+
+std::string wordLost(const HeadlineParts& parts) {
+  const Member& first = parts.firstSuspect();
+  const bool dead = first.presence == Presence::Dead || parts.finding.urgency == Urgency::Proof;
+  return cat(
+      parts.suspects.describe(), dead ? " died without a word" : " stopped answering", " (pid ",
+      first.identity.pid, " on ", first.identity.host, "), while ", parts.waiting());
+}
+
+} // namespace watchdog

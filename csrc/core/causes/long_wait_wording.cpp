@@ -1,0 +1,74 @@
+#include <algorithm>
+
+#include "core/base/text.h"
+#include "core/causes/rules.h"
+#include "core/explain/phrases.h"
+
+namespace watchdog {
+namespace {
+
+std::string whereItIs(const HeadlineParts& parts, const Snapshot& own) {
+  if (own.inDebugger.guess()) {
+    return "stopped in a debugger";
+  }
+  const ThreadState* thread = busyThread(own);
+  const Wait* section = regionOf(own, WaitKind::Section);
+  const std::string place = thread != nullptr ? placeOf(thread->stack) : "";
+  std::string text = regionOf(own, WaitKind::Loader) != nullptr ? " in a DataLoader" : "";
+  text += section != nullptr ? cat(" in section \"", section->name, '"') : "";
+  text += place.empty() ? "" : cat(" at ", place);
+  return cat(
+      parts.finding.urgency == Urgency::Due ? "stuck" : "still",
+      text.empty() ? " elsewhere" : text);
+}
+
+} // namespace
+
+std::string wordStall(const HeadlineParts& parts) {
+  const Finding& finding = parts.finding;
+  const RankSet& suspects = parts.suspects;
+  if (finding.variant == Variant::DeviceBusy) {
+    return cat(
+        "the GPU of ", suspects.describe(), " is stuck in earlier work and never started ",
+        nameOf(parts.job, finding.stuck), parts.number());
+  }
+  if (suspects.empty()) {
+    return cat(parts.waited(), ", and nothing is known of ", parts.unheard().describe());
+  }
+  const std::string where = whereItIs(parts, parts.firstSuspect().snapshot);
+  const bool together = std::all_of(
+      finding.suspects.begin(), finding.suspects.end(),
+      [&](Rank rank) { return whereItIs(parts, parts.job[rank].snapshot) == where; });
+  const std::string who = together
+                              ? cat(suspects.describe(), agree(suspects, " is ", " are "), where)
+                              : cat(suspects.describe(), " are elsewhere (rank ", suspects.lowest(),
+                                    " is ", where, ')');
+  return finding.stuck.wait != nullptr ? cat(who, ", and ", parts.waited())
+                                       : cat(who, " after ", duration(finding.trigger.wait->age));
+}
+
+std::string wordTransport(const HeadlineParts& parts) {
+  const LaneState* lane = laneOf(parts.job, parts.finding.stuck);
+  if (lane != nullptr && lane->members.empty()) {
+    return parts.waited();
+  }
+  for (const Involved& each : parts.finding.involved) {
+    if (each.wait != nullptr && !each.wait->error.empty() && parts.finding.tainted) {
+      return cat(
+          "NCCL failed on rank ", each.rank, " in ", nameOf(parts.job, each), parts.number(), ": ",
+          printable(each.wait->error, 160));
+    }
+  }
+  const Involved& stuck = parts.finding.stuck;
+  if (stuck.wait->kind == WaitKind::Transfer && stuck.call->signature.peer != kNoRank) {
+    const Rank peer = stuck.call->signature.peer;
+    const bool sends = stuck.call->signature.op == Op::Send;
+    return cat(
+        "the message from rank ", sends ? stuck.rank : peer, " to rank ", sends ? peer : stuck.rank,
+        " has not arrived in ", duration(stuck.wait->age), ", though both made their calls",
+        parts.number());
+  }
+  return cat("every member made the same call and it does not complete: ", parts.waited());
+}
+
+} // namespace watchdog

@@ -1,0 +1,229 @@
+#include <algorithm>
+
+#include "core/base/hash.h"
+#include "core/causes/rules.h"
+
+namespace watchdog {
+namespace {
+
+using Callers = std::vector<Involved>; // by rank
+
+// Whether the calls that the ranks have shown for one slot can meet. Most can, so this is kept
+// small, and the callers are collected only for the slot that cannot.
+struct SlotCheck {
+  uint64_t key = 0;
+  uint64_t balance = 0;
+  size_t callers = 0;
+  bool differs = false;
+  bool givesUp = false;
+
+  void add(const Call& call) {
+    const uint64_t own = call.signature.matchKey();
+    differs = differs || (callers > 0 && own != key);
+    // A monitored barrier with a short timeout is the program's own check for this very fault.
+    givesUp = givesUp || (call.signature.op == Op::MonitoredBarrier && call.signature.timed);
+    key = own;
+    balance += call.balance;
+    ++callers;
+  }
+};
+
+// Compares the calls of one lane's members, slot by slot. It lives for one diagnosis.
+struct LaneCheck {
+  const LaneState* lane = nullptr;
+  std::map<uint64_t, SlotCheck> slots;
+};
+
+Callers callersOf(const Job& job, const LaneState& lane, uint64_t slot) {
+  Callers callers;
+  for (const Rank rank : lane.members.list()) {
+    const LaneState* own = job[rank].snapshot.lane(lane.id);
+    if (const Call* call = own != nullptr ? own->callAt(slot) : nullptr) {
+      callers.push_back({.rank = rank, .role = Role::Caller, .call = call, .lane = lane.id});
+    }
+  }
+  return callers;
+}
+
+// The suspects are all outside the largest side, if there is one.
+void takeSides(const Callers& callers, Finding& finding) {
+  std::map<uint64_t, size_t> sizes;
+  size_t largest = 0;
+  for (const Involved& caller : callers) {
+    largest = std::max(largest, ++sizes[caller.call->signature.matchKey()]);
+  }
+  const auto inLargest = [&](const Involved& caller) {
+    return sizes[caller.call->signature.matchKey()] == largest;
+  };
+  const auto ties = std::count_if(
+      sizes.begin(), sizes.end(), [&](const auto& side) { return side.second == largest; });
+  finding.stuck = ties == 1 ? *std::find_if(callers.begin(), callers.end(), inLargest) : callers[0];
+  for (const Involved& caller : callers) {
+    if (ties == 1 && !inLargest(caller)) {
+      finding.suspects.push_back(caller.rank);
+    }
+  }
+}
+
+// The suspect is the one rank, if there is one, that is party to every disagreement.
+void blameSplits(const Callers& callers, Finding& finding) {
+  const auto isWhole = [&](const Involved& each) {
+    return each.call->sendBytes.size() == callers.size() &&
+           each.call->recvBytes.size() == callers.size();
+  };
+  if (!std::all_of(callers.begin(), callers.end(), isWhole)) {
+    return;
+  }
+  std::vector<size_t> disputes(callers.size());
+  size_t total = 0;
+  for (size_t from = 0; from < callers.size(); ++from) {
+    for (size_t to = 0; to < callers.size(); ++to) {
+      if (callers[from].call->sendBytes[to] != callers[to].call->recvBytes[from]) {
+        ++total;
+        ++disputes[from];
+        disputes[to] += from != to ? 1 : 0;
+      }
+    }
+  }
+  if (total > 0 && std::count(disputes.begin(), disputes.end(), total) == 1) {
+    const auto at = std::find(disputes.begin(), disputes.end(), total) - disputes.begin();
+    finding.suspects = {callers[at].rank};
+  }
+}
+
+// The backend may not notice such a difference, and then ends the calls at any moment.
+bool canComplete(const Callers& callers, const LaneState& lane) {
+  const Signature& first = callers.front().call->signature;
+  return lane.has(Trait::ComparesNothing) ||
+         std::all_of(callers.begin(), callers.end(), [&](const Involved& each) {
+           const Signature& own = each.call->signature;
+           const bool anySizeFits = own.op == Op::Broadcast; // if the root's is smaller
+           return own.op == first.op && own.peer == first.peer &&
+                  (own.bytes == first.bytes || anySizeFits);
+         });
+}
+
+Finding describeMismatch(
+    const WaitGraph& graph, const LaneState& lane, uint64_t slot, bool splits) {
+  Finding finding{.cause = Cause::Mismatch, .urgency = Urgency::Proof, .key = mix(lane.id, slot)};
+  const Callers callers = callersOf(graph.job, lane, slot);
+  takeSides(callers, finding);
+  if (splits) {
+    finding.variant = Variant::Splits;
+    blameSplits(callers, finding);
+  }
+  finding.involved = callers;
+  finding.tainted = canComplete(callers, lane) || finding.hasMismatchCompleted();
+  for (const Rank rank : lane.members.list()) {
+    const Member& member = graph.job[rank];
+    const LaneState* own = member.snapshot.lane(lane.id);
+    if (own == nullptr || own->callAt(slot) == nullptr) {
+      finding.involved.push_back({.rank = rank, .role = Role::Bystander, .lane = lane.id});
+      const bool mayBeJoining = member.presence == Presence::Unknown;
+      finding.awaitsMembers = finding.awaitsMembers || member.isActive() || mayBeJoining;
+    }
+  }
+  return finding;
+}
+
+std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
+  for (const Meeting& meeting : graph.meetings) {
+    if (meeting.wait().kind != WaitKind::Transfer || !meeting.exact) {
+      continue;
+    }
+    const auto& [rank, wait, _] = meeting.waiters.front();
+    const bool sends = wait->call.signature.op == Op::Send;
+    const Rank peer = wait->call.signature.peer;
+    const Call* other = otherEndOf(graph.job[peer], rank, *wait);
+    if (other == nullptr || meeting.lane->members.empty()) {
+      continue;
+    }
+    Involved sender{.rank = rank, .role = Role::Caller, .call = &wait->call, .lane = wait->lane};
+    Involved receiver{.rank = peer, .role = Role::Caller, .call = other, .lane = wait->lane};
+    if (!sends) {
+      std::swap(sender, receiver);
+    }
+    if (sender.call->signature.bytes > receiver.call->signature.bytes) {
+      return Finding{
+          .cause = Cause::Mismatch,
+          .variant = Variant::ShortBuffer,
+          .urgency = Urgency::Proof,
+          .key = mix(mix(wait->lane, sender.rank), other->slot),
+          .tainted = meeting.has(Trait::ComparesNothing),
+          .stuck = sender.rank < receiver.rank ? sender : receiver,
+          .involved = {sender, receiver}};
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace
+
+std::optional<Finding> findMismatch(const WaitGraph& graph) {
+  std::map<LaneId, LaneCheck> lanes;
+  std::vector<LaneId> failed;
+  for (Rank rank = 0; rank < graph.job.size(); ++rank) {
+    for (const LaneState& lane : graph.job[rank].snapshot.lanes) {
+      if (lane.failed) {
+        failed.push_back(lane.id);
+      } else if (
+          !lane.calls.empty() && lane.members.contains(rank) && graph.isComparable(lane.id)) {
+        LaneCheck& check = lanes[lane.id];
+        check.lane = &lane;
+        for (const Call& call : lane.calls) {
+          check.slots[call.slot].add(call);
+        }
+      }
+    }
+  }
+  for (const LaneId id : failed) {
+    lanes.erase(id);
+  }
+  for (const auto& [id, check] : lanes) {
+    for (const auto& [slot, met] : check.slots) {
+      if (met.givesUp && met.differs) {
+        break; // the counts may have parted here
+      }
+      const bool unbalanced = met.callers == check.lane->members.size() && met.balance != 0;
+      if ((met.differs || unbalanced) && !callersOf(graph.job, *check.lane, slot).empty()) {
+        return describeMismatch(graph, *check.lane, slot, !met.differs);
+      }
+    }
+  }
+  return findShortBuffer(graph);
+}
+
+// A member that has gone past a call no longer shows it. If the others are still in that call, it
+// may have been a different one, which only a closer look can tell.
+std::optional<Finding> findUncheckedCall(const WaitGraph& graph) {
+  constexpr Millis kOldestUnchecked = 5 * kSettleTime; // it has had its look by then
+  for (size_t at = 0; at < graph.meetings.size(); ++at) {
+    const Meeting& meeting = graph.meetings[at];
+    if (meeting.wait().kind != WaitKind::Collective || meeting.lane == nullptr || !meeting.exact ||
+        !meeting.isUnderWay()) {
+      continue;
+    }
+    const auto isYounger = [](const Waiter& one, const Waiter& other) {
+      return one.wait->age < other.wait->age;
+    };
+    const Millis age =
+        std::min_element(meeting.waiters.begin(), meeting.waiters.end(), isYounger)->wait->age;
+    if (age < kSettleTime || age >= kOldestUnchecked) {
+      continue;
+    }
+    const uint64_t slot = meeting.wait().call.slot;
+    const size_t inView = callersOf(graph.job, *meeting.lane, slot).size();
+    if (inView + meeting.absent.size() < meeting.lane->members.size()) {
+      Finding finding{
+          .cause = Cause::Transport,
+          .urgency = Urgency::Suspicion,
+          .key = mix(meeting.lane->id, slot)};
+      graph.involve(at, finding);
+      chooseStuckCall(finding);
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace watchdog

@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <map>
+
+#include "core/base/text.h"
+#include "core/causes/rules.h"
+#include "core/explain/phrases.h"
+
+namespace watchdog {
+namespace {
+
+std::string worldSizes(const HeadlineParts& parts) {
+  std::map<Rank, std::vector<Rank>> bySize;
+  for (const Member& member : parts.job.members) {
+    if (member.isActive()) {
+      bySize[member.identity.worldSize].push_back(member.identity.rank);
+    }
+  }
+  std::vector<std::string> sides;
+  for (auto side = bySize.begin(); side != bySize.end() && sides.size() < 3; ++side) {
+    sides.push_back(cat(RankSet(side->second).describe(), " gave ", side->first));
+  }
+  return cat("the ranks disagree on the world size in init_process_group: ", join(sides, ", "));
+}
+
+std::string groupMembers(const HeadlineParts& parts) {
+  Wait wait = *parts.finding.stuck.wait;
+  if (const LaneState* lane = laneOf(parts.job, parts.finding.stuck)) {
+    wait.name = lane->group;
+    wait.members = lane->members;
+  }
+  const Involved& other = parts.finding.involved.back();
+  std::string theirs = "other members";
+  for (const Involved& each : parts.finding.involved) {
+    const Snapshot& own = parts.job[each.rank].snapshot;
+    const auto differs = [&](const auto& group) {
+      return group.name == wait.name && !(group.members == wait.members);
+    };
+    const auto made = std::find_if(own.formed.begin(), own.formed.end(), differs);
+    if (made != own.formed.end() || (each.wait != nullptr && differs(*each.wait))) {
+      theirs = (made != own.formed.end() ? made->members : each.wait->members).describe();
+      return cat(
+          parts.waiters.describe(), " called new_group for ", wait.members.describe(),
+          " where rank ", each.rank, " called it for ", theirs);
+    }
+  }
+  return cat("rank ", other.rank, " called new_group for ", theirs);
+}
+
+std::vector<Rank> ranksOnGpu(const Job& job, const std::string& host, const std::string& gpu) {
+  std::vector<Rank> ranks;
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    if (job[rank].identity.host == host && job[rank].snapshot.gpu == gpu) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+std::string sharedGpu(const HeadlineParts& parts) {
+  const Member& first = parts.firstSuspect();
+  std::vector<Rank> sharers = ranksOnGpu(parts.job, first.identity.host, first.snapshot.gpu);
+  std::erase_if(sharers, [&](Rank rank) { return !parts.suspects.contains(rank); });
+  const size_t more = parts.suspects.size() - sharers.size();
+  return cat(
+      RankSet(sharers).describe(), " use the same GPU (", first.snapshot.gpu, " on ",
+      first.identity.host, "), which NCCL refuses",
+      more > 0 ? cat("; ", more, " more ranks share one too") : "");
+}
+
+std::string otherGpu(const HeadlineParts& parts) {
+  const Involved& stuck = parts.finding.stuck;
+  const Member& moved = parts.job[stuck.rank];
+  const RankSet owners(ranksOnGpu(parts.job, moved.identity.host, moved.snapshot.otherGpu));
+  return cat(
+      "rank ", stuck.rank, " called ", nameOf(parts.job, stuck), " on GPU ",
+      moved.snapshot.otherGpu, owners.empty() ? "" : cat(", the same GPU as ", owners.describe()),
+      ", but its communicator is on ", moved.snapshot.gpu, parts.number());
+}
+
+} // namespace
+
+std::string wordRendezvous(const HeadlineParts& parts) {
+  const Wait& wait = *parts.finding.stuck.wait;
+  const Member& first = parts.firstSuspect();
+  switch (parts.finding.variant) {
+    case Variant::WorldSize:
+      return worldSizes(parts);
+    case Variant::GroupMembers:
+      return groupMembers(parts);
+    case Variant::TwinRanks: {
+      const Identity twin = first.twin.value_or(Identity{});
+      return cat(
+          "two processes called init_process_group as rank ", first.identity.rank, ": pid ",
+          first.identity.pid, " on ", first.identity.host, " and pid ", twin.pid, " on ",
+          twin.host);
+    }
+    case Variant::SharedDevice:
+      return sharedGpu(parts);
+    case Variant::OtherDevice:
+      return otherGpu(parts);
+    default:
+      break;
+  }
+  if (wait.kind == WaitKind::Init && !wait.name.empty()) {
+    return cat("nobody answers at ", wait.name, ", and ", parts.waited());
+  }
+  if (wait.kind == WaitKind::Init && !parts.suspects.empty()) {
+    const std::string absent = parts.finding.urgency >= Urgency::Due
+                                   ? " never joined"
+                                   : cat(agree(parts.suspects, " has", " have"), " not joined yet");
+    return cat(parts.suspects.describe(), absent, ", and ", parts.waited());
+  }
+  if (parts.suspects.empty() && parts.unheard().empty()) {
+    return cat("all members arrived but cannot connect: ", parts.waited());
+  }
+  return wordStall(parts);
+}
+
+} // namespace watchdog

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/diagnose/wait_graph.h"
+#include "core/explain/headline_parts.h"
+
+namespace watchdog {
+
+// The rule and the headline of each row of core/model/causes.h.
+//
+// A rule is pure. It returns nothing, or a Finding with:
+//   cause, urgency   Urgency::Proof raises at once, so no healthy job may ever meet such a rule
+//   key              equal while the situation lasts: a verdict needs the same key twice in a row
+//   involved         the ranks that raise; WaitGraph::involve adds those that wait in a meeting
+//   suspects         if some can be singled out; each also goes into `involved`
+//   stuck            the call that the report names; chooseStuckCall picks one
+// It sees a wait once that has lasted 15 ms.
+//
+// A headline is the first line of the message: what is wrong, and on which rank. It decides
+// nothing.
+#define WATCHDOG_ROW(enumerator, name, errorClass, rule, headline, remedy) \
+  std::optional<Finding> rule(const WaitGraph& graph);                     \
+  std::string headline(const HeadlineParts& parts);
+WATCHDOG_CAUSES(WATCHDOG_ROW)
+#undef WATCHDOG_ROW
+
+// ---- Shared between the rules.
+
+std::optional<Finding> findUnprovenCycle(const WaitGraph& graph);
+std::optional<Finding> findUncheckedCall(const WaitGraph& graph);
+
+// Names the departure of a member: finished, crashed or lost.
+Cause causeOfLeaving(const Member& member, LaneId lane);
+
+} // namespace watchdog

@@ -1,0 +1,419 @@
+#include "core/deliver/delivery.h"
+
+#include <algorithm>
+#include <functional>
+#include <system_error>
+
+#include "core/base/detached.h"
+#include "core/base/fault.h"
+#include "core/base/text.h"
+#include "core/deliver/output.h"
+#include "core/deliver/trace_dump.h"
+#include "core/explain/explain.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kSpeakingTime = 700;
+// A thread that waits in one of our calls raises by itself, well within this time.
+constexpr Millis kSignalAfter = 60;
+constexpr Millis kInsistAfter = 1000;
+constexpr Millis kDumpingTime = 1200; // the coordinator waits a little longer for each rank
+constexpr size_t kMostCases = 16;
+
+std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<void()> work) {
+  auto done = std::make_shared<std::atomic<bool>>(false);
+  startDetached(name, [done, work = std::move(work)] {
+    work();
+    *done = true;
+  });
+  return done;
+}
+
+bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
+  const Report& report = verdict.report;
+  const bool isCollective = report.op != opName(Op::Send) && report.op != opName(Op::Recv);
+  return report.cause == Cause::Mismatch && verdict.speaker != kNoRank && isCollective &&
+         lane.info.label == report.group && *lane.info.seq >= report.seq;
+}
+
+bool needsAbort(const std::shared_ptr<Lane>& lane) {
+  return !lane->has(Trait::CanReleaseWaiter);
+}
+
+bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
+  return !flag || *flag;
+}
+
+} // namespace
+
+Delivery::Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host)
+    : recorder_(std::move(recorder)), sampler_(sampler), host_(host) {}
+
+Delivery::Case* Delivery::find(uint64_t verdict) {
+  const auto found = std::find_if(cases_.begin(), cases_.end(), [&](const Case& each) {
+    return each.incident->verdict.id == verdict;
+  });
+  return found != cases_.end() ? &*found : nullptr;
+}
+
+// Through `logging` if the GIL can be had in time, else straight to stderr.
+void Delivery::log(const std::string& text) {
+  ++*logging_;
+  startDetached("watchdog-log", [&host = host_, text, logging = logging_] {
+    const auto taken = std::make_shared<std::atomic<bool>>(false);
+    runBounded("watchdog-gil", 400, [&host, text, taken] { host.log(text, *taken); });
+    if (!taken->exchange(true)) {
+      writeToStderr(cat("watchdog: ", text, '\n'));
+    }
+    --*logging;
+  });
+}
+
+void Delivery::failLanes(Case& current) {
+  const auto& named = current.incident->verdict.lanes;
+  const auto lanes = recorder_->lanes();
+  const auto isNamed = [&](const auto& lane) {
+    return std::find(named.begin(), named.end(), lane->info.id) != named.end();
+  };
+  // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
+  const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    return isNamed(lane) && lane->isBusyOnStream();
+  });
+  // So has a mismatched call that completed.
+  const bool isTainted = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    return isNamed(lane) && hasMadeMismatchedCall(*lane, current.incident->verdict);
+  });
+  recorder_->devicesPaused = recorder_->devicesPaused || aborts;
+  current.inScope = current.inScope || aborts || isTainted;
+  for (const Wait& wait : sampler_.waits()) {
+    if (aborts && wait.isCall() && wait.hold == Hold::Likely) {
+      for (const auto& thread : sampler_.threads()) {
+        if (thread->id == wait.call.thread && thread->alive &&
+            thread->ident != host_.mainThread()) {
+          current.deviceCallers.push_back(thread->ident);
+        }
+      }
+    }
+  }
+  const auto fails = [&](const auto& lane) {
+    return isNamed(lane) || (aborts && lane->isBusyOnStream() && !lane->members.empty());
+  };
+  const bool abortIsShared = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    return lane->has(Trait::SharesAbort) && !lane->closed && fails(lane);
+  });
+  for (const auto& lane : lanes) {
+    if (fails(lane) || (abortIsShared && lane->has(Trait::SharesAbort))) {
+      lane->fail(current.incident);
+      current.lanes.push_back(lane);
+    }
+  }
+}
+
+// A signal cannot reach a main thread that has since blocked on some other group.
+void Delivery::failBlockedLanes(Case& current) {
+  for (const auto& thread : sampler_.threads()) {
+    const Ticket ticket{thread->blockedOn};
+    for (const auto& lane : recorder_->lanes()) {
+      if (ticket.lane() == lane->info.number && thread->ident == host_.mainThread() &&
+          !lane->members.empty() && !lane->hasFailed()) {
+        lane->fail(current.incident);
+        releaseLane(current, lane);
+      }
+    }
+  }
+}
+
+// Gloo keeps the error of a call that nobody waits for in its Work, and the job goes on.
+bool Delivery::onlyHasUnawaitedCalls(const Verdict& verdict) const {
+  const auto lanes = recorder_->lanes();
+  bool hasCalls = false;
+  for (const Wait& wait : sampler_.waits()) {
+    const auto endsTheJob = [&](const auto& lane) {
+      return lane->info.id == wait.lane && !lane->has(Trait::DeadlineCanBeCaught);
+    };
+    if (std::find(verdict.lanes.begin(), verdict.lanes.end(), wait.lane) != verdict.lanes.end()) {
+      if (wait.hold != Hold::None || std::any_of(lanes.begin(), lanes.end(), endsTheJob)) {
+        return false;
+      }
+      hasCalls = true;
+    }
+  }
+  return hasCalls;
+}
+
+void Delivery::enterScope(Case& current) {
+  current.inScope = true;
+  lastInScope_ = current.incident->verdict.id;
+  recorder_->setIncidentInScope(current.incident);
+  current.lastResort.emplace(recorder_, sampler_, host_, current.incident);
+  // Calls on other groups stay watched. What else the rank is in, this verdict has dealt with.
+  for (const Wait& wait : sampler_.waits()) {
+    if (!wait.isCall() && (wait.kind != WaitKind::Section || wait.isOverdue())) {
+      sampler_.mute(wait.id);
+    }
+  }
+}
+
+void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
+  if (!seen_.insert(verdict.id).second) {
+    return;
+  }
+  if (cases_.size() >= kMostCases) {
+    cases_.pop_front();
+  }
+  const Settings& settings = sampler_.standing().settings;
+  Case& current = cases_.emplace_back(
+      Case{.incident = std::make_shared<Incident>(std::move(verdict)), .receivedAt = now});
+  const auto incident = current.incident;
+  if (incident->verdict.speaker == self) {
+    current.spoken = startFlagged("watchdog-speak", [incident] {
+      printReport(incident->verdict.report);
+      writeReportFile(incident->verdict.report);
+    });
+  }
+  const Life life = sampler_.standing().life;
+  if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
+    return;
+  }
+  if (!incident->verdict.breaksNothing()) {
+    recorder_->hasHadVerdict = true;
+  }
+  current.inScope = incident->verdict.scope.contains(self);
+  current.spared = incident->verdict.spared.contains(self);
+  if (current.inScope && incident->verdict.survivable && onlyHasUnawaitedCalls(incident->verdict)) {
+    current.inScope = false;
+    current.spared = true;
+  }
+  failLanes(current);
+  if (current.inScope) {
+    enterScope(current);
+  }
+  // A verdict without a speaker repeats an earlier one, for which the rescue has run.
+  const bool rescues = settings.rescueTime > 0 && incident->verdict.speaker != kNoRank;
+  if (current.inScope || current.spared || !current.lanes.empty() || rescues) {
+    const std::lock_guard lock(mutex_);
+    latest_ = incident;
+  }
+  if (incident->verdict.forestallsDump) {
+    current.dumped = startDump(current);
+  }
+  if (rescues) {
+    current.rescue = Rescue::start(recorder_, host_, incident);
+  }
+}
+
+// On every rank, as torch does: the tools that read these dumps compare them all.
+Delivery::Flag Delivery::startDump(const Case& current) {
+  auto lanes = current.lanes;
+  const auto others = recorder_->lanes();
+  lanes.insert(lanes.end(), others.begin(), others.end());
+  const auto lane = std::find_if(lanes.begin(), lanes.end(), [](const auto& each) {
+    return each->has(Trait::DumpsAtTimeout) && !each->closed;
+  });
+  const bool withStacks = sampler_.standing().life == Life::Running;
+  return lane != lanes.end() ? startTraceDump(*lane, withStacks) : nullptr;
+}
+
+bool Delivery::becomesReady(Case& current, Millis now) {
+  const Millis spent = now - current.receivedAt;
+  const Millis rescueTime = sampler_.standing().settings.rescueTime;
+  const bool isRescuing = current.rescue && !current.rescue->isDone();
+  if (current.ready || (!isDone(current.spoken) && spent < kSpeakingTime) ||
+      (!isDone(current.dumped) && spent < kDumpingTime) || (isRescuing && spent < rescueTime)) {
+    return false;
+  }
+  if (isRescuing && std::any_of(current.lanes.begin(), current.lanes.end(), needsAbort)) {
+    current.rescue->stop();
+    log(
+        cat("the on_hang callback did not finish within ", duration(rescueTime),
+            ". A copy from the GPU can block behind the stuck call, and would hold garbage once "
+            "NCCL is aborted. So the callback is being stopped: do not use what it has saved"));
+  } else if (isRescuing) {
+    log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
+  }
+  return current.ready = true;
+}
+
+void Delivery::releaseLane(Case& current, const std::shared_ptr<Lane>& lane) {
+  // One thread each: an abort can wait for a kernel that is queued behind another group's.
+  current.released.push_back(startFlagged("watchdog-abort", [lane] { lane->release(); }));
+}
+
+void Delivery::interrupt(const Case& current) {
+  {
+    const std::lock_guard lock(mutex_);
+    armed_ = current.incident;
+    interruptedAt_ = 0;
+  }
+  if (current.deviceCallers.empty()) {
+    host_.signalMainThread();
+    return;
+  }
+  const std::string_view name = textsOf(current.incident->verdict.report.cause).errorClass;
+  runBounded(
+      "watchdog-gil", 200,
+      [&host = host_, idents = std::set(current.deviceCallers.begin(), current.deviceCallers.end()),
+       name] {
+        for (const uint64_t ident : idents) {
+          host.raiseIn(ident, name, nullptr);
+        }
+      });
+  host_.signalMainThread();
+}
+
+void Delivery::arm(Case& current, Millis now) {
+  current.armedAt = now;
+  // An abort frees a blocked host with garbage, so the exception must be there before it.
+  if (std::any_of(current.lanes.begin(), current.lanes.end(), needsAbort)) {
+    current.attempts = 1;
+    interrupt(current);
+  }
+}
+
+void Delivery::onRelease(uint64_t verdict, Millis now) {
+  Case* current = find(verdict);
+  if (current == nullptr || current->incident->released) {
+    return;
+  }
+  // A call may have slipped onto a device between the flag and now.
+  if (!current->inScope &&
+      std::any_of(
+          current->lanes.begin(), current->lanes.end(), std::mem_fn(&Lane::isBusyOnStream))) {
+    enterScope(*current);
+  }
+  current->incident->released = true;
+  if (current->inScope) {
+    arm(*current, now);
+  }
+  for (const auto& lane : current->lanes) {
+    releaseLane(*current, lane);
+  }
+  recorder_->devicesPaused = false;
+}
+
+void Delivery::onEnforce(uint64_t verdict, Millis now) {
+  Case* current = find(verdict);
+  if (current != nullptr && current->spared && !current->inScope && current->incident->released) {
+    enterScope(*current);
+    failBlockedLanes(*current);
+    arm(*current, now);
+  }
+}
+
+void Delivery::insist(Case& current, Millis now) {
+  const Millis spent = now - current.armedAt;
+  if (!current.incident->raised && !host_.isFinalizing()) {
+    if (current.attempts == 0 && spent >= kSignalAfter) {
+      ++current.attempts;
+      interrupt(current);
+    } else if (current.attempts == 1 && spent >= kInsistAfter) {
+      ++current.attempts;
+      failBlockedLanes(current);
+      startDetached("watchdog-gil", [&host = host_, incident = current.incident] {
+        host.raiseIn(
+            host.mainThread(), textsOf(incident->verdict.report.cause).errorClass, nullptr);
+      });
+    }
+  }
+  SiteId interruptedAt = 0;
+  {
+    const std::lock_guard lock(mutex_);
+    interruptedAt = armed_ == current.incident ? interruptedAt_ : 0;
+  }
+  const bool isReleased = std::all_of(current.released.begin(), current.released.end(), isDone);
+  if (current.lastResort) {
+    current.lastResort->check(spent, interruptedAt, isReleased);
+  }
+}
+
+std::vector<uint64_t> Delivery::tick(Millis now) {
+  std::vector<uint64_t> ready;
+  for (Case& current : cases_) {
+    const Verdict& verdict = current.incident->verdict;
+    if (becomesReady(current, now)) {
+      ready.push_back(verdict.id);
+    }
+    if (!current.incident->released && now - current.receivedAt >= verdict.releaseWithin) {
+      onRelease(verdict.id, now);
+    }
+    // It has come to the failed call after all. Should that end it, the others must hear why.
+    if (current.spared && current.incident->raised && &current == &cases_.back()) {
+      lastInScope_ = verdict.id;
+    }
+    if (current.armedAt != kNever) {
+      insist(current, now);
+    }
+  }
+  return ready;
+}
+
+bool Delivery::isBusy() const {
+  return std::any_of(cases_.begin(), cases_.end(), [](const Case& each) {
+    return !each.ready || (each.armedAt != kNever && each.attempts == 0 && !each.incident->raised);
+  });
+}
+
+bool Delivery::isSpeaking() const {
+  return *logging_ > 0 ||
+         std::any_of(cases_.begin(), cases_.end(), [](const Case& each) { return !each.ready; });
+}
+
+bool Delivery::awaitsRelease() const {
+  return std::any_of(
+      cases_.begin(), cases_.end(), [](const Case& each) { return !each.incident->released; });
+}
+
+void Delivery::forgetWorld() {
+  for (const Case& current : cases_) {
+    current.incident->released = true;
+  }
+  cases_.clear();
+  lastInScope_ = 0;
+  recorder_->devicesPaused = false;
+  const std::lock_guard lock(mutex_);
+  armed_.reset();
+}
+
+void Delivery::standDown() {
+  for (Case& current : cases_) {
+    try {
+      onRelease(current.incident->verdict.id, 0);
+    } catch (const std::system_error&) {
+      std::for_each(
+          current.lanes.begin(), current.lanes.end(), [](const auto& lane) { lane->release(); });
+    }
+  }
+  if (host_.isFinalizing()) {
+    return;
+  }
+  for (const auto& lane : recorder_->lanes()) {
+    // Bounded, so that disable() has done its work when it returns.
+    // After a fault, no hook will be there to retire a failed lane before its destructor waits.
+    const auto leave = [lane] {
+      hasFaulted() && lane->hasFailed() ? lane->retire() : lane->standDown();
+    };
+    try {
+      runBounded("watchdog-timer", lane->hasPendingCalls() ? 0 : 100, leave);
+    } catch (const std::system_error&) {
+      leave(); // no thread is to be had, and this one has nothing left to do
+    }
+  }
+}
+
+std::shared_ptr<Incident> Delivery::latest() const {
+  const std::lock_guard lock(mutex_);
+  return latest_;
+}
+
+std::shared_ptr<Incident> Delivery::takeInterrupt(SiteId site) {
+  const std::lock_guard lock(mutex_);
+  if (!armed_ || armed_->raised) {
+    return nullptr;
+  }
+  interruptedAt_ = site;
+  armed_->noteRaise(site);
+  return armed_;
+}
+
+} // namespace watchdog

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "core/deliver/last_resort.h"
+#include "core/deliver/rescue.h"
+#include "core/host/host.h"
+#include "core/record/recorder.h"
+#include "core/sample/sampler.h"
+
+namespace watchdog {
+
+// Carries out verdicts on this rank, in the order: flag the groups, write the report, run the
+// rescue, wait for the other ranks, arm the exception, release the backends.
+class Delivery {
+ public:
+  Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host);
+
+  // ---- On the monitor's thread.
+  void onVerdict(Verdict verdict, Rank self, Millis now);
+  void onRelease(uint64_t verdict, Millis now);
+  void onEnforce(uint64_t verdict, Millis now);
+  // Returns the verdicts for which this rank has just become ready.
+  std::vector<uint64_t> tick(Millis now);
+  void log(const std::string& text);
+  void forgetWorld();
+  void standDown();
+
+  bool isBusy() const;
+  // Whether it has something to print, or is not yet allowed to exit.
+  bool isSpeaking() const;
+  bool hasVerdict() const {
+    return !cases_.empty();
+  }
+  // Whether some rank may still be running its rescue.
+  bool awaitsRelease() const;
+  uint64_t lastInScope() const {
+    return lastInScope_;
+  }
+
+  // ---- On any thread.
+  std::shared_ptr<Incident> latest() const;
+  // The incident that an interrupted thread must raise, if none has raised it yet.
+  std::shared_ptr<Incident> takeInterrupt(SiteId site);
+
+ private:
+  using Flag = std::shared_ptr<std::atomic<bool>>;
+  struct Case {
+    std::shared_ptr<Incident> incident;
+    std::vector<std::shared_ptr<Lane>> lanes;
+    bool inScope = false;
+    bool spared = false;
+    bool ready = false;
+    Millis receivedAt = 0;
+    Millis armedAt = kNever;
+    int attempts = 0;
+    Flag spoken;
+    Flag dumped;
+    std::shared_ptr<Rescue> rescue;
+    std::vector<Flag> released;
+    std::vector<uint64_t> deviceCallers; // threads that may be blocked on the device
+    std::optional<LastResort> lastResort;
+  };
+
+  Case* find(uint64_t verdict);
+  void failLanes(Case& current);
+  void failBlockedLanes(Case& current);
+  bool onlyHasUnawaitedCalls(const Verdict& verdict) const;
+  Flag startDump(const Case& current);
+  void enterScope(Case& current);
+  void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
+  void arm(Case& current, Millis now);
+  void interrupt(const Case& current);
+  bool becomesReady(Case& current, Millis now);
+  void insist(Case& current, Millis now);
+
+  std::shared_ptr<Recorder> recorder_;
+  Sampler& sampler_;
+  Host& host_;
+  std::list<Case> cases_;
+  std::set<uint64_t> seen_;
+  uint64_t lastInScope_ = 0;
+  std::shared_ptr<std::atomic<int>> logging_ = std::make_shared<std::atomic<int>>(0);
+
+  mutable std::mutex mutex_; // a leaf, for all below; the rest is the monitor's own
+  std::shared_ptr<Incident> latest_;
+  std::shared_ptr<Incident> armed_;
+  SiteId interruptedAt_ = 0;
+};
+
+} // namespace watchdog

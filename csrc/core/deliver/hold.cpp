@@ -1,0 +1,74 @@
+#include "core/deliver/hold.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "core/base/detached.h"
+
+namespace watchdog {
+namespace {
+
+// Shared by all threads that raise.
+struct Thrown {
+  static constexpr size_t kMost = 16;
+  std::mutex mutex; // a leaf
+  std::deque<std::shared_ptr<Incident>> incidents;
+};
+
+Thrown& thrown() {
+  static auto* const instance = new Thrown;
+  return *instance;
+}
+
+} // namespace
+
+std::shared_ptr<Incident> awaitCause(
+    Recorder& recorder,
+    Lane& lane,
+    Ticket ticket,
+    const Signature& call,
+    const std::string& error) {
+  std::shared_ptr<Incident> incident = lane.failureOf(call);
+  if (incident || !recorder.raises || lane.members.empty() || lane.passesErrors || lane.closed) {
+    return incident;
+  }
+  // The verdict on a call that was refused fails no lane, because the job may try again.
+  const auto earlier = recorder.incidentInScope();
+  const auto cause = [&] {
+    const auto failure = lane.failureOf(call);
+    const auto latest = recorder.incidentInScope();
+    return failure || latest == earlier || !latest->verdict.lanes.empty() ? failure : latest;
+  };
+  lane.setError(ticket, error);
+  recorder.wakeMonitor();
+  pollUntil(kCausePatience, [&] { return (incident = cause()) || !recorder.active; });
+  lane.clearError(ticket);
+  // Every call queued behind this one fails too, and they must not each wait in turn.
+  lane.passesErrors = lane.passesErrors || !incident;
+  return incident;
+}
+
+void beginRaise(const Recorder& recorder, Incident& incident, SiteId site) {
+  pollUntil(
+      incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
+  incident.noteRaise(site);
+}
+
+void noteThrown(const std::shared_ptr<Incident>& incident) {
+  auto& [mutex, incidents] = thrown();
+  const std::lock_guard lock(mutex);
+  std::erase(incidents, incident);
+  incidents.push_front(incident);
+  incidents.resize(std::min(incidents.size(), Thrown::kMost));
+}
+
+std::shared_ptr<Incident> thrownIncident(std::string_view message) {
+  auto& [mutex, incidents] = thrown();
+  const std::lock_guard lock(mutex);
+  const auto found = std::find_if(incidents.begin(), incidents.end(), [&](const auto& each) {
+    return each->verdict.report.message == message;
+  });
+  return found != incidents.end() ? *found : nullptr;
+}
+
+} // namespace watchdog

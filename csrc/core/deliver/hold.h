@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/record/recorder.h"
+
+namespace watchdog {
+
+// These run on the thread that is about to raise.
+
+// The backend has raised for this call. Holds its error for a moment, in case the watchdog can
+// name the cause; returns null if not, and the backend's error then stands.
+std::shared_ptr<Incident> awaitCause(
+    Recorder& recorder, Lane& lane, Ticket ticket, const Signature& call, const std::string& error);
+
+// Waits until every rank has been told and has run its rescue, and notes that `site` raises.
+void beginRaise(const Recorder& recorder, Incident& incident, SiteId site);
+
+// An adapter that can pass Python only an error's text notes the incident, which is then found
+// again by that text. The latest few are kept.
+void noteThrown(const std::shared_ptr<Incident>& incident);
+std::shared_ptr<Incident> thrownIncident(std::string_view message);
+
+// The longest that a backend's error is held.
+constexpr Millis kCausePatience = 3000;
+
+} // namespace watchdog

@@ -1,0 +1,73 @@
+#include "core/deliver/output.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "core/base/detached.h"
+#include "core/base/process.h"
+#include "core/base/text.h"
+#include "core/explain/explain.h"
+
+namespace watchdog {
+namespace {
+
+// Returns errno, or 0. A reader sees the whole file or none.
+int writeAtomically(const std::string& path, std::string_view text) {
+  for (size_t slash = 0; (slash = path.find('/', slash + 1)) != std::string::npos;) {
+    mkdir(path.substr(0, slash).c_str(), 0777);
+  }
+  const std::string draft = cat(path, '.', randomNumber(), ".tmp");
+  // It quotes source lines and exceptions, and may lie in a folder that other users can read.
+  const int fd = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0640);
+  if (fd < 0) {
+    return errno;
+  }
+  ssize_t written = 0;
+  while (!text.empty() && (written = write(fd, text.data(), text.size())) > 0) {
+    text.remove_prefix(static_cast<size_t>(written));
+  }
+  int error = text.empty() ? 0 : errno;
+  error = close(fd) != 0 ? errno : error;
+  error = error == 0 && rename(draft.c_str(), path.c_str()) != 0 ? errno : error;
+  unlink(draft.c_str());
+  return error;
+}
+
+} // namespace
+
+void printReport(const Report& report) {
+  writeToStderr(cat("\nwatchdog: ", report.message, "\n\n"));
+}
+
+void writeReportFile(const Report& report) {
+  const int error = report.path.empty() ? 0 : writeAtomically(report.path, toJson(report) + '\n');
+  if (error != 0) {
+    writeToStderr(
+        cat("watchdog: could not write ", printable(report.path, 4096), ": ",
+            std::generic_category().message(error), '\n'));
+  }
+}
+
+void writeLauncherError(const Report& report) {
+  const char* errorFile = std::getenv("TORCHELASTIC_ERROR_FILE");
+  if (errorFile != nullptr && *errorFile != 0 && access(errorFile, F_OK) != 0) {
+    writeAtomically(errorFile, launcherErrorJson(report));
+  }
+}
+
+void exitWithReport(const Report& report, const std::string& reason) {
+  runBounded("watchdog-exit", 1000, [report, reason] {
+    writeToStderr(
+        cat("\nwatchdog.", textsOf(report.cause).errorClass, ": ", report.message,
+            "\nwatchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
+    writeLauncherError(report);
+  });
+  _exit(kExitCode);
+}
+
+} // namespace watchdog

@@ -1,0 +1,183 @@
+#include "core/diagnose/alarms.h"
+
+#include <algorithm>
+
+namespace watchdog {
+namespace {
+
+// What holds a meeting's clock: the longest section, or a debugger, at the end of its chain.
+struct Extension {
+  Millis limit = 0;
+  bool debugger = false;
+};
+
+Millis longestSection(const Snapshot& snapshot) {
+  Millis longest = 0;
+  for (const Wait& wait : snapshot.waits) {
+    if (wait.kind == WaitKind::Section && wait.limit != kNever && !wait.isOverdue()) {
+      longest = std::max(longest, wait.limit);
+    }
+  }
+  return longest;
+}
+
+std::vector<Extension> findExtensions(const WaitGraph& graph) {
+  std::vector<Extension> extensions(graph.meetings.size());
+  std::map<Millis, std::vector<Rank>> byLimit;
+  std::vector<Rank> debugged;
+  for (Rank rank = 0; rank < graph.job.size(); ++rank) {
+    const Member& member = graph.job[rank];
+    if (member.snapshot.inDebugger.guess() && !member.hasDeparted()) {
+      debugged.push_back(rank);
+    } else if (
+        const Millis limit = longestSection(member.snapshot); limit > 0 && member.isActive()) {
+      byLimit[limit].push_back(rank);
+    }
+  }
+  for (const auto& [limit, ranks] : byLimit) {
+    for (const size_t at : graph.upstream(ranks, {})) {
+      extensions[at].limit = limit;
+    }
+  }
+  if (!debugged.empty()) {
+    for (const size_t at : graph.upstream(debugged, {})) {
+      extensions[at].debugger = true;
+    }
+  }
+  return extensions;
+}
+
+// When all have arrived, the clock that counts is that of the last to do so.
+bool hasJustFilled(const Meeting& meeting, const Alarm& alarm, Millis warnAfter) {
+  const Wait& wait = *alarm.wait;
+  const bool full = meeting.isUnderWay() && meeting.absent.empty();
+  const Millis beforeVerdict =
+      wait.torchLimit && meeting.has(Trait::TimesEachMessage) ? kNever : kSettleTime;
+  const Millis grace =
+      std::min(wait.limit, alarm.urgency == Urgency::Due ? beforeVerdict : warnAfter);
+  if (!full || meeting.hasError() || meeting.lane == nullptr || meeting.lane->members.empty()) {
+    return false;
+  }
+  const size_t expected = wait.kind == WaitKind::Transfer ? 2 : meeting.lane->members.size();
+  const auto isNew = [&](const Waiter& each) { return each.wait->age < grace; };
+  // A member that is not waiting has either finished or only this moment arrived.
+  return std::any_of(meeting.waiters.begin(), meeting.waiters.end(), isNew) ||
+         (meeting.waiters.size() < expected && wait.counted < wait.limit + kSettleTime &&
+          wait.counted >= wait.limit);
+}
+
+// Gloo's timeout is for one message, so each member that arrives may start its clock again.
+Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting) {
+  const Wait& wait = meeting.wait();
+  if (wait.kind != WaitKind::Collective || !meeting.has(Trait::TimesEachMessage) ||
+      meeting.hasError()) {
+    return kNever;
+  }
+  if (meeting.isUnderWay() && meeting.absent.empty() && wait.call.signature.bytes > kLargeBytes) {
+    return 0; // it takes many messages, and we cannot see them
+  }
+  Millis least = kNever;
+  auto waiter = meeting.waiters.begin();
+  for (const Rank rank : meeting.lane->members.list()) {
+    while (waiter != meeting.waiters.end() && waiter->rank < rank) {
+      ++waiter;
+    }
+    const LaneState* lane = graph.job[rank].snapshot.lane(wait.lane);
+    if (waiter != meeting.waiters.end() && waiter->rank == rank) {
+      least = std::min(least, waiter->wait->age);
+    } else if (lane != nullptr && lane->issued >= wait.call.slot && graph.job[rank].isActive()) {
+      least = std::min(least, lane->issuedAgo); // it has done its part and gone on
+    }
+  }
+  return least;
+}
+
+void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms& alarms) {
+  const Meeting& meeting = graph.meetings[at];
+  const bool foreign = meeting.lane != nullptr && meeting.lane->members.empty();
+  std::optional<Alarm> worst;
+  std::optional<Millis> quietFor;
+  const auto mayGoOn = [&](const Wait& wait) {
+    if (!wait.torchLimit || wait.counted / (std::ssize(graph.job.members) + 1) >= wait.limit) {
+      return false;
+    }
+    quietFor = quietFor ? quietFor : sinceLastMessage(graph, meeting);
+    return *quietFor < wait.limit;
+  };
+  for (const auto& [rank, wait, _] : meeting.waiters) {
+    const Snapshot& own = graph.job[rank].snapshot;
+    const bool excused =
+        wait->error.empty() && (extension.debugger || extension.limit > wait->limit);
+    if (excused) {
+      alarms.excused.emplace_back(rank, wait->id);
+    }
+    const bool unawaited = wait->kind == WaitKind::Transfer && wait->holdWithHints() == Hold::None;
+    const bool isLong = extension.debugger
+                            ? wait->age >= std::min(own.warnAfter, wait->limit)
+                            : wait->counted >= own.warnAfter && !unawaited &&
+                                  std::max(extension.limit, longestSection(own)) <= own.warnAfter;
+    const bool due = !excused && !foreign && wait->isOverdue() && !mayGoOn(*wait);
+    if ((due || isLong) && (!worst || (due && worst->urgency != Urgency::Due))) {
+      worst = {due ? Urgency::Due : Urgency::Warning, rank, wait, at};
+    }
+  }
+  if (worst && !hasJustFilled(meeting, *worst, graph.job[worst->rank].snapshot.warnAfter)) {
+    alarms.raised.push_back(*worst);
+  }
+}
+
+void checkRegions(const WaitGraph& graph, Rank rank, std::vector<Alarm>& alarms) {
+  const Snapshot& own = graph.job[rank].snapshot;
+  for (const Wait& wait : own.waits) {
+    const bool loader = wait.kind == WaitKind::Loader;
+    const bool due = (loader || wait.kind == WaitKind::Section) && wait.isOverdue();
+    if (!due &&
+        !(loader && wait.counted >= own.warnAfter && longestSection(own) <= own.warnAfter)) {
+      continue;
+    }
+    Alarm alarm{due && !own.inDebugger.guess() ? Urgency::Due : Urgency::Warning, rank, &wait, {}};
+    // A section that is held up by a call is not to blame itself.
+    for (const Waiter& waiter : graph.waitsOf[rank]) {
+      if (waiter.wait->holdWithHints() != Hold::None &&
+          waiter.wait->call.thread == wait.call.thread &&
+          waiter.wait->age >= std::min(kSettleTime, wait.age) / 4) {
+        alarm.meeting = waiter.meeting;
+      }
+    }
+    alarms.push_back(alarm);
+  }
+}
+
+} // namespace
+
+Alarms findAlarms(const WaitGraph& graph) {
+  const std::vector<Extension> extensions = findExtensions(graph);
+  Alarms alarms;
+  for (size_t at = 0; at < graph.meetings.size(); ++at) {
+    checkMeeting(graph, at, extensions[at], alarms);
+  }
+  for (Rank rank = 0; rank < graph.job.size(); ++rank) {
+    if (graph.job[rank].isActive()) {
+      checkRegions(graph, rank, alarms.raised);
+    }
+  }
+  for (Alarm& alarm : alarms.raised) {
+    if (alarm.meeting && extensions[*alarm.meeting].debugger &&
+        alarm.wait->kind == WaitKind::Section) {
+      alarm.urgency = Urgency::Warning;
+      alarms.excused.emplace_back(alarm.rank, alarm.wait->id);
+    }
+  }
+  return alarms;
+}
+
+std::vector<std::pair<Rank, WaitId>> findExcused(const WaitGraph& graph) {
+  const auto mayExtend = [](const Member& each) {
+    return each.snapshot.inDebugger.guess() || longestSection(each.snapshot) > 0;
+  };
+  const auto& members = graph.job.members;
+  return std::any_of(members.begin(), members.end(), mayExtend) ? findAlarms(graph).excused
+                                                                : Alarms{}.excused;
+}
+
+} // namespace watchdog

@@ -1,0 +1,105 @@
+#include <algorithm>
+
+#include "core/diagnose/follow_up.h"
+
+namespace watchdog {
+namespace {
+
+// How often a rank has passed one call site.
+struct Passes {
+  const Stack* stack = nullptr;
+  uint64_t count = 0;
+  uint64_t firstSeq = UINT64_MAX;
+  uint64_t lastSeq = 0;
+
+  bool coincides(const Passes& other) const {
+    return count == other.count && firstSeq == other.firstSeq && lastSeq == other.lastSeq;
+  }
+};
+
+// By the user's own frames: inside a library, a root and the others take different paths.
+std::map<uint64_t, Passes> passesOf(const Snapshot& snapshot, LaneId lane) {
+  std::map<uint64_t, Passes> passes;
+  const LaneState* own = snapshot.lane(lane);
+  for (const SiteCount& counted : own != nullptr ? own->siteCounts : std::vector<SiteCount>{}) {
+    const Stack& stack = snapshot.site(counted.site);
+    Stack users;
+    std::copy_if(stack.begin(), stack.end(), std::back_inserter(users), [](const Frame& each) {
+      return each.user;
+    });
+    if (!stack.empty()) {
+      Passes& site = passes[stackKey(users.empty() ? stack : users)];
+      site = {
+          &stack, site.count + counted.count, std::min(site.firstSeq, counted.firstSeq),
+          std::max(site.lastSeq, counted.lastSeq)};
+    }
+  }
+  return passes;
+}
+
+// One rank from each side.
+std::optional<std::pair<Rank, Rank>> ranksToCompare(const Finding& finding) {
+  const Involved& stuck = finding.stuck;
+  if (!finding.suspects.empty()) {
+    return std::pair(finding.suspects.front(), stuck.rank);
+  }
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Caller &&
+        each.call->signature.matchKey() != stuck.call->signature.matchKey()) {
+      return std::pair(each.rank, stuck.rank);
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace
+
+// The counts cover the calls before the stuck one, so on ranks that kept in step they are equal.
+void findDivergences(const Job& job, Finding& finding) {
+  const auto ranks = finding.focus() ? ranksToCompare(finding) : std::nullopt;
+  if (!ranks) {
+    return;
+  }
+  const auto odd = passesOf(job[ranks->first].snapshot, finding.stuck.lane);
+  const auto usual = passesOf(job[ranks->second].snapshot, finding.stuck.lane);
+  const auto total = [](const auto& passes) {
+    uint64_t sum = 0;
+    for (const auto& [key, site] : passes) {
+      sum += site.count;
+    }
+    return sum;
+  };
+  if (total(odd) != total(usual)) {
+    return; // they began counting at different points
+  }
+  // Two lines that always met each other are the two branches of an `if rank == 0`.
+  const auto hasTwin = [](const Passes& site, const auto& own, const auto& others) {
+    return std::any_of(others.begin(), others.end(), [&](const auto& other) {
+      return !own.contains(other.first) && other.second.coincides(site);
+    });
+  };
+  for (const auto& [key, site] : odd) {
+    const auto same = usual.find(key);
+    if (same == usual.end() ? !hasTwin(site, odd, usual) : same->second.count != site.count) {
+      const bool alone = same == usual.end();
+      finding.divergences.push_back(
+          {site.stack, ranks->first, site.count, alone ? 0 : same->second.count,
+           alone ? site.firstSeq : 0});
+    }
+  }
+  for (const auto& [key, site] : usual) {
+    if (!odd.contains(key) && !hasTwin(site, usual, odd)) {
+      finding.divergences.push_back({site.stack, ranks->first, 0, site.count, site.firstSeq});
+    }
+  }
+  // A line that only one side passed says when; of the others, the rarer is the likelier slip.
+  const auto order = [](const Divergence& each) {
+    return std::tuple(each.firstSeq == 0, each.firstSeq, std::max(each.count, each.othersCount));
+  };
+  std::sort(
+      finding.divergences.begin(), finding.divergences.end(),
+      [&](const Divergence& one, const Divergence& other) { return order(one) < order(other); });
+  finding.tainted = finding.tainted || !finding.divergences.empty();
+}
+
+} // namespace watchdog

@@ -1,0 +1,54 @@
+#include "core/diagnose/finding.h"
+
+#include <algorithm>
+
+namespace watchdog {
+
+std::optional<Focus> Finding::focus() const {
+  constexpr uint64_t kHistory = 16;
+  if (stuck.call == nullptr || stuck.lane == 0 || isTransfer(stuck.call->signature.op)) {
+    return std::nullopt;
+  }
+  const uint64_t slot = stuck.call->slot;
+  return Focus{stuck.lane, slot - std::min(slot, kHistory), slot};
+}
+
+void chooseStuckCall(Finding& finding) {
+  const RankSet suspects(finding.suspects);
+  const auto preference = [&](const Involved& each) {
+    const bool direct = each.waitsFor && suspects.contains(each.waitsFor->lowest());
+    // On NCCL a send only looks stuck when the receive in its batch is.
+    const bool sends = each.wait->kind == WaitKind::Transfer && each.call->signature.op == Op::Send;
+    const bool destroys = each.wait->kind == WaitKind::Destroy; // it only waits for the calls
+    return std::tuple(!direct, destroys, sends, each.rank, each.call->slot);
+  };
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Waiter &&
+        (finding.stuck.wait == nullptr || preference(each) < preference(finding.stuck))) {
+      finding.stuck = each;
+    }
+  }
+}
+
+bool Finding::hasMismatchCompleted() const {
+  return !divergences.empty() ||
+         std::any_of(involved.begin(), involved.end(), [](const Involved& each) {
+           return each.role == Role::Caller && each.call->done;
+         });
+}
+
+const LaneState* laneOf(const Job& job, const Involved& involved) {
+  return job[involved.rank].snapshot.lane(involved.lane);
+}
+
+const Wait* regionOf(const Snapshot& snapshot, WaitKind kind) {
+  const Wait* innermost = nullptr;
+  for (const Wait& wait : snapshot.waits) {
+    if (wait.kind == kind && (innermost == nullptr || !innermost->isOverdue())) {
+      innermost = &wait;
+    }
+  }
+  return innermost;
+}
+
+} // namespace watchdog

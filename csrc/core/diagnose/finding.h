@@ -1,0 +1,133 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "core/model/job.h"
+#include "core/model/report.h"
+
+namespace watchdog {
+
+enum class Urgency : uint8_t {
+  Suspicion, // worth a closer look, and nothing more yet
+  Warning,
+  Due, // a deadline has passed
+  Proof,
+};
+
+enum class Role : uint8_t {
+  Caller, // one side of a mismatch
+  Waiter,
+  Missing, // the end of a chain of waits
+  Bystander, // a member that has not arrived, or about which nothing is known
+};
+
+// Tells apart findings that share a cause and need different words.
+enum class Variant : uint8_t {
+  Plain,
+  Splits, // mismatch: all_to_all splits are not transposes
+  ShortBuffer, // mismatch: a receive is smaller than its send
+  Unproven, // deadlock: something may yet break the cycle
+  DeviceBusy, // stalled: the call is queued behind other work on the device
+  WorldSize, // rendezvous
+  TwinRanks,
+  GroupMembers,
+  SharedDevice,
+  OtherDevice, // a call is not on the GPU of its group's communicator
+};
+
+// What the user has probably done, where that calls for another remedy than the cause's usual one.
+enum class Mistake : uint8_t {
+  Unknown,
+  InDebugger,
+  UnknownMembers,
+  NotEnabledEverywhere,
+  RacingThreads, // two threads use one group
+  Arguments, // the sides of a mismatch come from one line
+  Condition, // they come from different lines
+  EarlierFailure,
+  TransferSizes,
+  TransferUnmatched,
+  TransferUnbatched,
+  TransferOrder,
+  TransferAcrossCollective,
+  StuckLoader,
+  ShortSection,
+  DestroyMissing,
+  DestroyEarly,
+  SplitLacksOutsiders,
+  GroupHasTwoNames,
+  GroupCallsDiffer,
+  StoreUnreachable,
+};
+
+// One rank's part in a finding. It points into the Job that was diagnosed.
+struct Involved {
+  Rank rank = kNoRank;
+  Role role = Role::Waiter;
+  const Wait* wait = nullptr;
+  const Call* call = nullptr;
+  LaneId lane = 0;
+  std::shared_ptr<const RankSet> waitsFor;
+};
+
+// A call site that two ranks passed unequally often.
+struct Divergence {
+  const Stack* stack = nullptr;
+  Rank rank = kNoRank;
+  uint64_t count = 0;
+  uint64_t othersCount = 0;
+  uint64_t firstSeq = 0;
+};
+
+// What a rule has found. It points into the Job that was diagnosed, and must not outlive it.
+struct Finding {
+  Cause cause = Cause::Stalled;
+  Variant variant = Variant::Plain;
+  Urgency urgency = Urgency::Warning;
+  uint64_t key = 0; // the same for as long as it is the same situation
+  bool awaitsMembers = false; // a mismatch that not every member has reached
+  bool tainted = false;
+  bool survivable = false; // stock Gloo raises here too, and a job may be built to live with that
+  bool refused = false; // torch has refused the stuck call, and the job may catch that and go on
+  std::vector<Rank> suspects;
+  Involved stuck; // the call that the report names
+  Involved trigger; // the wait that lasted too long, if time is the reason
+  std::vector<Involved> involved;
+  std::vector<Involved> cycle; // each waits for the next
+
+  // Filled in after the rule, from here on.
+  std::vector<Divergence> divergences;
+  Hint<Mistake> mistake;
+  std::vector<Rank> scope;
+  std::vector<Rank> spared;
+  std::vector<LaneId> lanes;
+  bool forestallsDump = false; // one of those lanes would have written one at its timeout
+  bool abortIsShared = false; // some fail only because they share resources with another
+
+  // The calls that a closer look must include.
+  std::optional<Focus> focus() const;
+  // Whether calls that did not belong together have already ended together.
+  bool hasMismatchCompleted() const;
+};
+
+// The lanes whose members number their calls alike: all follow the backend's own count, or all left
+// it from the same point.
+std::unordered_set<LaneId> comparableLanes(const Job& job);
+
+// The peer's call that meets this transfer; null if it is not made yet, or no longer shown.
+const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer);
+
+// Null if it is on none.
+const LaneState* laneOf(const Job& job, const Involved& involved);
+
+// The innermost DataLoader fetch or section that the rank is in.
+const Wait* regionOf(const Snapshot& snapshot, WaitKind kind);
+
+// Names the call of the lowest waiter among those that wait for a suspect, or else among all.
+void chooseStuckCall(Finding& finding);
+
+} // namespace watchdog

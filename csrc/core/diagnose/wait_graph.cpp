@@ -1,0 +1,337 @@
+#include "core/diagnose/wait_graph.h"
+
+#include <algorithm>
+
+#include "core/base/hash.h"
+
+namespace watchdog {
+namespace {
+
+enum class Arrival : uint8_t { Arrived, Missing, Unknown };
+
+Arrival arrivalIf(bool arrived) {
+  return arrived ? Arrival::Arrived : Arrival::Missing;
+}
+
+bool hasWait(const Snapshot& snapshot, WaitKind kind, LaneId lane) {
+  return std::any_of(snapshot.waits.begin(), snapshot.waits.end(), [&](const Wait& each) {
+    return each.kind == kind && each.lane == lane;
+  });
+}
+
+Arrival arrivalAtGroup(const Snapshot& snapshot, const Wait& wait) {
+  const auto same = [&](const auto& each) {
+    return each.name == wait.name && each.members == wait.members;
+  };
+  if (wait.splits && !snapshot.countsSplits) {
+    return Arrival::Unknown;
+  }
+  return arrivalIf(
+      std::any_of(snapshot.waits.begin(), snapshot.waits.end(), same) ||
+      std::any_of(snapshot.formed.begin(), snapshot.formed.end(), same));
+}
+
+// Without counts, only a peer that is in a fitting receive right now is known to have arrived.
+bool isReceiving(const Member& peer, const Waiter& sender) {
+  const Wait& send = *sender.wait;
+  const auto fits = [&](const Wait& each) {
+    const Signature& call = each.call.signature;
+    return each.lane == send.lane && each.tag == send.tag && call.op == Op::Recv &&
+           (call.peer == kNoRank || call.peer == sender.rank);
+  };
+  return send.call.signature.op == Op::Send && peer.isActive() &&
+         std::any_of(peer.snapshot.waits.begin(), peer.snapshot.waits.end(), fits);
+}
+
+Arrival arrivalOf(const Member& member, Meeting& meeting) {
+  const Snapshot& snapshot = member.snapshot;
+  const Wait& wait = meeting.wait();
+  if (wait.kind == WaitKind::Init) {
+    return Arrival::Arrived; // it could not have joined the channel otherwise
+  }
+  if (wait.kind == WaitKind::NewGroup) {
+    return arrivalAtGroup(snapshot, wait);
+  }
+  const LaneState* lane = snapshot.lane(wait.lane);
+  if (lane == nullptr) {
+    // It has yet to make the group, unless it may have done so unwatched.
+    return snapshot.late || wait.kind == WaitKind::Destroy ? Arrival::Unknown : Arrival::Missing;
+  }
+  if (wait.kind == WaitKind::Transfer) {
+    meeting.exact = meeting.exact && lane->streamsExact;
+    if (!meeting.exact) {
+      return arrivalIf(isReceiving(member, meeting.waiters.front()));
+    }
+    const Stream* stream = counterpartOf(member, meeting.waiters.front().rank, wait);
+    return arrivalIf(stream != nullptr && stream->last.slot >= wait.call.slot);
+  }
+  if (wait.kind == WaitKind::Destroy) {
+    return arrivalIf(lane->closed || snapshot.hasLeft());
+  }
+  return arrivalIf(
+      meeting.exact ? lane->issued >= wait.call.slot
+                    : hasWait(snapshot, WaitKind::Collective, wait.lane));
+}
+
+// A rooted op needs only a path to its root, a small send on NCCL only a buffer.
+bool mayEndEarly(const Meeting& meeting) {
+  const Signature& call = meeting.wait().call.signature;
+  if (meeting.wait().kind == WaitKind::Transfer) {
+    const auto sends = [](const Waiter& each) { return each.wait->call.signature.op == Op::Send; };
+    return meeting.has(Trait::BuffersSends) &&
+           std::any_of(meeting.waiters.begin(), meeting.waiters.end(), sends);
+  }
+  if (meeting.wait().kind != WaitKind::Collective || meeting.wait().connecting) {
+    return meeting.wait().kind == WaitKind::NewGroup; // on NCCL, or lazy Gloo, it may not block
+  }
+  const bool empty = call.bytes == 0 && call.op != Op::Barrier;
+  return isRooted(call.op) || empty ||
+         (call.op == Op::AllToAll && meeting.has(Trait::BuffersSends));
+}
+
+bool isFirm(const Meeting& meeting) {
+  const Wait& first = meeting.wait();
+  const bool lacksRoot =
+      first.kind == WaitKind::Collective && isRooted(first.call.signature.op) &&
+      std::binary_search(meeting.missing.begin(), meeting.missing.end(), first.call.signature.peer);
+  const bool needsTime = meeting.partial && !lacksRoot;
+  const bool slowToTell = meeting.has(Trait::TimesEachMessage) &&
+                          first.call.signature.bytes > kLargeBytes &&
+                          meeting.lane->members.size() > 2;
+  if (!meeting.exact || first.kind == WaitKind::Destroy || (needsTime && slowToTell)) {
+    return false;
+  }
+  const Millis settle = first.kind == WaitKind::NewGroup ? kSettleTime / 2 : kSettleTime;
+  return std::all_of(meeting.waiters.begin(), meeting.waiters.end(), [&](const Waiter& each) {
+    const Wait& wait = *each.wait;
+    const bool settled = wait.age >= settle && (wait.started || wait.behind != 0);
+    return !wait.call.signature.timed && wait.error.empty() && (settled || !needsTime);
+  });
+}
+
+} // namespace
+
+bool Meeting::hasError() const {
+  return std::any_of(
+      waiters.begin(), waiters.end(), [](const Waiter& each) { return !each.wait->error.empty(); });
+}
+
+Millis Meeting::age() const {
+  Millis oldest = 0;
+  for (const Waiter& each : waiters) {
+    oldest = std::max(oldest, each.wait->age);
+  }
+  return oldest;
+}
+
+WaitGraph::WaitGraph(const Job& diagnosed)
+    : job(diagnosed),
+      waitsOf(job.members.size()),
+      comparable_(comparableLanes(job)),
+      neededBy_(job.members.size()) {
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    if (job[rank].isActive()) {
+      for (const Wait& wait : job[rank].snapshot.waits) {
+        gather(rank, wait);
+      }
+    }
+  }
+  for (Meeting& meeting : meetings) {
+    findMissing(meeting);
+    meeting.partial = mayEndEarly(meeting);
+    meeting.firm = isFirm(meeting);
+  }
+  link();
+}
+
+std::unordered_set<LaneId> comparableLanes(const Job& job) {
+  struct Seen {
+    uint64_t base = 0;
+    bool sameBase = true;
+    bool drifted = false;
+  };
+  std::unordered_map<LaneId, Seen> lanes;
+  for (const Member& member : job.members) {
+    for (const LaneState& lane : member.snapshot.lanes) {
+      Seen& seen = lanes.try_emplace(lane.id, Seen{.base = lane.base}).first->second;
+      seen.sameBase = seen.sameBase && seen.base == lane.base;
+      seen.drifted = seen.drifted || lane.drifted;
+    }
+  }
+  std::unordered_set<LaneId> comparable;
+  for (const auto& [id, seen] : lanes) {
+    if (seen.sameBase || !seen.drifted) {
+      comparable.insert(id);
+    }
+  }
+  return comparable;
+}
+
+const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer) {
+  const LaneState* lane = peer.snapshot.lane(transfer.lane);
+  const Op op = transfer.call.signature.op == Op::Send ? Op::Recv : Op::Send;
+  return lane != nullptr ? lane->stream(op, rank, transfer.tag) : nullptr;
+}
+
+const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer) {
+  const auto meets = [&](int64_t tag, const Call& call) {
+    return tag == transfer.tag && call.slot == transfer.call.slot && call.signature.peer == rank &&
+           call.signature.op != transfer.call.signature.op;
+  };
+  for (const Wait& wait : peer.snapshot.waits) {
+    if (wait.kind == WaitKind::Transfer && wait.lane == transfer.lane &&
+        meets(wait.tag, wait.call)) {
+      return &wait.call;
+    }
+  }
+  if (const LaneState* lane = peer.snapshot.lane(transfer.lane)) {
+    for (const Stream& stream : lane->streams) {
+      if (meets(stream.tag, stream.last)) {
+        return &stream.last;
+      }
+    }
+  }
+  return nullptr;
+}
+
+void WaitGraph::gather(Rank rank, const Wait& wait) {
+  if (wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section) {
+    return;
+  }
+  const LaneState* lane = job[rank].snapshot.lane(wait.lane);
+  const Signature& call = wait.call.signature;
+  bool exact = true;
+  uint64_t key = mix(static_cast<uint64_t>(wait.kind), wait.lane);
+  if (wait.kind == WaitKind::Transfer) {
+    exact = lane != nullptr && lane->streamsExact && call.peer != kNoRank;
+    const auto [from, to] =
+        call.op == Op::Send ? std::pair(rank, call.peer) : std::pair(call.peer, rank);
+    key = mix(mix(mix(mix(key, from), to), wait.tag), wait.call.slot);
+  } else if (wait.kind == WaitKind::Collective || wait.kind == WaitKind::Fence) {
+    exact = isComparable(wait.lane);
+    key = mix(key, exact ? wait.call.slot : 0);
+  } else if (wait.kind == WaitKind::NewGroup) {
+    key = mix(mixText(key, wait.name), wait.members.hash());
+  }
+  const auto [found, isNew] = byKey_.try_emplace(key, meetings.size());
+  if (isNew) {
+    meetings.emplace_back().lane = lane;
+  }
+  Meeting& meeting = meetings[found->second];
+  meeting.exact = meeting.exact && exact;
+  meeting.waiters.push_back({rank, &wait, found->second});
+  waitsOf[rank].push_back(meeting.waiters.back());
+}
+
+void WaitGraph::findMissing(Meeting& meeting) const {
+  const Wait& wait = meeting.wait();
+  const RankSet& members = meeting.lane != nullptr ? meeting.lane->members : wait.members;
+  if (members.empty()) {
+    return;
+  }
+  const bool isPair = wait.kind == WaitKind::Transfer && !meeting.isFromAnyRank();
+  auto waiter = meeting.waiters.begin();
+  for (const Rank rank : isPair ? std::vector{wait.call.signature.peer} : members.list()) {
+    while (waiter != meeting.waiters.end() && waiter->rank < rank) {
+      ++waiter;
+    }
+    if (waiter != meeting.waiters.end() && waiter->rank == rank) {
+      continue;
+    }
+    const Member& member = job[rank];
+    const Arrival arrival =
+        member.presence == Presence::Unknown ? Arrival::Unknown : arrivalOf(member, meeting);
+    if (arrival == Arrival::Unknown) {
+      meeting.unknown.push_back(rank);
+    } else if (arrival == Arrival::Missing) {
+      meeting.missing.push_back(rank);
+    } else if (!member.isActive()) {
+      meeting.absent.push_back(rank);
+    }
+  }
+}
+
+void WaitGraph::link() {
+  followers_.resize(meetings.size());
+  std::map<std::pair<LaneId, uint64_t>, size_t> inSlotOrder;
+  for (size_t at = 0; at < meetings.size(); ++at) {
+    Meeting& meeting = meetings[at];
+    for (const Rank rank : meeting.missing) {
+      neededBy_[rank].push_back(at);
+    }
+    for (const Waiter& waiter : meeting.waiters) {
+      for (const Waiter& other : waitsOf[waiter.rank]) {
+        if (other.wait->id == waiter.wait->behind && other.meeting != at) {
+          meeting.behind.push_back(other.meeting);
+        }
+      }
+    }
+    if (meeting.wait().kind == WaitKind::Collective) {
+      inSlotOrder[{meeting.wait().lane, meeting.wait().call.slot}] = at;
+    }
+  }
+  std::optional<size_t> before;
+  for (const auto& [place, at] : inSlotOrder) {
+    if (before && meetings[*before].wait().lane == place.first) {
+      meetings[at].previous = before;
+      followers_[*before].push_back(at);
+      // A communicator runs its kernels in order. Gloo runs two calls at a time.
+      if (meetings[at].has(Trait::OrderedByStream)) {
+        meetings[at].behind.push_back(*before);
+      }
+    }
+    before = at;
+  }
+  for (size_t at = 0; at < meetings.size(); ++at) {
+    auto& behind = meetings[at].behind;
+    std::sort(behind.begin(), behind.end());
+    behind.erase(std::unique(behind.begin(), behind.end()), behind.end());
+    for (const size_t earlier : behind) {
+      followers_[earlier].push_back(at);
+    }
+  }
+}
+
+std::vector<size_t> WaitGraph::upstream(std::vector<Rank> ranks, std::vector<size_t> from) const {
+  std::vector<bool> rankSeen(job.members.size());
+  std::vector<bool> meetingSeen(meetings.size());
+  std::vector<size_t> reached;
+  while (!ranks.empty() || !from.empty()) {
+    if (!ranks.empty()) {
+      const Rank rank = ranks.back();
+      ranks.pop_back();
+      if (rank < job.size() && !rankSeen[rank]) {
+        rankSeen[rank] = true;
+        // A receive from any rank can be served by another.
+        std::copy_if(
+            neededBy_[rank].begin(), neededBy_[rank].end(), std::back_inserter(from),
+            [&](size_t at) { return !meetings[at].isFromAnyRank(); });
+      }
+      continue;
+    }
+    const size_t at = from.back();
+    from.pop_back();
+    if (!meetingSeen[at]) {
+      meetingSeen[at] = true;
+      reached.push_back(at);
+      from.insert(from.end(), followers_[at].begin(), followers_[at].end());
+      for (const Waiter& waiter : meetings[at].waiters) {
+        if (waiter.wait->holdWithHints() != Hold::None) {
+          ranks.push_back(waiter.rank);
+        }
+      }
+    }
+  }
+  return reached;
+}
+
+void WaitGraph::involve(size_t meeting, Finding& finding) const {
+  const Meeting& met = meetings[meeting];
+  const auto waitsFor =
+      std::make_shared<const RankSet>(met.missing.empty() ? met.unknown : met.missing);
+  for (const auto& [rank, wait, _] : met.waiters) {
+    finding.involved.push_back({rank, Role::Waiter, wait, &wait->call, wait->lane, waitsFor});
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,267 @@
+#include "core/exchange/channel.h"
+
+#include <algorithm>
+
+#include "core/base/process.h"
+
+namespace watchdog {
+namespace {
+
+constexpr uint64_t kListenerTag = Channel::kFirstTag;
+constexpr uint64_t kUplinkTag = Channel::kFirstTag + 1;
+constexpr PeerId kSelf = 0;
+constexpr Millis kProbeTime = 1000;
+constexpr size_t kAcceptsAtOnce = 32;
+constexpr size_t kMostProbes = 64;
+
+} // namespace
+
+Identity Channel::listen(Identity self, Descriptor& listener) {
+  if (!self.address.host.empty()) {
+    listener = listenAt(self.address);
+  }
+  return self;
+}
+
+Channel::Channel(const EventLoop& loop, Identity self, Handler handle)
+    : loop_(loop),
+      self_(listen(std::move(self), listener_)),
+      token_{randomNumber(), randomNumber()},
+      handle_(std::move(handle)),
+      uplink_(loop, kUplinkTag, self_),
+      coordinator_(std::make_unique<Coordinator>(static_cast<Transport&>(*this), self_)),
+      lastTag_(kUplinkTag) {
+  if (isLarge(self_.worldSize)) {
+    crowd_.emplace();
+  }
+  if (listener_) {
+    loop_.watch(listener_.get(), kListenerTag, false);
+  }
+}
+
+Channel::~Channel() {
+  loop_.forget(listener_.get());
+}
+
+void Channel::follow(const Address& coordinator, const Token& token, Millis now) {
+  coordinator_->log.ignoreStrangers();
+  uplink_.dial(coordinator, token, now);
+  uplink_.tick(now);
+}
+
+void Channel::leakListener() {
+  loop_.forget(listener_.get());
+  listener_.leak();
+}
+
+void Channel::report(Message message) {
+  if (leads_) {
+    coordinator_->onMessage(kSelf, std::move(message), now_);
+  } else {
+    uplink_.send(encode(message));
+  }
+}
+
+void Channel::send(PeerId peer, const Packet& packet) {
+  if (peer == kSelf) {
+    toSelf_.push_back(packet);
+  } else if (const auto guest = guests_.find(peer); guest != guests_.end()) {
+    guest->second.link->send(packet);
+    if (guest->second.link->isDown()) {
+      overflowed_.push_back(peer); // not dropped here: the roster is in the middle of a broadcast
+    }
+  }
+}
+
+void Channel::probe(Rank rank, const Address& address) {
+  if (probes_.size() >= kMostProbes) {
+    coordinator_->roster.onProbed(rank, ProbeResult::Accepted, now_); // comes round again
+    return;
+  }
+  const uint64_t tag = ++lastTag_;
+  probes_[tag] = {rank, std::make_unique<Link>(loop_, tag, address), now_ + kProbeTime};
+}
+
+void Channel::checkProbes(Millis now) {
+  std::erase_if(probes_, [&](const auto& each) {
+    const Probe& probe = each.second;
+    const Link::State state = probe.link->state();
+    if (state == Link::State::Connecting && now < probe.deadline) {
+      return false;
+    }
+    const ProbeResult failure =
+        state == Link::State::Refused ? ProbeResult::Refused : ProbeResult::Unreachable;
+    coordinator_->roster.onProbed(
+        probe.rank, state == Link::State::Open ? ProbeResult::Accepted : failure, now);
+    return true;
+  });
+}
+
+void Channel::accept(Millis now) {
+  for (size_t turn = 0; turn < kAcceptsAtOnce; ++turn) {
+    Descriptor socket = acceptFrom(listener_);
+    if (!socket) {
+      if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) {
+        loop_.forget(listener_.get()); // or it would wake us without end
+        listensAgainAt_ = now + 1000;
+      }
+      return;
+    }
+    const uint64_t tag = ++lastTag_;
+    guests_[tag].link = std::make_unique<Link>(crowd_ ? *crowd_ : loop_, tag, std::move(socket));
+    strangers_[tag] = now + kGreetingTime;
+    serveGuest(tag, now);
+    if (strangers_.size() > kSpareStrangers + self_.worldSize) {
+      dropGuest(strangers_.begin()->first, now);
+    }
+  }
+}
+
+// Returns whether the guest may stay. One with no token or another version is told nothing.
+bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis now) {
+  const auto* hello = std::get_if<Hello>(&message);
+  if (hello == nullptr || hello->version != kProtocolVersion || !hello->token.matches(token_)) {
+    return false;
+  }
+  Welcome welcome{.outcome = Welcome::Outcome::Standby};
+  if (leads_) {
+    welcome.outcome = coordinator_->roster.admit(tag, hello->identity, now);
+  } else if (isFollowing()) {
+    welcome.coordinator = uplink_.coordinator();
+  }
+  guest.link->send(encode(welcome));
+  guest.admitted = welcome.outcome == Welcome::Outcome::Accepted;
+  if (guest.admitted) {
+    guest.link->trust();
+    strangers_.erase(tag);
+    coordinator_->onJoined(tag, now);
+  }
+  return guest.admitted;
+}
+
+void Channel::serveCrowd(Millis now) {
+  const auto tags = crowd_ && !guests_.empty() ? crowd_->wait(0) : std::vector<uint64_t>{};
+  crowdIsWaiting_ = tags.size() == EventLoop::kMostEvents;
+  for (const uint64_t tag : tags) {
+    serveGuest(tag, now);
+  }
+}
+
+void Channel::serveGuest(uint64_t tag, Millis now) {
+  Guest& guest = guests_.at(tag);
+  bool stays = true;
+  guest.link->serve([&](Message message) {
+    if (guest.admitted) {
+      coordinator_->onMessage(tag, std::move(message), now);
+    } else if (stays) {
+      stays = greet(tag, guest, message, now);
+    }
+  });
+  if (!stays || guest.link->isDown()) {
+    dropGuest(tag, now);
+  }
+}
+
+void Channel::dropGuest(uint64_t tag, Millis now) {
+  strangers_.erase(tag);
+  guests_.erase(tag);
+  coordinator_->roster.onClosed(tag, now);
+}
+
+void Channel::lead(Millis now) {
+  leads_ = true;
+  coordinator_->roster.admit(kSelf, self_, now);
+  coordinator_->roster.takeOver(now);
+  handle_(Welcome{});
+}
+
+void Channel::stepDown() {
+  const Packet redirect = encode(Welcome{Welcome::Outcome::Standby, uplink_.coordinator()});
+  for (auto& [tag, guest] : guests_) {
+    if (guest.admitted) {
+      guest.link->send(redirect);
+    }
+  }
+  std::erase_if(guests_, [](const auto& each) { return each.second.admitted; });
+  probes_.clear();
+  toSelf_.clear();
+  leads_ = false;
+  coordinator_ = std::make_unique<Coordinator>(static_cast<Transport&>(*this), self_);
+  coordinator_->log.ignoreStrangers();
+}
+
+void Channel::onCoordinatorSays(Message message, Millis now) {
+  if (auto* handover = std::get_if<Handover>(&message)) {
+    coordinator_->roster.inherit(std::move(*handover));
+    return;
+  }
+  if (const auto* verdict = std::get_if<Verdict>(&message)) {
+    coordinator_->verdicts.remember(*verdict, now);
+  } else if (std::holds_alternative<Welcome>(message)) {
+    token_ = uplink_.token();
+    if (leads_) {
+      stepDown();
+    }
+  }
+  handle_(std::move(message));
+}
+
+void Channel::serve(uint64_t tag, Millis now) {
+  now_ = now;
+  if (tag == kListenerTag) {
+    accept(now);
+  } else if (tag == kUplinkTag) {
+    uplink_.serve(now, [&](Message message) { onCoordinatorSays(std::move(message), now); });
+  } else if (guests_.contains(tag)) {
+    serveGuest(tag, now);
+  } else if (const auto probe = probes_.find(tag); probe != probes_.end()) {
+    probe->second.link->serve([](const Message&) {});
+  }
+}
+
+void Channel::tick(Millis now) {
+  now_ = now;
+  uplink_.tick(now);
+  if (!leads_ && uplink_.state() == Uplink::State::Alone) {
+    lead(now);
+  }
+  serveCrowd(now);
+  while (!strangers_.empty() && strangers_.begin()->second < now) {
+    dropGuest(strangers_.begin()->first, now);
+  }
+  if (now >= listensAgainAt_) {
+    listensAgainAt_ = kNever;
+    loop_.watch(listener_.get(), kListenerTag, false);
+  }
+  for (bool again = leads_; again;) {
+    for (const uint64_t tag : std::exchange(overflowed_, {})) {
+      dropGuest(tag, now);
+    }
+    checkProbes(now);
+    coordinator_->tick(now);
+    again = !toSelf_.empty();
+    for (const Packet& packet : std::exchange(toSelf_, {})) {
+      if (auto message = decode(std::string_view(*packet).substr(kPacketHeader))) {
+        handle_(std::move(*message));
+      }
+    }
+  }
+}
+
+bool Channel::isBusy() const {
+  return isSearching() || crowdIsWaiting_ || !probes_.empty() ||
+         (leads_ && (coordinator_->isBusy() || !toSelf_.empty()));
+}
+
+bool Channel::canLeave(Millis now) {
+  if (!leads_) {
+    return isFollowing();
+  }
+  coordinator_->log.finish();
+  const auto isFlushed = [](const auto& each) { return each.second.link->isFlushed(); };
+  return coordinator_->roster.isHandedOver() && !coordinator_->roster.isSettling(now) &&
+         !coordinator_->isBusy() && toSelf_.empty() &&
+         std::all_of(guests_.begin(), guests_.end(), isFlushed);
+}
+
+} // namespace watchdog

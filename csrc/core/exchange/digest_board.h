@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <unordered_map>
+#include <vector>
+
+#include "core/model/snapshot.h"
+
+namespace watchdog {
+
+// Compares the digests that ranks send as they go. A difference is only a lead: the calls behind
+// it must then be fetched and diagnosed.
+class DigestBoard {
+ public:
+  void add(const Digest& digest, size_t members);
+
+  // The earliest lead of each lane.
+  std::vector<Focus> leads() const;
+  bool hasLeads() const {
+    return !leads_.empty();
+  }
+  bool hasLead(LaneId lane) const {
+    return leads_.contains(lane);
+  }
+  void drop(const Focus& lead);
+  // For a lane whose trouble has been reported.
+  void ignore(LaneId lane);
+
+ private:
+  static constexpr size_t kMostPerLane = 1024;
+  static constexpr size_t kMostLanes = 1U << 16U;
+  struct Tally {
+    uint64_t hash = 0;
+    uint64_t balance = 0;
+    size_t reports = 0;
+  };
+
+  std::unordered_map<LaneId, std::map<std::pair<uint64_t, uint64_t>, Tally>> tallies_;
+  std::map<LaneId, Focus> leads_;
+  std::set<LaneId> ignored_;
+};
+
+} // namespace watchdog

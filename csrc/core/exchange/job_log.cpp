@@ -1,0 +1,142 @@
+#include "core/exchange/job_log.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/base/text.h"
+#include "core/causes/causes.h"
+#include "core/explain/explain.h"
+
+namespace watchdog {
+namespace {
+
+// Ranks that took part in a finished collective and yet never joined the channel.
+RankSet strangersIn(const Job& job) {
+  std::set<LaneId> seen;
+  std::vector<Rank> strangers;
+  for (const Member& member : job.members) {
+    for (const LaneState& lane : member.snapshot.lanes) {
+      if (lane.met && seen.insert(lane.id).second) {
+        const std::vector<Rank> members = lane.members.list();
+        std::copy_if(members.begin(), members.end(), std::back_inserter(strangers), [&](Rank rank) {
+          return job[rank].identity.nonce == 0;
+        });
+      }
+    }
+  }
+  return RankSet(strangers);
+}
+
+} // namespace
+
+void JobLog::say(const std::string& text) {
+  roster_.send(roster_.lowestActive(), Notice{text});
+}
+
+bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
+  const bool proof = finding.urgency == Urgency::Proof;
+  if (warned_ && (warned_->wait != 0 || warned_->key == finding.key)) {
+    return now >= warned_->next || (proof && !warned_->proof);
+  }
+  // What did not wait for warn_after may come again at every step.
+  return finding.trigger.wait != nullptr || now >= nextEarlyWarning_;
+}
+
+void JobLog::warn(const Finding& finding, Millis now) {
+  const Involved& about = finding.trigger.wait != nullptr ? finding.trigger : finding.stuck;
+  const Millis age = about.wait != nullptr ? about.wait->age : 0;
+  const Millis warnAfter = roster_.job()[about.rank].snapshot.warnAfter;
+  if (!warned_ || warned_->wait == 0) {
+    const bool again = warned_ && warned_->key == finding.key;
+    warned_ = {
+        about.rank, about.wait != nullptr ? about.wait->id : 0, finding.key, false,
+        again ? warned_->began : now - age};
+  }
+  warned_->proof = finding.urgency == Urgency::Proof;
+  warned_->next =
+      now + std::max({now - warned_->began, std::min(warnAfter, Millis{30'000}), Millis{500}});
+  if (finding.trigger.wait == nullptr) {
+    nextEarlyWarning_ = now + earlyWarningGap_;
+    earlyWarningGap_ = std::min(2 * earlyWarningGap_, Millis{3'600'000});
+  }
+  say(explain(roster_.job(), finding).message);
+}
+
+void JobLog::checkForEnd(Millis now) {
+  if (!warned_ || warned_->wait == 0) {
+    return;
+  }
+  const Member& waiter = roster_.job()[warned_->rank];
+  if (waiter.presence == Presence::Silent ||
+      (waiter.isActive() && waiter.snapshot.wait(warned_->wait) != nullptr)) {
+    return;
+  }
+  if (waiter.snapshot.life != Life::Crashed &&
+      (waiter.presence == Presence::Live || waiter.snapshot.hasLeft())) {
+    say(cat("the wait ended after ", duration(now - warned_->began), ", and the job goes on"));
+  }
+  warned_.reset();
+}
+
+void JobLog::checkForStrangers(Millis now) {
+  const Job& job = roster_.job();
+  const auto hasJoined = [](const Member& member) { return member.identity.nonce != 0; };
+  if (job.size() >= roster_.worldSize() &&
+      std::all_of(job.members.begin(), job.members.end(), hasJoined)) {
+    strangersSettled_ = true;
+    return;
+  }
+  const RankSet strangers = strangersIn(job);
+  if (strangers.empty()) {
+    strangersSince_.reset();
+    return;
+  }
+  strangersSince_ = strangersSince_.value_or(now);
+  if (now - *strangersSince_ >= silenceLimitOf(roster_.worldSize())) {
+    strangersSettled_ = true;
+    say(
+        cat("no word from ", strangers.describe(),
+            ": the watchdog is not enabled there, or cannot be "
+            "reached. Hangs that involve them are found by timeout only."));
+  }
+}
+
+void JobLog::checkForStraggler(Millis now) {
+  const Job& job = roster_.job();
+  stragglers_.observe(job, now);
+  const Millis warnAfter = std::min(job[roster_.lowestActive()].snapshot.warnAfter, kNever / 1024);
+  const auto straggler = stragglers_.straggler(job);
+  const Rank slowest = straggler && straggler->percent >= 10 ? straggler->rank : kNoRank;
+  slowestSince_ = std::exchange(slowest_, slowest) == slowest ? slowestSince_ : now;
+  // By default that outlasts two windows, so that a few long pauses are not enough.
+  const bool persists = slowest != kNoRank && now - slowestSince_ >= 5 * warnAfter;
+  if (straggler && persists && !warned_ &&
+      now - stragglerNamedAt_ >= std::max<Millis>(warnAfter, 2000) * stragglerGaps_) {
+    say(describeStraggler(job, *straggler));
+    stragglerNamedAt_ = now;
+    stragglerGaps_ = std::min<Millis>(stragglerGaps_ * 10, 200);
+  }
+}
+
+void JobLog::tick(Millis now) {
+  checkForEnd(now);
+  if (now >= nextCheck_) {
+    nextCheck_ = now + (2 * heartbeatOf(roster_.worldSize()));
+    if (!strangersSettled_) {
+      checkForStrangers(now);
+    }
+    checkForStraggler(now);
+  }
+}
+
+void JobLog::finish() {
+  const auto isLate = [](const Member& member) { return member.snapshot.late; };
+  const auto& members = roster_.job().members;
+  // Ranks that enable it late do so each in their own time.
+  if (!strangersSettled_ && std::none_of(members.begin(), members.end(), isLate)) {
+    strangersSince_ = -kNever;
+    checkForStrangers(0);
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+
+#include "core/diagnose/finding.h"
+#include "core/diagnose/stragglers.h"
+#include "core/exchange/roster.h"
+
+namespace watchdog {
+
+// Decides what is worth a line in the log, and has it logged once for the whole job.
+class JobLog {
+ public:
+  explicit JobLog(Roster& roster) : roster_(roster) {}
+
+  bool wantsToWarn(const Finding& finding, Millis now) const;
+  void warn(const Finding& finding, Millis now);
+  // A verdict has ended the wait, so there is nothing more to say of it.
+  void dropWarning() {
+    warned_.reset();
+  }
+  void say(const std::string& text);
+
+  // Says when a wait has ended, and now and then who is missing or slow.
+  void tick(Millis now);
+  // For a job that ends before it was time to name the ranks that never joined.
+  void finish();
+  // For all but a job's first coordinator, so that those ranks are named once.
+  void ignoreStrangers() {
+    strangersSettled_ = true;
+  }
+
+  const StragglerWatch& stragglers() const {
+    return stragglers_;
+  }
+
+ private:
+  struct Warned {
+    Rank rank = kNoRank;
+    WaitId wait = 0; // 0 for a fault with no wait, which never ends
+    uint64_t key = 0;
+    bool proof = false;
+    Millis began = 0;
+    Millis next = 0;
+  };
+
+  void checkForEnd(Millis now);
+  void checkForStrangers(Millis now);
+  void checkForStraggler(Millis now);
+
+  Roster& roster_;
+  std::optional<Warned> warned_;
+  Millis nextEarlyWarning_ = 0;
+  Millis earlyWarningGap_ = 30'000;
+  Millis nextCheck_ = 0;
+  std::optional<Millis> strangersSince_;
+  bool strangersSettled_ = false;
+  StragglerWatch stragglers_;
+  Rank slowest_ = kNoRank;
+  Millis slowestSince_ = 0;
+  Millis stragglerNamedAt_ = 0;
+  Millis stragglerGaps_ = 2; // in units of warn_after
+};
+
+} // namespace watchdog

@@ -1,0 +1,190 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/model/job.h"
+#include "core/model/report.h"
+
+namespace watchdog {
+
+constexpr uint32_t kProtocolVersion = 2;
+
+// Above this, a job trades a little latency for the coordinator's time.
+inline bool isLarge(Rank worldSize) {
+  return worldSize > 256;
+}
+
+// How often a busy rank reports. The coordinator's load is then the same at any large world size.
+inline Millis heartbeatOf(Rank worldSize) {
+  return std::max<Millis>(250, worldSize / 2);
+}
+inline Millis silenceLimitOf(Rank worldSize) {
+  return 8 * heartbeatOf(worldSize);
+}
+
+// The secret that admits a rank to its job's channel.
+struct Token {
+  uint64_t high = 0;
+  uint64_t low = 0;
+
+  bool matches(const Token& other) const {
+    return ((high ^ other.high) | (low ^ other.low)) == 0; // in constant time
+  }
+  WATCHDOG_FIELDS(high, low)
+};
+
+// ---- From a rank to the coordinator.
+
+// The first message on a connection.
+struct Hello {
+  uint32_t version = kProtocolVersion;
+  Token token;
+  Identity identity;
+  WATCHDOG_FIELDS(version, token, identity)
+};
+
+// A rank's state, sent by routine or to answer an Inquiry.
+struct Status {
+  uint64_t inquiry = 0; // the one that it answers
+  bool wantsReceipt = false;
+  Snapshot snapshot;
+  std::vector<Digest> digests;
+  WATCHDOG_FIELDS(inquiry, wantsReceipt, snapshot, digests)
+};
+
+// The rank has flagged its groups and run its rescue.
+struct Ready {
+  uint64_t verdict = 0;
+  WATCHDOG_FIELDS(verdict)
+};
+
+// Asks for the status of the whole job.
+struct Query {
+  uint64_t id = 0;
+  bool withStacks = true;
+  WATCHDOG_FIELDS(id, withStacks)
+};
+
+// ---- From the coordinator to a rank.
+
+// Answers a Hello.
+struct Welcome {
+  enum class Outcome : uint8_t {
+    Accepted,
+    Stale, // this channel belongs to an earlier life of the job
+    Standby, // not the coordinator; `coordinator` is, if the sender knows one
+    Last = Standby,
+  };
+  Outcome outcome = Outcome::Accepted;
+  Address coordinator;
+  WATCHDOG_FIELDS(outcome, coordinator)
+};
+
+// Shows that the coordinator lives, and who takes over, in order, when it does not.
+struct Pulse {
+  std::vector<Address> heirs;
+  WATCHDOG_FIELDS(heirs)
+};
+
+// What an heir could not learn by itself: who had joined, and the last words of those who left.
+struct Handover {
+  struct Entry {
+    Identity identity;
+    Snapshot lastWords; // empty while it runs
+    WATCHDOG_FIELDS(identity, lastWords)
+  };
+  std::vector<Entry> entries;
+  WATCHDOG_FIELDS(entries)
+};
+
+enum class Depth : uint8_t {
+  Calls,
+  Stacks,
+  Activity, // also what each thread and loader worker is doing, which takes a moment to tell
+  Last = Activity,
+};
+
+// Asks for a fresh Status.
+struct Inquiry {
+  uint64_t id = 0;
+  Depth depth = Depth::Calls;
+  std::vector<Focus> focus;
+  RankSet witnesses; // these send everything; in a large job the others keep it short
+  WATCHDOG_FIELDS(id, depth, focus, witnesses)
+};
+
+// The clock of this wait starts again.
+struct Excuse {
+  WaitId wait = 0;
+  WATCHDOG_FIELDS(wait)
+};
+
+// All members have made the same calls before this fence.
+struct FenceCleared {
+  WaitId wait = 0;
+  WATCHDOG_FIELDS(wait)
+};
+
+// Text for the log.
+struct Notice {
+  std::string text;
+  WATCHDOG_FIELDS(text)
+};
+
+// Every rank is ready, so those in scope may raise.
+struct Release {
+  uint64_t verdict = 0;
+  WATCHDOG_FIELDS(verdict)
+};
+
+// The error has ended a rank, so those that were spared must raise too.
+struct Enforce {
+  uint64_t verdict = 0;
+  WATCHDOG_FIELDS(verdict)
+};
+
+// Answers a Query.
+struct Answer {
+  uint64_t query = 0;
+  std::string json;
+  WATCHDOG_FIELDS(query, json)
+};
+
+// A Status that asked for this has arrived.
+struct Receipt {
+  WATCHDOG_FIELDS()
+};
+
+using Message = std::variant<
+    Hello,
+    Status,
+    Ready,
+    Query,
+    Welcome,
+    Pulse,
+    Handover,
+    Inquiry,
+    Excuse,
+    FenceCleared,
+    Notice,
+    Verdict,
+    Release,
+    Enforce,
+    Answer,
+    Receipt>;
+
+// A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
+using Packet = std::shared_ptr<const std::string>;
+constexpr size_t kPacketHeader = 4;
+
+Packet encode(const Message& message);
+// For the packet of a verdict with no lanes: far cheaper than encoding its report again.
+Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes);
+// Takes the bytes after the header. Nothing if they are not exactly one valid message.
+std::optional<Message> decode(std::string_view body);
+
+} // namespace watchdog

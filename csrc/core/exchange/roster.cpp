@@ -1,0 +1,336 @@
+#include "core/exchange/roster.h"
+
+#include <algorithm>
+
+#include "core/base/process.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+constexpr size_t kMostHeirs = 8;
+constexpr Millis kFirstProbeGap = 10;
+constexpr Millis kLongestProbeGap = 2000;
+
+bool hasLastWords(const Snapshot& snapshot) {
+  return snapshot.life != Life::Running;
+}
+
+char processState(const Identity& identity, const Identity& self) {
+  return identity.pidSpace == self.pidSpace ? readStat(cat("/proc/", identity.pid)).state : '\0';
+}
+
+} // namespace
+
+Roster::Roster(Transport& transport, Identity self)
+    : transport_(transport), self_(std::move(self)) {}
+
+Member& Roster::seat(const Identity& identity) {
+  if (identity.rank >= job_.size()) {
+    job_.members.resize(identity.rank + 1);
+    seats_.resize(identity.rank + 1);
+  }
+  seats_[identity.rank].known = true;
+  job_.members[identity.rank].identity = identity;
+  return job_.members[identity.rank];
+}
+
+// Whether this job is past init_process_group, so that a stranger cannot be a part of it.
+bool Roster::hasStarted() const {
+  const Snapshot& own = job_[self_.rank].snapshot;
+  return own.life != Life::Running || !own.lanes.empty();
+}
+
+Welcome::Outcome Roster::admit(PeerId peer, const Identity& identity, Millis now) {
+  const Member& before = job_[identity.rank];
+  const bool taken = identity.rank < job_.size() && seats_[identity.rank].known &&
+                     before.identity.nonce != identity.nonce;
+  const bool holderIsWaiting = before.isActive() && before.snapshot.lanes.empty();
+  if (((taken || identity.worldSize != self_.worldSize) && hasStarted()) ||
+      (taken && !holderIsWaiting)) {
+    return Welcome::Outcome::Stale;
+  }
+  changed_ = true;
+  if (taken) {
+    job_.members[identity.rank].twin = identity;
+    ranks_[peer] = kNoRank;
+    return Welcome::Outcome::Accepted;
+  }
+  Member& member = seat(identity);
+  Seat& own = seats_[identity.rank];
+  if (own.peer) {
+    ranks_.erase(*own.peer);
+  }
+  own = {.peer = peer, .known = true, .heardAt = now};
+  ranks_[peer] = identity.rank;
+  probes_.erase(identity.rank);
+  briefed_.erase(identity.rank);
+  member.snapshot.waits.clear();
+  news_.push_back(identity.rank);
+  heirsStale_ = true;
+  return Welcome::Outcome::Accepted;
+}
+
+void Roster::setPresence(Rank rank, Presence presence) {
+  Member& member = job_.members[rank];
+  presence = member.snapshot.life == Life::Disabled ? Presence::Unknown : presence;
+  if (member.presence == presence) {
+    return;
+  }
+  changed_ = heirsStale_ = true;
+  member.presence = presence;
+  member.absentFor = 0;
+  if (presence == Presence::Live || presence == Presence::Unknown) {
+    absent_.erase(rank);
+  } else {
+    absent_.insert(rank);
+  }
+}
+
+Rank Roster::onHeard(PeerId peer, Millis now) {
+  const auto found = ranks_.find(peer);
+  if (found == ranks_.end() || found->second == kNoRank) {
+    return kNoRank;
+  }
+  seats_[found->second].heardAt = now;
+  return found->second;
+}
+
+void Roster::onSnapshot(Rank rank, Snapshot snapshot) {
+  Member& member = job_.members[rank];
+  if (hasLastWords(snapshot) && snapshot.life != member.snapshot.life) {
+    news_.push_back(rank);
+    heirsStale_ = true;
+  }
+  member.snapshot = std::move(snapshot);
+  if (seats_[rank].peer) {
+    setPresence(rank, Presence::Live);
+  }
+}
+
+void Roster::markSilent(Rank rank) {
+  if (job_[rank].presence == Presence::Live) {
+    setPresence(rank, Presence::Silent);
+  }
+  // Stopped by gdb or the like, which only a neighbour on the same host can see.
+  job_.members[rank].snapshot.inDebugger = Hint(processState(job_[rank].identity, self_) == 't');
+}
+
+void Roster::probeAt(Rank rank, Millis when) {
+  probes_[rank] = when;
+  seats_[rank].probeGap = std::clamp(2 * seats_[rank].probeGap, kFirstProbeGap, kLongestProbeGap);
+}
+
+void Roster::onClosed(PeerId peer, Millis now) {
+  const Rank rank = onHeard(peer, now);
+  ranks_.erase(peer);
+  if (rank == kNoRank) {
+    return;
+  }
+  seats_[rank].peer.reset();
+  heirsStale_ = true;
+  const Snapshot& last = job_[rank].snapshot;
+  setPresence(rank, last.hasLeft() ? Presence::Dead : Presence::Silent);
+  if (job_[rank].presence == Presence::Silent) {
+    probeAt(rank, now);
+  }
+}
+
+void Roster::onProbed(Rank rank, ProbeResult result, Millis now) {
+  if (isConnected(rank) || !absent_.contains(rank)) {
+    return;
+  }
+  // A firewall can refuse a connection too, so a pid that we can see has the last word.
+  const char state = processState(job_[rank].identity, self_);
+  const bool visible = job_[rank].identity.pidSpace == self_.pidSpace;
+  if (visible ? state == 0 || state == 'Z' : result == ProbeResult::Refused) {
+    seats_[rank].heardAt = now;
+    setPresence(rank, Presence::Dead);
+    return;
+  }
+  setPresence(rank, result == ProbeResult::Accepted ? Presence::Silent : Presence::Closed);
+  job_.members[rank].snapshot.inDebugger = Hint(state == 't');
+  probeAt(rank, now + seats_[rank].probeGap);
+}
+
+void Roster::inherit(Handover handover) {
+  for (Handover::Entry& entry : handover.entries) {
+    if (!isConnected(entry.identity.rank)) {
+      seat(entry.identity).snapshot = std::move(entry.lastWords);
+    }
+  }
+}
+
+void Roster::takeOver(Millis now) {
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    if (!seats_[rank].known || seats_[rank].peer || rank == self_.rank) {
+      continue;
+    }
+    tookOverAt_ = now;
+    seats_[rank].heardAt = now;
+    const bool left = job_[rank].snapshot.hasLeft();
+    setPresence(rank, left ? Presence::Dead : Presence::Silent);
+    if (job_[rank].presence == Presence::Silent) {
+      // Most are about to connect. In a large job, give them the time.
+      probeAt(rank, now + (self_.worldSize / 16));
+    }
+  }
+}
+
+bool Roster::isSettling(Millis now) const {
+  const auto isDue = [&](Rank rank) { return job_[rank].presence == Presence::Silent; };
+  return now - tookOverAt_ < 500 + (self_.worldSize / 8) &&
+         std::any_of(absent_.begin(), absent_.end(), isDue);
+}
+
+bool Roster::isHandedOver() const {
+  return !heirsStale_ && news_.empty();
+}
+
+void Roster::checkSilence(Millis now) {
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    if (seats_[rank].peer && now - seats_[rank].heardAt > silenceLimitOf(self_.worldSize)) {
+      markSilent(rank);
+    }
+  }
+}
+
+// Spread over the ranks, and so over the hosts. An heir stays one for as long as it can, because
+// briefing a new one costs as much as the job is large.
+void Roster::chooseHeirs() {
+  const auto canInherit = [&](Rank rank) {
+    return rank != self_.rank && isConnected(rank) && job_[rank].isActive();
+  };
+  std::vector<Rank> heirs;
+  std::copy_if(heirs_.begin(), heirs_.end(), std::back_inserter(heirs), canInherit);
+  const Rank stretch =
+      (self_.worldSize + static_cast<Rank>(kMostHeirs) - 1) / static_cast<Rank>(kMostHeirs);
+  std::set<Rank> covered;
+  for (const Rank heir : heirs) {
+    covered.insert(heir / stretch);
+  }
+  for (Rank rank = job_.size() - 1; rank >= 0; --rank) {
+    if (canInherit(rank) && covered.insert(rank / stretch).second) {
+      heirs.push_back(rank);
+    }
+  }
+  // In a large job, only a new first heir is worth a pulse ahead of its time.
+  const bool sameFirst = !heirs.empty() && !heirs_.empty() && heirs.front() == heirs_.front();
+  if (heirs != heirs_ && (!isLarge(self_.worldSize) || !sameFirst)) {
+    nextPulse_ = 0;
+  }
+  heirs_ = std::move(heirs);
+}
+
+Pulse Roster::pulse() const {
+  Pulse pulse;
+  for (const Rank heir : heirs_) {
+    pulse.heirs.push_back(job_[heir].identity.address);
+  }
+  return pulse;
+}
+
+Handover Roster::handoverOf(const std::vector<Rank>& ranks) const {
+  Handover handover;
+  for (const Rank rank : ranks) {
+    const Member& member = job_[rank];
+    const bool last = hasLastWords(member.snapshot);
+    handover.entries.push_back({member.identity, last ? member.snapshot : Snapshot{}});
+  }
+  return handover;
+}
+
+void Roster::briefHeirs() {
+  constexpr size_t kEntriesAtOnce = 512;
+  const auto packetsOf = [&](const std::vector<Rank>& ranks) {
+    std::vector<Packet> packets;
+    for (size_t at = 0; at < ranks.size(); at += kEntriesAtOnce) {
+      const auto first = ranks.begin() + static_cast<ptrdiff_t>(at);
+      const auto count = static_cast<ptrdiff_t>(std::min(kEntriesAtOnce, ranks.size() - at));
+      packets.push_back(encode(handoverOf({first, first + count})));
+    }
+    return packets;
+  };
+  const std::vector<Packet> news = packetsOf(std::exchange(news_, {}));
+  std::vector<Packet> everything;
+  for (const Rank heir : heirs_) {
+    const bool isNew = briefed_.insert(heir).second;
+    if (isNew && everything.empty()) {
+      std::vector<Rank> known;
+      for (Rank rank = 0; rank < job_.size(); ++rank) {
+        if (seats_[rank].known) {
+          known.push_back(rank);
+        }
+      }
+      everything = packetsOf(known);
+    }
+    for (const Packet& packet : isNew ? everything : news) {
+      send(heir, packet);
+    }
+  }
+  std::erase_if(briefed_, [&](Rank rank) { return !isHeir(rank); });
+}
+
+bool Roster::tick(Millis now) {
+  std::vector<Rank> due;
+  std::erase_if(probes_, [&](const auto& probe) {
+    if (probe.second <= now) {
+      due.push_back(probe.first);
+    }
+    return probe.second <= now;
+  });
+  for (const Rank rank : due) {
+    transport_.probe(rank, job_[rank].identity.address);
+  }
+  if ((heirsStale_ || !news_.empty()) && now >= nextHeirs_) {
+    heirsStale_ = false;
+    nextHeirs_ = now + (self_.worldSize / 128);
+    chooseHeirs();
+    briefHeirs();
+  }
+  if (now >= nextPulse_) {
+    nextPulse_ = now + (2 * heartbeatOf(self_.worldSize));
+    checkSilence(now);
+    broadcast(pulse());
+  }
+  for (const Rank rank : absent_) {
+    job_.members[rank].absentFor = now - seats_[rank].heardAt;
+  }
+  return std::exchange(changed_, false);
+}
+
+void Roster::send(Rank rank, const Message& message) {
+  send(rank, encode(message));
+}
+
+void Roster::send(Rank rank, const Packet& packet) {
+  if (isConnected(rank)) {
+    transport_.send(seats_[rank].peer.value_or(0), packet);
+  }
+}
+
+void Roster::broadcast(const Message& message) {
+  const Packet packet = encode(message);
+  for (const auto& [peer, rank] : ranks_) {
+    transport_.send(peer, packet);
+  }
+}
+
+bool Roster::isConnected(Rank rank) const {
+  return rank >= 0 && rank < job_.size() && seats_[rank].peer.has_value();
+}
+
+bool Roster::isHeir(Rank rank) const {
+  return std::find(heirs_.begin(), heirs_.end(), rank) != heirs_.end();
+}
+
+Rank Roster::lowestActive() const {
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    if (job_[rank].isActive()) {
+      return rank;
+    }
+  }
+  return self_.rank;
+}
+
+} // namespace watchdog

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <unordered_map>
+#include <vector>
+
+#include "core/exchange/messages.h"
+
+namespace watchdog {
+
+// Names a connection to the coordinator.
+using PeerId = uint64_t;
+
+enum class ProbeResult : uint8_t { Accepted, Refused, Unreachable };
+
+// What the coordinator needs of the network. The fuzzer puts its own behind it.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  virtual void send(PeerId peer, const Packet& packet) = 0;
+  // Tries to connect, and reports to Roster::onProbed.
+  virtual void probe(Rank rank, const Address& address) = 0;
+};
+
+// Who belongs to the job, whether each is still there, and who will take over.
+class Roster {
+ public:
+  Roster(Transport& transport, Identity self);
+
+  Welcome::Outcome admit(PeerId peer, const Identity& identity, Millis now);
+  // The rank on that connection; kNoRank for a second process that claims one.
+  Rank onHeard(PeerId peer, Millis now);
+  void onSnapshot(Rank rank, Snapshot snapshot);
+  void onClosed(PeerId peer, Millis now);
+  void onProbed(Rank rank, ProbeResult result, Millis now);
+  void markSilent(Rank rank);
+
+  void inherit(Handover handover);
+  // This rank has just become the coordinator: find out who is still there.
+  void takeOver(Millis now);
+  Pulse pulse() const;
+  // Whether the heirs know all that they must.
+  bool isHandedOver() const;
+  // Whether ranks may still be on their way from the last coordinator.
+  bool isSettling(Millis now) const;
+
+  // Returns whether anything changed that a diagnosis could see.
+  bool tick(Millis now);
+
+  void send(Rank rank, const Message& message);
+  void send(Rank rank, const Packet& packet);
+  void broadcast(const Message& message);
+  bool isConnected(Rank rank) const;
+  bool hasAbsentees() const {
+    return !absent_.empty();
+  }
+  bool isHeir(Rank rank) const;
+  Rank lowestActive() const;
+  Rank worldSize() const {
+    return self_.worldSize;
+  }
+  const Job& job() const {
+    return job_;
+  }
+
+ private:
+  struct Seat {
+    std::optional<PeerId> peer;
+    bool known = false;
+    Millis heardAt = 0;
+    Millis probeGap = 0;
+  };
+
+  Member& seat(const Identity& identity);
+  bool hasStarted() const;
+  void setPresence(Rank rank, Presence presence);
+  void probeAt(Rank rank, Millis when);
+  void checkSilence(Millis now);
+  void chooseHeirs();
+  void briefHeirs();
+  Handover handoverOf(const std::vector<Rank>& ranks) const;
+
+  Transport& transport_;
+  const Identity self_;
+  Job job_;
+  std::vector<Seat> seats_;
+  std::unordered_map<PeerId, Rank> ranks_;
+  std::map<Rank, Millis> probes_;
+  std::set<Rank> absent_;
+  std::vector<Rank> heirs_;
+  std::set<Rank> briefed_;
+  std::vector<Rank> news_; // for the heirs
+  bool changed_ = false;
+  bool heirsStale_ = false;
+  Millis tookOverAt_ = -kNever;
+  Millis nextPulse_ = 0;
+  Millis nextHeirs_ = 0;
+};
+
+} // namespace watchdog

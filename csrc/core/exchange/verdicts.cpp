@@ -1,0 +1,210 @@
+#include "core/exchange/verdicts.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/base/process.h"
+#include "core/base/text.h"
+#include "core/causes/causes.h"
+
+namespace watchdog {
+namespace {
+
+constexpr size_t kMostRemembered = 8;
+constexpr Millis kOneIncident = 10'000;
+constexpr size_t kDetailBytes = size_t{128} << 20U; // in all the copies of one report
+constexpr size_t kWholeSummaries = 2;
+constexpr size_t kMostLanesForAll = 64;
+
+// Every rank gets a copy, so in a large job only the most telling summaries keep their stacks.
+void trimDetail(Rank worldSize, Report& report) {
+  size_t bytes = 0;
+  for (size_t at = 0; at < report.summaries.size(); ++at) {
+    RankSummary& summary = report.summaries[at];
+    bytes += encode(Verdict{.report = {.summaries = {summary}}})->size();
+    if (at >= kWholeSummaries && bytes > kDetailBytes / worldSize) {
+      summary.stack.clear();
+      summary.history.clear();
+      summary.threads.clear();
+      summary.workers.clear();
+    }
+  }
+}
+
+void addPath(const Member& speaker, uint64_t verdict, Report& report) {
+  report.unixTime = std::time(nullptr);
+  if (!speaker.snapshot.reportDir.empty()) {
+    report.path = cat(
+        speaker.snapshot.reportDir, "/hang-", report.unixTime, '-', verdict % 1'000'000, ".json");
+    report.message +=
+        printable(cat("Full report: ", report.path, " on ", speaker.identity.host), 4096)
+            .insert(0, "\n");
+  }
+}
+
+} // namespace
+
+// A rank that leaves because of a verdict, and a second waiter for the same dead rank, are still
+// the same incident.
+const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const {
+  if (!isDeparture(finding.cause) || finding.suspects.empty()) {
+    return nullptr;
+  }
+  const Snapshot& suspect = roster_.job()[finding.suspects.front()].snapshot;
+  for (auto past = past_.rbegin(); past != past_.rend(); ++past) {
+    const Report& report = past->verdict.report;
+    const bool recent = now - past->at < kOneIncident;
+    if ((suspect.verdict == past->verdict.id && (recent || suspect.life == Life::Crashed)) ||
+        (recent && past->verdict.scope.contains(finding.suspects.front())) ||
+        (recent && report.cause == finding.cause && report.suspects == RankSet(finding.suspects))) {
+      return &report;
+    }
+  }
+  return nullptr;
+}
+
+void Verdicts::issue(const Finding& finding, Millis now) {
+  const Job& job = roster_.job();
+  Verdict verdict{
+      .id = randomNumber() | 1U,
+      .scope = RankSet(finding.scope),
+      .spared = RankSet(finding.spared),
+      .lanes = finding.lanes,
+      .survivable = finding.survivable,
+      .forestallsDump = finding.forestallsDump};
+  verdict.departed = isDeparture(finding.cause) ? RankSet(finding.suspects) : RankSet();
+  if (const Report* earlier = earlierReport(finding, now)) {
+    verdict.report = *earlier;
+    verdict.speaker = kNoRank;
+  } else {
+    const auto speaker = std::find_if(finding.scope.begin(), finding.scope.end(), [&](Rank rank) {
+      return job[rank].isActive();
+    });
+    verdict.speaker = speaker != finding.scope.end() ? *speaker : roster_.lowestActive();
+    verdict.report = explain(job, finding);
+    trimDetail(roster_.worldSize(), verdict.report);
+    addPath(job[verdict.speaker], verdict.id, verdict.report);
+  }
+  Spreading spreading{.verdict = verdict.id};
+  Millis longestRescue = 0;
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    if (job[rank].isActive()) {
+      spreading.awaited.insert(rank);
+      longestRescue = std::max(longestRescue, job[rank].snapshot.rescueTime);
+    }
+  }
+  const Millis patience = 1500 + (roster_.worldSize() / 8) + longestRescue;
+  spreading.deadline = now + patience;
+  verdict.releaseWithin = patience + 500;
+  spreading_ = std::move(spreading);
+  spread(verdict);
+  remember(verdict, now);
+}
+
+// Thousands of lanes may fail at once. A rank that has just listed its own is told only of those,
+// unless it may have to pass the verdict on.
+void Verdicts::spread(const Verdict& verdict) {
+  if (verdict.lanes.size() <= kMostLanesForAll) {
+    roster_.broadcast(verdict);
+    return;
+  }
+  const std::unordered_set<LaneId> failed(verdict.lanes.begin(), verdict.lanes.end());
+  const Packet whole = encode(verdict);
+  Verdict bare = verdict;
+  bare.lanes.clear();
+  const Packet withoutLanes = encode(bare);
+  for (Rank rank = 0; rank < roster_.job().size(); ++rank) {
+    const Member& member = roster_.job()[rank];
+    std::vector<LaneId> own;
+    for (const LaneState& lane : member.snapshot.lanes) {
+      if (failed.contains(lane.id)) {
+        own.push_back(lane.id);
+      }
+    }
+    roster_.send(
+        rank, member.isActive() && !roster_.isHeir(rank) ? addLanes(withoutLanes, own) : whole);
+  }
+}
+
+void Verdicts::remember(const Verdict& verdict, Millis now) {
+  const auto isIt = [&](const Past& each) { return each.verdict.id == verdict.id; };
+  if (std::none_of(past_.begin(), past_.end(), isIt)) {
+    past_.push_back({.verdict = verdict, .at = now});
+  }
+  if (past_.size() > kMostRemembered) {
+    past_.pop_front();
+  }
+}
+
+void Verdicts::onJoined(Rank rank) {
+  for (const Past& past : past_) {
+    roster_.send(rank, past.verdict);
+    // With a rescue, only the deadline is safe: the others may still be saving.
+    const bool mayBeRescuing = past.verdict.releaseWithin > 2000 + (roster_.worldSize() / 8);
+    if (!mayBeRescuing && !(spreading_ && spreading_->verdict == past.verdict.id)) {
+      roster_.send(rank, Release{past.verdict.id});
+    }
+  }
+}
+
+void Verdicts::onReady(Rank rank, uint64_t verdict) {
+  if (spreading_ && spreading_->verdict == verdict) {
+    spreading_->awaited.erase(rank);
+  }
+}
+
+void Verdicts::onCrashedWith(uint64_t verdict) {
+  const auto sparedSome = [&](const Past& each) {
+    return each.verdict.id == verdict && !each.verdict.spared.empty();
+  };
+  if (std::any_of(past_.begin(), past_.end(), sparedSome) && enforced_.insert(verdict).second) {
+    roster_.broadcast(Enforce{verdict});
+  }
+}
+
+void Verdicts::acknowledge(Rank rank, const Snapshot& snapshot, Millis now) {
+  const auto past = std::find_if(past_.begin(), past_.end(), [&](const Past& each) {
+    return each.verdict.id == snapshot.verdict;
+  });
+  if (past == past_.end() || (snapshot.life != Life::Crashed && snapshot.life != Life::Exiting)) {
+    roster_.send(rank, Receipt{});
+    return;
+  }
+  past->firstEndingAt = std::min(past->firstEndingAt, now);
+  past->ending.insert(rank);
+}
+
+void Verdicts::dismissEnding(Past& past, Millis now) {
+  const Job& job = roster_.job();
+  for (Rank rank = 0; rank < job.size() && now - past.firstEndingAt < kExitPatience; ++rank) {
+    if (job[rank].isActive() && job[rank].snapshot.life == Life::Running &&
+        job[rank].snapshot.raises &&
+        (past.verdict.scope.contains(rank) || past.verdict.spared.contains(rank))) {
+      return;
+    }
+  }
+  for (const Rank rank : std::exchange(past.ending, {})) {
+    roster_.send(rank, Receipt{});
+  }
+}
+
+void Verdicts::tick(Millis now) {
+  for (Past& past : past_) {
+    if (!past.ending.empty()) {
+      dismissEnding(past, now);
+    }
+  }
+  if (!spreading_) {
+    return;
+  }
+  auto& awaited = spreading_->awaited;
+  while (!awaited.empty() && !roster_.isConnected(*awaited.begin())) {
+    awaited.erase(awaited.begin());
+  }
+  if (awaited.empty() || now >= spreading_->deadline) {
+    roster_.broadcast(Release{spreading_->verdict});
+    spreading_.reset();
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "core/diagnose/finding.h"
+#include "core/exchange/roster.h"
+
+namespace watchdog {
+
+// Spreads a verdict in two steps. No rank raises until all have been told and have run their
+// rescue, because a launcher kills the rest as soon as one exits.
+class Verdicts {
+ public:
+  static constexpr Millis kExitPatience = 2000;
+
+  explicit Verdicts(Roster& roster) : roster_(roster) {}
+
+  void issue(const Finding& finding, Millis now);
+  // One that an earlier coordinator issued.
+  void remember(const Verdict& verdict, Millis now);
+
+  void onJoined(Rank rank);
+  void onReady(Rank rank, uint64_t verdict);
+  void onCrashedWith(uint64_t verdict);
+  // Sends a receipt, without which the rank does not exit. One that is ending with a verdict gets
+  // it once the others have raised too, or after kExitPatience: its launcher will kill them.
+  void acknowledge(Rank rank, const Snapshot& snapshot, Millis now);
+  void tick(Millis now);
+
+  bool isSpreading() const {
+    return spreading_.has_value();
+  }
+
+ private:
+  struct Past {
+    Verdict verdict;
+    Millis at = 0;
+    Millis firstEndingAt = kNever;
+    std::set<Rank> ending; // ranks that wait for a receipt
+  };
+  struct Spreading {
+    uint64_t verdict = 0;
+    std::set<Rank> awaited;
+    Millis deadline = 0;
+  };
+
+  const Report* earlierReport(const Finding& finding, Millis now) const;
+  void spread(const Verdict& verdict);
+  void dismissEnding(Past& past, Millis now);
+
+  Roster& roster_;
+  std::deque<Past> past_;
+  std::optional<Spreading> spreading_;
+  std::set<uint64_t> enforced_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,169 @@
+#include <algorithm>
+#include <type_traits>
+
+#include "core/exchange/messages.h"
+
+namespace watchdog {
+namespace {
+
+// Appends the fields that it visits to a message's bytes.
+class Writer {
+ public:
+  template <typename... Values>
+  void operator()(const Values&... values) {
+    (put(values), ...);
+  }
+
+  Packet finish() {
+    const size_t size = bytes.size() - kPacketHeader;
+    for (size_t at = 0; at < kPacketHeader; ++at) {
+      bytes[at] = static_cast<char>(size >> (8 * at));
+    }
+    return std::make_shared<const std::string>(std::move(bytes));
+  }
+
+  std::string bytes = std::string(kPacketHeader, '\0');
+
+ private:
+  [[gnu::noinline]] void putNumber(uint64_t number) {
+    for (; number >= 0x80; number >>= 7U) {
+      bytes += static_cast<char>(number | 0x80U);
+    }
+    bytes += static_cast<char>(number);
+  }
+
+  void put(const std::string& text) {
+    putNumber(text.size());
+    bytes += text;
+  }
+
+  template <typename Item>
+  void put(const std::vector<Item>& items) {
+    putNumber(items.size());
+    for (const Item& item : items) {
+      put(item);
+    }
+  }
+
+  template <typename Value>
+  void put(const Value& value) {
+    if constexpr (std::is_class_v<Value>) {
+      value.visit(*this);
+    } else if constexpr (std::is_signed_v<Value>) {
+      putNumber(static_cast<uint64_t>(value) + 1); // so that -1, the usual "none", is one byte
+    } else {
+      putNumber(static_cast<uint64_t>(value));
+    }
+  }
+};
+
+// Trusts nothing: a length allocates next to nothing before the bytes behind it have been read.
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+
+  template <typename... Values>
+  void operator()(Values&... values) {
+    (get(values), ...);
+  }
+
+  bool isWhole() const {
+    return valid_ && rest_.empty();
+  }
+
+ private:
+  static constexpr uint64_t kMostReserved = 64;
+
+  [[gnu::noinline]] uint64_t getNumber() {
+    uint64_t number = 0;
+    for (unsigned shift = 0; shift < 64 && !rest_.empty(); shift += 7) {
+      const auto byte = static_cast<uint8_t>(rest_.front());
+      rest_.remove_prefix(1);
+      number |= uint64_t{byte & 0x7fU} << shift;
+      if (byte < 0x80) {
+        return number;
+      }
+    }
+    valid_ = false;
+    return 0;
+  }
+
+  void get(std::string& text) {
+    const uint64_t size = getNumber();
+    valid_ = valid_ && size <= rest_.size();
+    if (valid_) {
+      text = rest_.substr(0, size);
+      rest_.remove_prefix(size);
+    }
+  }
+
+  template <typename Item>
+  void get(std::vector<Item>& items) {
+    const uint64_t count = getNumber();
+    items.reserve(std::min(count, kMostReserved));
+    for (uint64_t left = count; left > 0 && valid_; --left) {
+      get(items.emplace_back());
+    }
+  }
+
+  template <typename Value>
+  void get(Value& value) {
+    if constexpr (std::is_class_v<Value>) {
+      value.visit(*this);
+      if constexpr (requires { value.isValid(); }) {
+        valid_ = valid_ && value.isValid();
+      }
+    } else if constexpr (std::is_enum_v<Value>) {
+      const uint64_t number = getNumber();
+      valid_ = valid_ && number <= static_cast<uint64_t>(Value::Last);
+      value = valid_ ? static_cast<Value>(number) : Value::Last;
+    } else {
+      value = static_cast<Value>(getNumber() - (std::is_signed_v<Value> ? 1 : 0));
+    }
+  }
+
+  std::string_view rest_;
+  bool valid_ = true;
+};
+
+template <size_t kIndex = 0>
+std::optional<Message> decodeKind(size_t kind, Reader& reader) {
+  if constexpr (kIndex < std::variant_size_v<Message>) {
+    if (kind != kIndex) {
+      return decodeKind<kIndex + 1>(kind, reader);
+    }
+    Message message(std::in_place_index<kIndex>);
+    reader(std::get<kIndex>(message));
+    return reader.isWhole() ? std::optional(std::move(message)) : std::nullopt;
+  } else {
+    return std::nullopt;
+  }
+}
+
+} // namespace
+
+Packet encode(const Message& message) {
+  Writer writer;
+  writer(message.index());
+  std::visit(writer, message);
+  return writer.finish();
+}
+
+Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes) {
+  constexpr size_t kLongestNumber = 10;
+  Writer writer;
+  writer.bytes.reserve(verdict->size() + (kLongestNumber * (lanes.size() + 1)));
+  writer.bytes.assign(
+      *verdict, 0, verdict->size() - 1); // the lanes come last, and their count is 0
+  writer(lanes);
+  return writer.finish();
+}
+
+std::optional<Message> decode(std::string_view body) {
+  Reader reader(body);
+  size_t kind = 0;
+  reader(kind);
+  return decodeKind(kind, reader);
+}
+
+} // namespace watchdog

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/diagnose/finding.h"
+
+namespace watchdog {
+
+// The closing lines: what else is known, then what to do.
+std::vector<std::string> advice(const Job& job, const Finding& finding);
+
+// What to do: for the likely mistake, or else for the variant, or else for the cause.
+std::string remedyFor(const Job& job, const Finding& finding);
+
+} // namespace watchdog

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "core/diagnose/finding.h"
+#include "core/diagnose/stragglers.h"
+
+namespace watchdog {
+
+// With the path of the report and the exception's name, a message stays within 40 lines.
+constexpr size_t kMostMessageLines = 37;
+
+// The message below the headline is laid out alike for every cause.
+Report composeReport(const Job& job, const Finding& finding, const std::string& headline);
+
+// The report in schema 1.
+std::string toJson(const Report& report);
+
+// What torchrun reads from a worker's error file, to show in its summary.
+std::string launcherErrorJson(const Report& report);
+
+// Where every rank is now, as JSON. `warning` may be empty.
+std::string statusJson(
+    const Job& job, const std::string& warning, const StragglerWatch& stragglers);
+
+std::string describeStraggler(const Job& job, const Straggler& straggler);
+
+} // namespace watchdog

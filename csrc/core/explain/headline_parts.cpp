@@ -1,0 +1,40 @@
+#include "core/explain/headline_parts.h"
+
+#include "core/base/text.h"
+#include "core/explain/phrases.h"
+
+namespace watchdog {
+
+HeadlineParts::HeadlineParts(const Job& diagnosed, const Finding& found)
+    : job(diagnosed), finding(found), suspects(found.suspects) {
+  std::vector<Rank> ranks;
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Waiter && each.waitsFor == finding.stuck.waitsFor) {
+      ranks.push_back(each.rank);
+    }
+  }
+  waiters = RankSet(ranks);
+}
+
+std::string HeadlineParts::number() const {
+  const std::string text = numberOf(job, finding.stuck);
+  return text.empty() ? "" : cat(" (", text, ')');
+}
+
+std::string HeadlineParts::waiting() const {
+  return cat(
+      waiters.describe(), agree(waiters, " waits in ", " wait in "), nameOf(job, finding.stuck),
+      number());
+}
+
+std::string HeadlineParts::waited() const {
+  return cat(
+      waiters.describe(), agree(waiters, " has", " have"), " waited ",
+      duration(finding.stuck.wait->age), " in ", nameOf(job, finding.stuck), number());
+}
+
+RankSet HeadlineParts::unheard() const {
+  return finding.stuck.waitsFor ? *finding.stuck.waitsFor : RankSet();
+}
+
+} // namespace watchdog

@@ -1,0 +1,206 @@
+#include <algorithm>
+#include <cmath>
+
+#include "core/base/text.h"
+#include "core/explain/explain.h"
+#include "core/explain/phrases.h"
+#include "core/explain/rank_summaries.h"
+
+namespace watchdog {
+namespace {
+
+constexpr int kSchema = 1;
+
+// An already encoded value.
+using Json = std::string;
+
+Json quoted(std::string_view text) {
+  Json json = "\"";
+  for (const std::string_view line : split(text, '\n')) {
+    json += line.data() == text.data() ? "" : "\\n";
+    for (const char letter : printable(line, line.size())) {
+      json += letter == '"' || letter == '\\' ? "\\" : "";
+      json += letter;
+    }
+  }
+  return json + '"';
+}
+
+Json textOrNull(std::string_view text) {
+  return text.empty() ? "null" : quoted(text);
+}
+
+Json numberOrNull(uint64_t number) {
+  return number == 0 ? "null" : cat(number);
+}
+
+Json boolean(bool value) {
+  return value ? "true" : "false";
+}
+
+Json object(std::initializer_list<std::pair<std::string_view, Json>> members) {
+  std::vector<Json> parts;
+  for (const auto& [name, value] : members) {
+    parts.push_back(cat('"', name, "\":", value));
+  }
+  return cat('{', join(parts, ","), '}');
+}
+
+template <typename Items, typename Encode>
+Json array(const Items& items, const Encode& encode) {
+  Json json = "[";
+  for (const auto& item : items) {
+    json += json.size() > 1 ? "," : "";
+    json += encode(item);
+  }
+  return json + ']';
+}
+
+Json ranksJson(const RankSet& ranks) {
+  return array(ranks.list(), [](Rank rank) { return cat(rank); });
+}
+
+Json stackJson(const Stack& stack) {
+  return array(stack, [](const Frame& frame) {
+    return object(
+        {{"file", quoted(frame.file)},
+         {"line", cat(frame.line)},
+         {"function", quoted(frame.function)},
+         {"user", boolean(frame.user)},
+         {"text", textOrNull(frame.text)}});
+  });
+}
+
+Json stepJson(const Step& step) {
+  return object(
+      {{"seq", cat(step.seq)},
+       {"op", quoted(step.op)},
+       {"call", quoted(step.call)},
+       {"site", textOrNull(step.site)}});
+}
+
+Json threadJson(const ThreadState& thread) {
+  return object(
+      {{"name", textOrNull(thread.name)},
+       {"main", boolean(thread.main)},
+       {"activity", textOrNull(activityName(thread.activity))},
+       {"stack", stackJson(thread.stack)}});
+}
+
+Json workerJson(const WorkerState& worker) {
+  return object(
+      {{"pid", cat(worker.pid)},
+       {"sample", worker.sample < 0 ? "null" : cat(worker.sample)},
+       {"activity", textOrNull(activityName(worker.activity))},
+       {"stack", stackJson(worker.stack)}});
+}
+
+Json summaryJson(const RankSummary& summary) {
+  return object({
+      {"ranks", ranksJson(summary.ranks)},
+      {"state", quoted(summary.state)},
+      {"detail", quoted(summary.detail)},
+      {"group", textOrNull(summary.group)},
+      {"seq", numberOrNull(summary.seq)},
+      {"op", textOrNull(summary.op)},
+      {"thread", textOrNull(summary.thread)},
+      {"host", textOrNull(summary.host)},
+      {"pid", numberOrNull(summary.pid)},
+      {"waits_for", ranksJson(summary.waitsFor)},
+      {"stack", stackJson(summary.stack)},
+      {"history", array(summary.history, stepJson)},
+      {"threads", array(summary.threads, threadJson)},
+      {"workers", array(summary.workers, workerJson)},
+  });
+}
+
+// One small entry for each rank, pointing to its summary for the rest.
+template <typename Encode>
+Json byRank(const std::vector<RankSummary>& summaries, const Encode& encode) {
+  std::vector<std::pair<Rank, size_t>> ranks;
+  for (size_t at = 0; at < summaries.size(); ++at) {
+    for (const Rank rank : summaries[at].ranks.list()) {
+      ranks.emplace_back(rank, at);
+    }
+  }
+  std::sort(ranks.begin(), ranks.end());
+  return array(ranks, [&](const auto& each) { return encode(each.first, each.second); });
+}
+
+// Not printf, whose decimal point follows the job's locale.
+Json fraction(double share) {
+  const auto thousandths = std::lround(share * 1000);
+  return cat(thousandths / 1000, '.', cat(1000 + (thousandths % 1000)).substr(1));
+}
+
+} // namespace
+
+std::string toJson(const Report& report) {
+  const auto rankJson = [&](Rank rank, size_t at) {
+    const RankSummary& summary = report.summaries[at];
+    return object(
+        {{"rank", cat(rank)},
+         {"state", quoted(summary.state)},
+         {"seq", numberOrNull(summary.seq)},
+         {"op", textOrNull(summary.op)},
+         {"party", cat(at)}});
+  };
+  return object({
+      {"schema", cat(kSchema)},
+      {"cause", quoted(textsOf(report.cause).name)},
+      {"suspects", ranksJson(report.suspects)},
+      {"group", textOrNull(report.group)},
+      {"seq", numberOrNull(report.seq)},
+      {"op", textOrNull(report.op)},
+      {"tainted", boolean(report.tainted)},
+      {"diverged_at", numberOrNull(report.divergedAt)},
+      {"world_size", cat(report.worldSize)},
+      {"time", cat(report.unixTime)},
+      {"path", textOrNull(report.path)},
+      {"message", quoted(report.message)},
+      {"ranks", byRank(report.summaries, rankJson)},
+      {"parties", array(report.summaries, summaryJson)},
+  });
+}
+
+std::string launcherErrorJson(const Report& report) {
+  const Json text =
+      quoted(cat("watchdog.", textsOf(report.cause).errorClass, ": ", report.message));
+  const Json extra = object({{"py_callstack", text}, {"timestamp", quoted(cat(report.unixTime))}});
+  return object({{"message", object({{"message", text}, {"extraInfo", extra}})}});
+}
+
+std::string statusJson(
+    const Job& job, const std::string& warning, const StragglerWatch& stragglers) {
+  const std::vector<RankSummary> summaries = foldJob(job);
+  const auto rankJson = [&](Rank rank, size_t at) {
+    const Member& member = job[rank];
+    const auto share = stragglers.waitShare(job, rank);
+    uint64_t collectives = 0;
+    for (const LaneState& lane : member.snapshot.lanes) {
+      collectives += lane.issued;
+    }
+    return object(
+        {{"rank", cat(rank)},
+         {"state", quoted(summaries[at].state)},
+         {"host", textOrNull(member.identity.host)},
+         {"pid", numberOrNull(member.identity.pid)},
+         {"collectives",
+          member.snapshot.lanes.empty() && !member.isActive() ? "null" : cat(collectives)},
+         {"wait_share", share ? fraction(*share) : "null"},
+         {"party", cat(at)}});
+  };
+  const auto straggler = stragglers.straggler(job);
+  return object({
+      {"schema", cat(kSchema)},
+      {"warning", textOrNull(warning)},
+      {"straggler", straggler ? object(
+                                    {{"rank", cat(straggler->rank)},
+                                     {"share", fraction(straggler->percent / 100.0)}})
+                              : "null"},
+      {"ranks", byRank(summaries, rankJson)},
+      {"parties", array(summaries, summaryJson)},
+  });
+}
+
+} // namespace watchdog

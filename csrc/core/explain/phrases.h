@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+#include "core/diagnose/finding.h"
+
+namespace watchdog {
+
+// What a library was doing when it made a call, in its users' words.
+struct Idiom {
+  std::string name; // "DDP gradient all_reduce in backward"; the op alone for a direct call
+  std::string_view remedy; // for a rank that made this call when others did not, or the reverse
+};
+Idiom idiomOf(Op op, const Stack& stack);
+
+// "train.py:41"; empty if there is no frame to name.
+std::string placeOf(const Stack& stack);
+std::string placeOf(const Frame& frame);
+
+// "default group", or "group 2".
+std::string groupName(const LaneState& lane);
+// "default group", or "group 2 of ranks 0-3".
+std::string groupPhrase(const LaneState& lane);
+
+// The op as the report names it: a family, or a function such as new_group.
+std::string opOf(const Involved& involved);
+// The op as the message names it: its idiom.
+std::string nameOf(const Job& job, const Involved& involved);
+// "collective #4, default group"; empty if it is no call.
+std::string numberOf(const Job& job, const Involved& involved);
+
+std::string_view activityName(Activity activity);
+
+// `one` if there is one rank, else `many`.
+inline std::string_view agree(const RankSet& ranks, std::string_view one, std::string_view many) {
+  return ranks.size() == 1 ? one : many;
+}
+
+// The thread that matters on a rank that is not waiting for anyone.
+const ThreadState* busyThread(const Snapshot& snapshot);
+
+} // namespace watchdog

@@ -1,0 +1,108 @@
+// The remedies that are more particular than that of a cause.
+#include "core/base/text.h"
+#include "core/explain/advice.h"
+#include "core/explain/phrases.h"
+
+namespace watchdog {
+namespace {
+
+constexpr std::string_view kSameGroupCalls =
+    "Every rank must make every new_group call, with the same ranks and in the same order.";
+
+constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>({
+    {Mistake::InDebugger, "Nothing times out while a rank is in a debugger."},
+    {Mistake::UnknownMembers,
+     "The members of this group are unknown, so the watchdog can only warn."},
+    {Mistake::NotEnabledEverywhere,
+     "Call watchdog.enable() on every rank to see where the others are."},
+    {Mistake::RacingThreads,
+     "Two threads use this group, so their calls race: give each thread its own group."},
+    {Mistake::Arguments,
+     "Every rank must pass the same size, dtype, operator and root: pad or cast first."},
+    {Mistake::EarlierFailure,
+     "The earlier failure on this group may have blocked Gloo's other connections. Keep the sends "
+     "and receives that must outlast a peer in a group without collectives."},
+    {Mistake::TransferSizes,
+     "Check that the sizes of this send and recv agree. If they do, the network is at fault: run "
+     "`collective-watchdog doctor` under the same launcher."},
+    {Mistake::TransferUnmatched,
+     "Every send needs its recv: look for a return or break that only one side takes."},
+    {Mistake::TransferUnbatched,
+     "A single send or recv never meets one in batch_isend_irecv, which uses another communicator: "
+     "use the same form on both ranks."},
+    {Mistake::TransferOrder,
+     "One rank must send while the other receives: let even ranks send first, or use "
+     "batch_isend_irecv. Also check that peers and tags agree."},
+    {Mistake::TransferAcrossCollective,
+     "Every send needs its recv, and both ranks must make it before the same collective."},
+    {Mistake::StuckLoader,
+     "Look at that sample, and for locks or connections made before the workers forked; "
+     "num_workers=0 shows whether forking is the cause."},
+    {Mistake::DestroyMissing,
+     "Every rank must call destroy_process_group(): put a barrier() before it if some have more to "
+     "do."},
+    {Mistake::DestroyEarly,
+     "Destroy a group only when all its members are done with it, as after a barrier() on it."},
+    {Mistake::SplitLacksOutsiders,
+     "A group is split from its parent's NCCL communicator, so the ranks outside it must make the "
+     "call too, in the same order."},
+    {Mistake::GroupHasTwoNames,
+     "These ranks have not made the same groups before, so torch gives this one two names. Look "
+     "for an earlier new_group that only some made, as with use_local_synchronization."},
+    {Mistake::GroupCallsDiffer, kSameGroupCalls},
+    {Mistake::StoreUnreachable,
+     "Check that rank 0 has started, that MASTER_ADDR and MASTER_PORT name its host, and that no "
+     "firewall blocks that port."},
+});
+
+constexpr auto kByVariant = std::to_array<std::pair<Variant, std::string_view>>({
+    {Variant::Splits,
+     "What rank i sends to rank j must be what j expects from i: exchange the split sizes first."},
+    {Variant::ShortBuffer,
+     "The buffer of a recv must be as large as what is sent: send the shape first."},
+    {Variant::DeviceBusy,
+     "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for "
+     "Xid errors in dmesg."},
+    {Variant::WorldSize,
+     "Take the world size from the launcher (WORLD_SIZE), with the same --nnodes on every node."},
+    {Variant::TwinRanks,
+     "Each process needs its own rank: pass RANK, not LOCAL_RANK, and give each node its own "
+     "--node-rank."},
+    {Variant::GroupMembers, kSameGroupCalls},
+    {Variant::SharedDevice,
+     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before the first collective, and "
+     "start no more ranks on a host than it has GPUs."},
+    {Variant::OtherDevice,
+     "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) first: .cuda() and the object "
+     "collectives use the current GPU, which is otherwise the same on every rank."},
+});
+
+} // namespace
+
+std::string remedyFor(const Job& job, const Finding& finding) {
+  const std::string_view usual = textsOf(finding.cause).remedy;
+  const RankSet suspects(finding.suspects);
+  if (finding.mistake.guess() == Mistake::Condition) {
+    return cat(
+        usual, " Look for a condition that ",
+        suspects.empty() ? "only some ranks meet."
+                         : cat("only ", suspects.describe(), agree(suspects, " meets.", " meet.")));
+  }
+  if (finding.mistake.guess() == Mistake::ShortSection) {
+    const Wait* section = regionOf(job[suspects.lowest()].snapshot, WaitKind::Section);
+    return cat("If this is only slow, give section \"", section->name, "\" a longer timeout.");
+  }
+  for (const auto& [mistake, remedy] : kByMistake) {
+    if (mistake == finding.mistake.guess()) {
+      return std::string(remedy);
+    }
+  }
+  for (const auto& [variant, remedy] : kByVariant) {
+    if (variant == finding.variant) {
+      return std::string(remedy);
+    }
+  }
+  return std::string(usual);
+}
+
+} // namespace watchdog

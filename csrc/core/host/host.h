@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/model/snapshot.h"
+#include "core/record/sites.h"
+
+namespace watchdog {
+
+// What the core and the adapters need of the Python process that it lives in. It outlives every
+// thread.
+class Host {
+ public:
+  struct ThreadStack {
+    uint64_t ident = 0;
+    Stack stack;
+  };
+  struct NamedThread {
+    uint64_t ident = 0;
+    int tid = 0;
+    bool daemon = false;
+    std::string name;
+  };
+
+  virtual ~Host() = default;
+
+  // These need no GIL.
+  // Where the calling thread is; 0 if it runs no Python.
+  virtual SiteId currentSite(Sites& sites) = 0;
+  // Returns what `retakeGil` needs, or null if this thread did not hold the GIL.
+  virtual void* releaseGil() = 0;
+  virtual void retakeGil(void* released) = 0;
+  virtual std::vector<ThreadStack> stacks() = 0;
+  virtual std::optional<WorkerState> workerAt(int pid) = 0;
+  virtual uint64_t mainThread() = 0;
+  virtual bool isFinalizing() = 0;
+  // Makes the main thread run Delivery::takeInterrupt as soon as it can.
+  virtual void signalMainThread() = 0;
+
+  // These take the GIL, so they run on detached threads. They do nothing once Python is shutting
+  // down.
+  virtual std::optional<std::vector<NamedThread>> threads() = 0;
+  // Logs the text if it is the first to set `taken`.
+  virtual void log(const std::string& text, std::atomic<bool>& taken) = 0;
+  virtual void rescue(const std::string& reportJson) = 0;
+  // For a thread that the signal does not reach. It does nothing if `isOver` is set by the time
+  // that it has the GIL: the thread's ident may then be another's.
+  virtual void raiseIn(
+      uint64_t ident, std::string_view errorClass, const std::atomic<bool>* isOver) = 0;
+};
+
+// The one of this process, which the bindings set as they load. A monitor is given its own, so that
+// a test can have several.
+Host& processHost();
+void setProcessHost(Host& host);
+
+// Lets go of the GIL for its lifetime, if its thread holds it: torch calls us with and without.
+class GilReleased {
+ public:
+  GilReleased() : released_(processHost().releaseGil()) {}
+  ~GilReleased() {
+    if (released_ != nullptr) {
+      processHost().retakeGil(released_);
+    }
+  }
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+
+ private:
+  void* released_;
+};
+
+} // namespace watchdog

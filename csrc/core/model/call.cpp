@@ -1,0 +1,101 @@
+#include "core/model/call.h"
+
+#include <array>
+
+#include "core/base/hash.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+constexpr uint8_t kSum = 0;
+constexpr uint8_t kPremulSum = 8;
+
+std::string dtypeName(uint8_t dtype) {
+  constexpr auto kNames = std::to_array<std::string_view>({"uint8",           "int8",
+                                                           "int16",           "int32",
+                                                           "int64",           "float16",
+                                                           "float32",         "float64",
+                                                           "complex32",       "complex64",
+                                                           "complex128",      "bool",
+                                                           "qint8",           "quint8",
+                                                           "qint32",          "bfloat16",
+                                                           "quint4x2",        "quint2x4",
+                                                           "bits1x8",         "bits2x4",
+                                                           "bits4x2",         "bits8",
+                                                           "bits16",          "float8_e5m2",
+                                                           "float8_e4m3fn",   "float8_e5m2fnuz",
+                                                           "float8_e4m3fnuz", "uint16",
+                                                           "uint32",          "uint64"});
+  return dtype < kNames.size() ? std::string(kNames.at(dtype)) : cat("dtype", dtype);
+}
+
+std::string reduceOpName(uint8_t reduceOp) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM"});
+  return reduceOp < kNames.size() ? std::string(kNames.at(reduceOp)) : cat("op", reduceOp);
+}
+
+} // namespace
+
+std::string_view opName(Op op) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather",
+       "scatter", "barrier", "monitored_barrier", "send", "recv"});
+  return kNames.at(static_cast<size_t>(op));
+}
+
+bool reduces(Op op) {
+  return op == Op::AllReduce || op == Op::ReduceScatter || op == Op::Reduce;
+}
+
+bool isRooted(Op op) {
+  return op == Op::Broadcast || op == Op::Reduce || op == Op::Gather || op == Op::Scatter;
+}
+
+uint64_t Signature::matchKey() const {
+  const uint64_t key = mix(mix(static_cast<uint64_t>(op), peer), bytes);
+  if (!reduces(op)) {
+    return key;
+  }
+  // A premultiplied sum is a local scaling followed by a sum.
+  return mix(mix(key, dtype), reduceOp == kPremulSum ? kSum : reduceOp);
+}
+
+std::string Signature::describe() const {
+  if (op == Op::Barrier || op == Op::MonitoredBarrier) {
+    return cat(opName(op), "()");
+  }
+  std::string text = cat(opName(op), '(', dtypeName(dtype), '[', count, ']');
+  if (reduces(op)) {
+    text += cat(", ", reduceOpName(reduceOp));
+  }
+  if (isRooted(op) || isTransfer(op)) {
+    const bool outward = op == Op::Reduce || op == Op::Gather || op == Op::Send;
+    text += cat(outward ? ", dst=" : ", src=", peer == kNoRank ? "any" : cat(peer));
+  }
+  return text + ')';
+}
+
+uint64_t stackKey(const Stack& stack) {
+  uint64_t key = 0;
+  for (const Frame& frame : stack) {
+    key = mix(mixText(key, baseName(frame.file)), frame.line);
+  }
+  return key;
+}
+
+const Frame* userFrame(const Stack& stack) {
+  const Frame* fallback = nullptr;
+  for (const Frame& frame : stack) {
+    if (frame.user) {
+      return &frame;
+    }
+    if (fallback == nullptr && !contains(frame.file, "/torch/")) {
+      fallback = &frame;
+    }
+  }
+  return fallback;
+}
+
+} // namespace watchdog

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/model/rank_set.h"
+
+namespace watchdog {
+
+// Families: every form of an op (list, tensor, coalesced) belongs to one.
+enum class Op : uint8_t {
+  AllReduce,
+  AllGather,
+  ReduceScatter,
+  AllToAll,
+  Broadcast,
+  Reduce,
+  Gather,
+  Scatter,
+  Barrier,
+  MonitoredBarrier,
+  Send,
+  Recv,
+  Last = Recv,
+};
+
+std::string_view opName(Op op);
+bool reduces(Op op);
+bool isRooted(Op op);
+inline bool isTransfer(Op op) {
+  return op == Op::Send || op == Op::Recv;
+}
+
+// What a call asked for.
+struct Signature {
+  static constexpr int64_t kAnySize = -1;
+
+  Op op = Op::Barrier;
+  uint8_t dtype = 0; // c10::ScalarType
+  uint8_t reduceOp = 0; // c10d::ReduceOp::RedOpType
+  bool timed = false; // has a timeout of its own
+  Rank peer = kNoRank; // the root, or the other end of a transfer; a global rank
+  int64_t count = 0; // elements, as the user thinks of them
+  int64_t bytes = 0; // the size on which ranks must agree
+
+  // Equal for calls that may legally meet.
+  uint64_t matchKey() const;
+  // "all_reduce(float32[4], SUM)"
+  std::string describe() const;
+  WATCHDOG_FIELDS(op, dtype, reduceOp, timed, peer, count, bytes)
+};
+
+// Names a call site within one rank; 0 is unknown.
+using SiteId = uint32_t;
+
+// One rank's part in a collective or a transfer.
+struct Call {
+  uint64_t slot = 0; // calls of one lane and slot meet each other
+  uint64_t seq = 0; // the number that the user is shown
+  Signature signature;
+  SiteId site = 0;
+  uint32_t thread = 0;
+  bool done = false;
+  // all_to_all: sums to 0 over the members if and only if their splits are transposes.
+  uint64_t balance = 0;
+  std::vector<int64_t> sendBytes; // all_to_all, by member in order of global rank
+  std::vector<int64_t> recvBytes;
+  WATCHDOG_FIELDS(slot, seq, signature, site, thread, done, balance, sendBytes, recvBytes)
+};
+
+// One frame of a Python stack.
+struct Frame {
+  std::string file;
+  std::string function;
+  int32_t line = 0;
+  bool user = false; // outside the standard library and installed packages
+  std::string text;
+  WATCHDOG_FIELDS(file, function, line, user, text)
+};
+
+// Innermost frame first.
+using Stack = std::vector<Frame>;
+
+// Equal for the same place in the program, on any rank.
+uint64_t stackKey(const Stack& stack);
+
+// The innermost frame of the user's, or else outside torch; null if there is none.
+const Frame* userFrame(const Stack& stack);
+
+} // namespace watchdog

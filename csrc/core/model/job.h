@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/model/snapshot.h"
+
+namespace watchdog {
+
+// Where a rank listens.
+struct Address {
+  std::string host; // numeric
+  uint16_t port = 0;
+  bool operator==(const Address&) const = default;
+  WATCHDOG_FIELDS(host, port)
+};
+
+// Who a rank is. It stays the same for the life of a world.
+struct Identity {
+  Rank rank = 0;
+  Rank worldSize = 1;
+  uint64_t nonce = 0; // new for each default group that a process makes
+  int32_t pid = 0;
+  uint64_t pidSpace = 0;
+  std::string host;
+  Address address;
+
+  bool isValid() const {
+    return rank >= 0 && rank < kMaxRanks && worldSize > 0 && worldSize <= kMaxRanks;
+  }
+  WATCHDOG_FIELDS(rank, worldSize, nonce, pid, pidSpace, host, address)
+};
+
+enum class Presence : uint8_t {
+  Unknown, // never heard from, or its watchdog is off
+  Live,
+  Silent, // connected, but says nothing
+  Closed, // its connection ended, which alone proves nothing
+  Dead,
+};
+
+// One rank, as the coordinator knows it.
+struct Member {
+  Identity identity;
+  Presence presence = Presence::Unknown;
+  Millis absentFor = 0;
+  Snapshot snapshot; // its latest
+  std::optional<Identity> twin; // a second process that claims this rank
+
+  // Whether it is known to make no further call.
+  bool hasDeparted() const {
+    return presence == Presence::Dead || (presence != Presence::Unknown && snapshot.hasLeft());
+  }
+  // Whether its waits are current and it can be told about them.
+  bool isActive() const {
+    return presence == Presence::Live && !snapshot.hasLeft();
+  }
+};
+
+// Not a static inside a function: a child forked during its set-up would wait for it for ever.
+inline const Member* const kUnknownMember = new Member;
+
+// All that is known about the job: the input of the diagnosis.
+struct Job {
+  std::vector<Member> members; // by rank
+
+  const Member& operator[](Rank rank) const {
+    return rank >= 0 && rank < size() ? members[rank] : *kUnknownMember;
+  }
+  Rank size() const {
+    return static_cast<Rank>(members.size());
+  }
+};
+
+} // namespace watchdog

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/model/fields.h"
+
+namespace watchdog {
+
+using Rank = int32_t;
+constexpr Rank kNoRank = -1;
+constexpr Rank kMaxRanks = 1 << 20;
+
+// Global ranks as strided runs, so that the usual groups take a few bytes at any world size.
+class RankSet {
+ public:
+  RankSet() = default;
+  explicit RankSet(std::vector<Rank> ranks);
+  static RankSet upTo(Rank count);
+
+  bool contains(Rank rank) const;
+  size_t size() const;
+  bool empty() const {
+    return runs_.empty();
+  }
+  Rank lowest() const {
+    return empty() ? kNoRank : runs_.front().first;
+  }
+  std::vector<Rank> list() const;
+  uint64_t hash() const;
+
+  // "rank 3" or "ranks 0-2, 5", cut short after a few ranges.
+  std::string describe() const;
+
+  bool operator==(const RankSet&) const = default;
+  bool isValid() const;
+  WATCHDOG_FIELDS(runs_)
+
+ private:
+  struct Run {
+    Rank first = 0;
+    Rank stride = 1;
+    Rank count = 1;
+
+    int64_t last() const {
+      return first + (int64_t{stride} * (count - 1));
+    }
+    bool operator==(const Run&) const = default;
+    WATCHDOG_FIELDS(first, stride, count)
+  };
+  std::vector<Run> runs_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/model/causes.h"
+#include "core/model/snapshot.h"
+
+namespace watchdog {
+
+// A call as the report shows it.
+struct Step {
+  uint64_t seq = 0;
+  std::string op;
+  std::string call;
+  std::string site;
+  WATCHDOG_FIELDS(seq, op, call, site)
+};
+
+// Ranks in the same state. Folding them keeps a report small at any world size.
+struct RankSummary {
+  RankSet ranks;
+  std::string state;
+  std::string detail; // one line for people
+  std::string group;
+  uint64_t seq = 0;
+  std::string op;
+  std::string thread;
+  std::string host; // only for a summary of one
+  int32_t pid = 0;
+  RankSet waitsFor;
+  Stack stack;
+  std::vector<Step> history;
+  std::vector<ThreadState> threads;
+  std::vector<WorkerState> workers;
+  WATCHDOG_FIELDS(
+      ranks,
+      state,
+      detail,
+      group,
+      seq,
+      op,
+      thread,
+      host,
+      pid,
+      waitsFor,
+      stack,
+      history,
+      threads,
+      workers)
+};
+
+// What the user is told. Its JSON is described in docs/report-format.md.
+struct Report {
+  Cause cause = Cause::Stalled;
+  RankSet suspects;
+  std::string group; // empty, 0 and empty when no call is stuck
+  uint64_t seq = 0;
+  std::string op;
+  bool tainted = false;
+  Rank worldSize = 1;
+  int64_t unixTime = 0;
+  uint64_t divergedAt = 0;
+  std::string message;
+  std::string path; // of the JSON file
+  std::vector<RankSummary> summaries;
+  WATCHDOG_FIELDS(
+      cause,
+      suspects,
+      group,
+      seq,
+      op,
+      tainted,
+      worldSize,
+      unixTime,
+      divergedAt,
+      message,
+      path,
+      summaries)
+};
+
+// A report, and what each rank must do about it.
+struct Verdict {
+  uint64_t id = 0;
+  Report report;
+  RankSet scope; // these raise
+  RankSet spared; // these raise only if the error ends a rank in scope
+  RankSet departed; // on Gloo, transfers with other ranks go on
+  std::vector<LaneId> lanes;
+  bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
+  bool forestallsDump = false; // which a backend would have written at its own timeout
+  Rank speaker = 0; // prints the message and writes the file
+  Millis releaseWithin = 0; // should the coordinator never say so
+
+  // As for a call that was refused: every rank may carry on with every group.
+  bool breaksNothing() const {
+    return survivable && lanes.empty() && departed.empty();
+  }
+  bool isValid() const {
+    return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
+  }
+  // The lanes must come last: see addLanes.
+  WATCHDOG_FIELDS(
+      id,
+      report,
+      scope,
+      spared,
+      departed,
+      survivable,
+      forestallsDump,
+      speaker,
+      releaseWithin,
+      lanes)
+};
+
+} // namespace watchdog

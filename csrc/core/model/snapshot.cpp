@@ -1,0 +1,62 @@
+#include "core/model/snapshot.h"
+
+#include <algorithm>
+
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+template <typename Item, typename Id>
+const Item* withId(const std::vector<Item>& items, Id id) {
+  for (const Item& item : items) {
+    if (item.id == id) {
+      return &item;
+    }
+  }
+  return nullptr;
+}
+
+} // namespace
+
+const Call* LaneState::callAt(uint64_t slot) const {
+  const auto call = std::partition_point(
+      calls.begin(), calls.end(), [&](const Call& each) { return each.slot < slot; });
+  return call != calls.end() && call->slot == slot ? &*call : nullptr;
+}
+
+const Stream* LaneState::stream(Op op, Rank peer, int64_t tag) const {
+  for (const Stream& each : streams) {
+    if (each.tag == tag && each.last.signature.op == op && each.last.signature.peer == peer) {
+      return &each;
+    }
+  }
+  return nullptr;
+}
+
+bool Wait::isOverdue() const {
+  // The second half: a deadline that we did not move has passed, and torch has just said so.
+  return counted >= limit || contains(error, "imed out") || contains(error, "timeout");
+}
+
+const LaneState* Snapshot::lane(LaneId id) const {
+  return withId(lanes, id);
+}
+
+const Wait* Snapshot::wait(WaitId id) const {
+  return withId(waits, id);
+}
+
+const ThreadState* Snapshot::thread(uint32_t id) const {
+  return id == 0 ? nullptr : withId(threads, id);
+}
+
+// Not inside the function, for the same reason as kUnknownMember.
+static const Stack* const kUnknownStack = new Stack;
+
+const Stack& Snapshot::site(SiteId id) const {
+  const Site* found = withId(sites, id);
+  return found != nullptr ? found->stack : *kUnknownStack;
+}
+
+} // namespace watchdog

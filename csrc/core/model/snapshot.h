@@ -1,0 +1,312 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "core/base/time.h"
+#include "core/model/call.h"
+#include "core/model/hint.h"
+#include "core/model/traits.h"
+
+namespace watchdog {
+
+// A lane is one backend of one group. A group that mixes Gloo and NCCL has two, because ranks need
+// not interleave the two alike. The id is the same on every member.
+using LaneId = uint64_t;
+
+// Names a wait within one rank.
+using WaitId = uint64_t;
+
+// The tag of a send or a receive that has a communicator of its own, apart from the batched ones.
+constexpr int64_t kUnbatchedTag = -1;
+
+// The sends or the receives between this rank and one peer under one tag.
+struct Stream {
+  int64_t tag = 0;
+  Call last; // its slot counts them; its signature has the direction and the peer
+  WATCHDOG_FIELDS(tag, last)
+};
+
+// How many of a lane's collectives came from one call site.
+struct SiteCount {
+  SiteId site = 0;
+  uint64_t count = 0;
+  uint64_t firstSeq = 0;
+  uint64_t lastSeq = 0;
+  WATCHDOG_FIELDS(site, count, firstSeq, lastSeq)
+};
+
+// How far one rank has got on one lane.
+struct LaneState {
+  LaneId id = 0;
+  std::string group; // torch's name for it
+  std::string label; // the user's
+  RankSet members; // empty if they cannot be identified
+  Traits traits;
+  bool closed = false;
+  bool failed = false; // a verdict has dealt with its collectives
+  bool met = false; // one of its collectives has finished
+  bool drifted = false; // our count has left the backend's
+  bool streamsExact = true; // every transfer was counted
+  uint64_t base = 0; // the backend's count when watching began
+  uint64_t issued = 0; // the highest slot
+  Millis issuedAgo = kNever;
+  std::vector<Call> calls; // some recent ones, by slot
+  std::vector<Stream> streams; // each one's last transfer comes before its earlier ones
+  std::vector<SiteCount> siteCounts;
+
+  bool has(Trait trait) const {
+    return traits.has(trait);
+  }
+  const Call* callAt(uint64_t slot) const;
+  const Stream* stream(Op op, Rank peer, int64_t tag) const;
+  WATCHDOG_FIELDS(
+      id,
+      group,
+      label,
+      members,
+      traits,
+      closed,
+      failed,
+      met,
+      drifted,
+      streamsExact,
+      base,
+      issued,
+      issuedAgo,
+      calls,
+      streams,
+      siteCounts)
+};
+
+enum class WaitKind : uint8_t {
+  Collective,
+  Transfer,
+  Fence,
+  NewGroup,
+  Init,
+  Destroy,
+  Loader,
+  Section,
+  Last = Section,
+};
+
+// Whether a thread can make no further call until the wait ends.
+enum class Hold : uint8_t { None, Likely, Certain, Last = Certain };
+
+// Something that has begun and not ended.
+struct Wait {
+  WaitId id = 0;
+  WaitKind kind = WaitKind::Collective;
+  LaneId lane = 0;
+  Call call; // the site and the thread are set for every kind
+  int64_t tag = 0;
+  Hold hold = Hold::None; // by the records, the kernel's view of the thread and torch's own frames
+  Hint<Hold> holdBySource; // by the text of the line that the thread is at
+  bool timed = false; // the waiter will give up by itself
+  bool started = true; // false while the device has not reached it
+  bool replayed = false; // part of a CUDA graph
+  bool connecting = false; // still in communicator set-up
+  bool launching = false; // the backend has yet to return from the call; not sent
+  bool onOtherGpu = false; // not on that of its group's communicator
+  bool splits = false; // new_group: splits the communicator of `members`, so it needs them all
+  bool onSideStream = false; // for this rank's own use, so not sent
+  bool torchLimit = false; // the limit is torch's timeout, not the user's
+  WaitId behind = 0; // what it is queued behind on its stream
+  Millis age = 0;
+  Millis counted = 0; // the part of its age that counts towards the limit
+  Millis limit = kNever;
+  std::string error; // what the backend raised
+  std::string name; // of a section or a new group
+  std::string note; // init: the address and the launcher's variables
+  RankSet members; // of a new group or world
+
+  bool isCall() const {
+    return kind == WaitKind::Collective || kind == WaitKind::Transfer;
+  }
+  bool isOverdue() const;
+  Hold holdWithHints() const {
+    return std::max(hold, holdBySource.guess());
+  }
+  // Our own arithmetic on these must not overflow, whatever a peer sent.
+  bool isValid() const {
+    return age >= 0 && age <= kNever && counted >= 0 && counted <= kNever && limit >= 0 &&
+           limit <= kNever;
+  }
+  WATCHDOG_FIELDS(
+      id,
+      kind,
+      lane,
+      call,
+      tag,
+      hold,
+      holdBySource,
+      timed,
+      started,
+      replayed,
+      connecting,
+      onOtherGpu,
+      splits,
+      torchLimit,
+      behind,
+      age,
+      counted,
+      limit,
+      error,
+      name,
+      note,
+      members)
+};
+
+enum class Activity : uint8_t {
+  Unknown,
+  Running,
+  Asleep,
+  OnLock,
+  InDiskIo,
+  ReadingStdin,
+  InOtherIo,
+  AwaitingChild,
+  KeepingGil,
+  Last = KeepingGil,
+};
+
+// One Python thread of a rank.
+struct ThreadState {
+  uint32_t id = 0; // as in Call::thread; 0 if the watchdog has never met it
+  std::string name;
+  bool main = false;
+  Activity activity = Activity::Unknown;
+  Stack stack;
+  WATCHDOG_FIELDS(id, name, main, activity, stack)
+};
+
+// One DataLoader worker of a rank.
+struct WorkerState {
+  int32_t pid = 0;
+  int64_t sample = -1; // the index given to __getitem__, if known
+  Activity activity = Activity::Unknown;
+  Stack stack;
+  WATCHDOG_FIELDS(pid, sample, activity, stack)
+};
+
+// The stack that a site's id stands for.
+struct Site {
+  SiteId id = 0;
+  Stack stack;
+  WATCHDOG_FIELDS(id, stack)
+};
+
+// A new_group call that has returned, on members and others alike.
+struct FormedGroup {
+  std::string name;
+  RankSet members;
+  SiteId site = 0;
+  WATCHDOG_FIELDS(name, members, site)
+};
+
+enum class Life : uint8_t {
+  Running,
+  Exiting, // in its exit hooks, which may still make calls
+  Finished,
+  Destroyed, // destroyed the default group
+  Crashed,
+  Disabled, // turned the watchdog off
+  Last = Disabled,
+};
+
+// An uncaught exception.
+struct Crash {
+  std::string type;
+  std::string text;
+  Stack stack;
+  WATCHDOG_FIELDS(type, text, stack)
+};
+
+// One rank at one moment. The routine one is small; stacks come only when asked for.
+struct Snapshot {
+  Life life = Life::Running;
+  bool raises = true; // action="raise"
+  bool late = false; // enabled after init_process_group
+  bool countsSplits = true; // else its name for a split is not the others'
+  Hint<bool> inDebugger; // by the names in its stacks
+  bool othersMayCall = false; // a thread that is not blocked may yet make a call
+  uint64_t verdict = 0; // the last one that had this rank in scope
+  Millis warnAfter = kNever;
+  Millis rescueTime = 0; // what its on_hang callback may take
+  uint64_t awakeMicros = 0;
+  uint64_t waitedMicros = 0; // spent with a call in flight
+  std::string reportDir;
+  std::string gpu; // the bus id of its device
+  std::string otherGpu; // that of its latest call on another one
+  uint64_t gpuClaim = 0; // NCCL refuses two ranks of one host with the same claim; 0 is none
+  std::vector<LaneState> lanes;
+  std::vector<Wait> waits;
+  std::vector<FormedGroup> formed;
+  Crash crash;
+  std::vector<Site> sites;
+  std::vector<ThreadState> threads;
+  std::vector<WorkerState> workers;
+
+  const LaneState* lane(LaneId id) const;
+  const Wait* wait(WaitId id) const;
+  const ThreadState* thread(uint32_t id) const;
+  const Stack& site(SiteId id) const;
+  bool hasLeft() const {
+    return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
+  }
+  bool isValid() const {
+    return warnAfter >= 0 && warnAfter <= kNever && rescueTime >= 0 && rescueTime <= kNever;
+  }
+  WATCHDOG_FIELDS(
+      life,
+      raises,
+      late,
+      countsSplits,
+      inDebugger,
+      othersMayCall,
+      verdict,
+      warnAfter,
+      rescueTime,
+      awakeMicros,
+      waitedMicros,
+      reportDir,
+      gpu,
+      otherGpu,
+      gpuClaim,
+      lanes,
+      waits,
+      formed,
+      crash,
+      sites,
+      threads,
+      workers)
+};
+
+// The fingerprint of the calls in slots first..last of a lane. Comparing these finds a mismatch
+// that the backend completed without a word.
+struct Digest {
+  LaneId lane = 0;
+  uint64_t first = 0;
+  uint64_t last = 0;
+  uint64_t hash = 0;
+  uint64_t balance = 0;
+  WATCHDOG_FIELDS(lane, first, last, hash, balance)
+};
+
+// How many slots one digest covers. Larger jobs send fewer.
+inline uint64_t digestSpan(Rank worldSize) {
+  return worldSize <= 256 ? 16 : 256;
+}
+
+// Slots whose calls a snapshot should include.
+struct Focus {
+  LaneId lane = 0;
+  uint64_t first = 0;
+  uint64_t last = 0;
+  bool operator==(const Focus&) const = default;
+  WATCHDOG_FIELDS(lane, first, last)
+};
+
+} // namespace watchdog

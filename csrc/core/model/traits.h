@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "core/model/fields.h"
+
+namespace watchdog {
+
+// What a backend does. The core asks for these, and never which backend it is.
+enum class Trait : uint8_t {
+  // Its calls are queued on a device's stream. They run in order, behind the host, and wait for
+  // their peers whether or not a thread waits for them.
+  OrderedByStream,
+  // It pairs collectives by a count of its own, which also covers calls that we never saw.
+  PairsByCount,
+  // Its timeout is an error that a job may catch and survive.
+  DeadlineCanBeCaught,
+  // Its timeout is for each message of a call, and runs from when the calls before it have ended.
+  TimesEachMessage,
+  // A waiter can be freed with an error, and the lane's other calls go on. Without this, only an
+  // abort frees it, which ends all of the lane's calls with garbage.
+  CanReleaseWaiter,
+  // Aborting it breaks every other lane that has this trait.
+  SharesAbort,
+  // It nearly always raises by itself when a peer is gone, and drops a call that nobody waits for.
+  // Without this, an error of its own is rare, and leaves wrong values behind.
+  NoticesLostPeer,
+  // Calls that differ in any way can complete together.
+  ComparesNothing,
+  // A small send, also as part of an all_to_all, can end before its receive is made.
+  BuffersSends,
+  // It would write a trace for other tools at its own timeout.
+  DumpsAtTimeout,
+};
+
+// The traits of one backend. A plain value, for any thread.
+class Traits {
+ public:
+  constexpr Traits() = default;
+  constexpr Traits(std::initializer_list<Trait> traits) {
+    for (const Trait trait : traits) {
+      add(trait);
+    }
+  }
+  constexpr void add(Trait trait) {
+    bits_ |= bitOf(trait);
+  }
+  constexpr bool has(Trait trait) const {
+    return (bits_ & bitOf(trait)) != 0;
+  }
+  WATCHDOG_FIELDS(bits_)
+
+ private:
+  static constexpr uint32_t bitOf(Trait trait) {
+    return 1U << static_cast<uint32_t>(trait);
+  }
+  uint32_t bits_ = 0;
+};
+
+} // namespace watchdog

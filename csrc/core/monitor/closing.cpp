@@ -1,0 +1,98 @@
+#include "core/monitor/closing.h"
+
+#include <algorithm>
+
+#include "core/deliver/hold.h"
+#include "core/deliver/retire.h"
+#include "core/explain/explain.h"
+#include "core/monitor/runtime.h"
+
+namespace watchdog {
+namespace {
+
+Lanes worldLanes(const Recorder& recorder) {
+  Lanes lanes = recorder.lanes();
+  std::erase_if(lanes, [](const auto& lane) { return lane->members.empty(); });
+  return lanes;
+}
+
+// The peers hear at once, because shutting a backend down may wait for them.
+void closeLanes(const Runtime& runtime, const Lanes& lanes) {
+  for (const auto& lane : lanes) {
+    lane->closed = true;
+  }
+  runtime.recorder->update([](auto&) {});
+}
+
+} // namespace
+
+std::vector<WaitId> announceShutdown(const Lanes& lanes, bool wholeWorld) {
+  std::vector<WaitId> regions;
+  const Runtime runtime = Runtime::current();
+  if (!runtime) {
+    return regions;
+  }
+  const SiteId site = processHost().currentSite(runtime.recorder->sites);
+  const GilReleased released;
+  closeLanes(runtime, wholeWorld ? worldLanes(*runtime.recorder) : lanes);
+  Lanes failed;
+  std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(failed), [](const auto& lane) {
+    return lane->hasFailed();
+  });
+  retire(failed);
+  for (const auto& lane : lanes) {
+    if (!lane->hasFailed() && !lane->members.empty()) {
+      regions.push_back(runtime.recorder->enter(
+          {.kind = WaitKind::Destroy, .site = site, .lane = lane->info.id}));
+    }
+  }
+  return regions;
+}
+
+// We wait for calls in flight in the backend's place. NCCL's shutdown does so too, but cannot be
+// aborted safely. Gloo's destructor does so after we would have stopped watching, and only if
+// nothing else holds the group, so there we wait only under the user's own timeout.
+bool isDraining(const Lanes& lanes) {
+  const Runtime runtime = Runtime::current();
+  if (!runtime || !runtime.recorder->raises) {
+    return false;
+  }
+  const GilReleased released;
+  const auto threads = runtime.recorder->threads();
+  return std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
+    const auto waitsThere = [&](const auto& thread) {
+      return Ticket{thread->blockedOn}.lane() == lane->info.number;
+    };
+    lane->refresh();
+    return (lane->has(Trait::OrderedByStream) || runtime.recorder->givenTimeout != kNever) &&
+           !lane->members.empty() && !lane->hasFailed() && lane->hasPendingCalls() &&
+           std::none_of(threads.begin(), threads.end(), waitsThere);
+  });
+}
+
+std::optional<std::string> takeFailure(const Lanes& lanes) {
+  const Runtime runtime = Runtime::current();
+  for (const auto& lane : runtime ? lanes : Lanes{}) {
+    const auto incident = lane->collectiveFailure();
+    // Whoever waits for NCCL is in scope, unlike a rank that has only left the group.
+    if (incident && !incident->raised &&
+        (!lane->has(Trait::OrderedByStream) || incident == runtime.recorder->incidentInScope())) {
+      const GilReleased released;
+      beginRaise(*runtime.recorder, *incident, 0);
+      return toJson(incident->verdict.report);
+    }
+  }
+  return std::nullopt;
+}
+
+void closeWorld(bool destroyed) {
+  if (const Runtime runtime = Runtime::current()) {
+    const GilReleased released;
+    const Lanes lanes = worldLanes(*runtime.recorder);
+    closeLanes(runtime, lanes);
+    runtime.monitor->closeWorld(destroyed ? Life::Destroyed : Life::Disabled);
+    retire(lanes);
+  }
+}
+
+} // namespace watchdog

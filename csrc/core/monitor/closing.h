@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/record/lane.h"
+
+namespace watchdog {
+
+// The end of a group or a world, on the thread that destroys it. These are called with the GIL, and
+// do nothing while the watchdog is off.
+
+using Lanes = std::vector<std::shared_ptr<Lane>>;
+
+// Returns the regions to leave once the group of these lanes is shut down.
+std::vector<WaitId> announceShutdown(const Lanes& lanes, bool wholeWorld);
+// Whether the shutdown must still wait for calls in flight.
+bool isDraining(const Lanes& lanes);
+// The report of the verdict that has ended that wait, as JSON. The rank would outrun its signal.
+std::optional<std::string> takeFailure(const Lanes& lanes);
+
+void closeWorld(bool destroyed);
+
+} // namespace watchdog

@@ -1,0 +1,87 @@
+#include "core/monitor/membership.h"
+
+#include <unistd.h>
+
+#include "core/base/fault.h"
+#include "core/base/process.h"
+
+namespace watchdog {
+namespace {
+
+Identity inThisProcess(Identity self) {
+  self.nonce = self.nonce != 0 ? self.nonce : randomNumber();
+  self.pid = getpid();
+  self.pidSpace = pidSpace();
+  self.host = hostName();
+  return self;
+}
+
+} // namespace
+
+Membership::Membership(LocalRank& local, const EventLoop& loop, const Identity& self)
+    : channel(
+          loop, inThisProcess(self), [this](Message message) { onMessage(std::move(message)); }),
+      local_(local),
+      reporter_(local.sampler, local.host, self) {
+  local_.sampler.setWorldSize(self.worldSize);
+}
+
+void Membership::report(Status status) {
+  status.snapshot.verdict = local_.delivery.lastInScope();
+  status.wantsReceipt = wantsReceipt_;
+  channel.report(Message(std::move(status)));
+}
+
+void Membership::reportIfDue() {
+  if (auto status = reporter_.due(local_.now)) {
+    report(std::move(*status));
+  }
+}
+
+void Membership::reportForReceipt() {
+  wantsReceipt_ = true;
+  local_.sampler.sample(local_.now);
+  report(reporter_.routine(local_.now));
+}
+
+void Membership::withdraw() {
+  if (hasFaulted()) {
+    channel.report(Status{.snapshot = {.life = Life::Disabled}});
+    channel.tick(local_.now);
+  }
+  if (hasFaulted() || wantsReceipt_) {
+    channel.leakListener();
+  }
+}
+
+void Membership::onMessage(Message message) {
+  Sampler& sampler = local_.sampler;
+  Delivery& delivery = local_.delivery;
+  if (std::holds_alternative<Welcome>(message)) {
+    sampler.sample(local_.now);
+    report(reporter_.routine(local_.now));
+    local_.queries.askAgain(channel);
+  } else if (const auto* inquiry = std::get_if<Inquiry>(&message)) {
+    report(reporter_.answer(*inquiry, [this] { return local_.readClock(); }));
+  } else if (const auto* excuse = std::get_if<Excuse>(&message)) {
+    sampler.restartClock(excuse->wait, local_.now);
+  } else if (const auto* cleared = std::get_if<FenceCleared>(&message)) {
+    local_.recorder->leave(cleared->wait);
+  } else if (const auto* notice = std::get_if<Notice>(&message)) {
+    delivery.log(notice->text);
+  } else if (auto* verdict = std::get_if<Verdict>(&message)) {
+    sampler.catchUpWithDevices();
+    sampler.sample(local_.readClock());
+    delivery.onVerdict(std::move(*verdict), channel.self().rank, local_.now);
+  } else if (const auto* release = std::get_if<Release>(&message)) {
+    delivery.onRelease(release->verdict, local_.now);
+  } else if (const auto* enforce = std::get_if<Enforce>(&message)) {
+    delivery.onEnforce(enforce->verdict, local_.now);
+  } else if (auto* answer = std::get_if<Answer>(&message)) {
+    local_.queries.onAnswer(std::move(*answer));
+  } else if (std::holds_alternative<Receipt>(message)) {
+    wantsReceipt_ = false;
+  }
+}
+
+} // namespace watchdog

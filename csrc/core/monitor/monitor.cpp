@@ -1,0 +1,109 @@
+#include "core/monitor/monitor.h"
+
+#include "core/base/detached.h"
+#include "core/monitor/monitor_loop.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kTaskTime = 3000;
+constexpr Millis kFarewellTime = 600;
+
+} // namespace
+
+Monitor::Monitor(const std::shared_ptr<Recorder>& recorder, Host& host, Rank rank)
+    : loop_(std::make_shared<MonitorLoop>(recorder, host, rank)) {}
+
+void Monitor::start() {
+  startDetached("watchdog-start", [loop = loop_] { loop->run(); });
+}
+
+Delivery& Monitor::delivery() {
+  return loop_->local.delivery;
+}
+
+void Monitor::awaitRescues(Millis patience) {
+  const Settings settings = loop_->local.recorder->standing().settings;
+  if (settings.raises && settings.rescueTime > 0) {
+    loop_->tasks.run(patience, [&loop = *loop_] {
+      return loop.local.delivery.hasVerdict() || loop.membership().channel.self().worldSize <= 1;
+    });
+    loop_->tasks.run(
+        std::min<Millis>(settings.rescueTime, INT32_MAX) + kTaskTime,
+        [&loop = *loop_] { return !loop.local.delivery.awaitsRelease(); });
+  }
+}
+
+void Monitor::flush() {
+  // Only once: a rank says several farewells, and its coordinator may be frozen.
+  const auto incident = delivery().latest();
+  const uint64_t verdict = incident ? incident->verdict.id : 0;
+  const bool awaitsPeers = peersAwaitedFor_.exchange(verdict) != verdict;
+  const Millis limit = kFarewellTime + (awaitsPeers ? Verdicts::kExitPatience : 0);
+  loop_->tasks.run(limit, [&loop = *loop_, sent = false]() mutable {
+    Membership& membership = loop.membership();
+    if (!std::exchange(sent, true)) {
+      membership.reportForReceipt();
+    }
+    return !membership.awaitsReceipt() && membership.channel.canLeave(loop.local.now) &&
+           !loop.local.delivery.isSpeaking();
+  });
+}
+
+void Monitor::stop(Life life) {
+  loop_->local.recorder->endLife(life);
+  flush();
+  loop_->tasks.run(kTaskTime, [&loop = *loop_] {
+    loop.stop();
+    return false; // the caller waits for the thread's end instead
+  });
+}
+
+std::optional<Monitor::Invitation> Monitor::openWorld(const Identity& self) {
+  const auto invitation = std::make_shared<Invitation>();
+  const bool opened = loop_->tasks.run(kTaskTime, [&loop = *loop_, self, invitation] {
+    loop.join(self);
+    const Channel& channel = loop.membership().channel;
+    *invitation = {channel.self().address, channel.token()};
+    return true;
+  });
+  return opened && invitation->address.port != 0 ? std::optional(*invitation) : std::nullopt;
+}
+
+bool Monitor::follow(const Invitation& invitation) {
+  const auto joined = std::make_shared<std::atomic<bool>>(false);
+  loop_->tasks.run(60'000, [&loop = *loop_, invitation, joined, dialled = false]() mutable {
+    Channel& channel = loop.membership().channel;
+    if (!std::exchange(dialled, true)) {
+      channel.follow(invitation.address, invitation.token, loop.local.now);
+    }
+    *joined = channel.isFollowing();
+    return !channel.isSearching();
+  });
+  return *joined;
+}
+
+void Monitor::closeWorld(Life life) {
+  loop_->local.recorder->endLife(life);
+  flush();
+  loop_->tasks.run(kTaskTime, [&loop = *loop_] {
+    loop.local.recorder->clearWorld();
+    loop.local.delivery.forgetWorld();
+    loop.join({.rank = loop.membership().channel.self().rank});
+    return true;
+  });
+}
+
+std::optional<std::string> Monitor::status(bool withStacks) {
+  const auto json = std::make_shared<std::string>();
+  const auto step = [&loop = *loop_, withStacks, json, asked = false]() mutable {
+    if (!std::exchange(asked, true)) {
+      const auto keep = [json](std::string text) { *json = std::move(text); };
+      loop.local.queries.ask(loop.membership().channel, keep, withStacks, loop.local.now);
+    }
+    return !json->empty();
+  };
+  return loop_->tasks.run(StatusQueries::kLongestWait, step) ? std::optional(*json) : std::nullopt;
+}
+
+} // namespace watchdog

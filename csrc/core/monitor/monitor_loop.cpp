@@ -1,0 +1,100 @@
+#include "core/monitor/monitor_loop.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include "core/base/fault.h"
+
+namespace watchdog {
+namespace {
+
+constexpr const char* kThreadName = "watchdog";
+constexpr uint64_t kWakeTag = 1;
+constexpr uint64_t kStatusTag = 2;
+// A hang is seen within one tick and a second look, and every tick costs a wake-up.
+constexpr Millis kTick = 70;
+constexpr Millis kBusyTick = 2;
+constexpr Millis kDestructorTime = 2000;
+
+} // namespace
+
+MonitorLoop::MonitorLoop(std::shared_ptr<Recorder> recorder, Host& host, Rank rank)
+    : local(std::move(recorder), host), tasks(*local.recorder) {
+  events_.watch(local.recorder->wakeDescriptor(), kWakeTag, false);
+  join({.rank = rank});
+}
+
+void MonitorLoop::join(const Identity& self) {
+  membership_.reset();
+  membership_ = std::make_unique<Membership>(local, events_, self);
+}
+
+// Destructors may still make calls while Python shuts down. But one may also wait for our peers,
+// who must then hear that no call will come.
+void MonitorLoop::noteSlowExit() {
+  const Life life = local.sampler.standing().life;
+  const bool exits = (life == Life::Running || life == Life::Exiting) && local.host.isFinalizing();
+  exitingSince_ = exits && !local.sampler.isWaiting() ? std::min(exitingSince_, local.now) : kNever;
+  if (local.now - exitingSince_ >= kDestructorTime) {
+    local.recorder->endLife(Life::Finished);
+  }
+}
+
+void MonitorLoop::turn() {
+  const bool busy = !tasks.isEmpty() || membership_->channel.isBusy() || local.delivery.isBusy();
+  bool woken = false;
+  const auto tags = events_.wait(busy ? kBusyTick : std::max<Millis>(nextSample_ - local.now, 1));
+  local.readClock();
+  for (const uint64_t tag : tags) {
+    if (tag == kWakeTag) {
+      eventfd_t count = 0;
+      woken = eventfd_read(local.recorder->wakeDescriptor(), &count) == 0;
+    } else if (tag == kStatusTag) {
+      local.queries.ask(membership_->channel, statusServer_->accept(), true, local.now);
+    } else {
+      membership_->channel.serve(tag, local.now);
+    }
+  }
+  noteSlowExit();
+  // A little early rather than waking again in a moment.
+  if (woken || local.now >= nextSample_ - (secondLook_ ? 0 : kTick / 4)) {
+    local.sampler.sample(local.now);
+    secondLook_ = !secondLook_ && local.sampler.hasNewCall();
+    nextSample_ = local.now + (secondLook_ ? Sampler::kYoungestReported : kTick);
+    membership_->reportIfDue();
+    local.queries.dropOverdue(local.now);
+  }
+  if (!tasks.isEmpty()) {
+    tasks.runSteps();
+  }
+  for (const uint64_t verdict : local.delivery.tick(local.now)) {
+    membership_->channel.report(Ready{verdict});
+  }
+  membership_->channel.tick(local.now);
+}
+
+void MonitorLoop::run() {
+  pthread_setname_np(pthread_self(), kThreadName);
+  try {
+    if (const Descriptor& listener = statusServer_.emplace().listener()) {
+      events_.watch(listener.get(), kStatusTag, false);
+    }
+    while (!stopping_ && !hasFaulted()) {
+      failIfInjected(kThreadName);
+      turn();
+    }
+  } catch (const std::exception& error) {
+    reportFault(kThreadName, error.what());
+  }
+  local.recorder->active = false;
+  if (membership_) {
+    membership_->withdraw();
+  }
+  membership_.reset();
+  statusServer_.reset();
+  local.queries.dropOverdue(kNever);
+  local.delivery.standDown();
+  tasks.close();
+}
+
+} // namespace watchdog

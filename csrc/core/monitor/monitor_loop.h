@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "core/monitor/membership.h"
+#include "core/monitor/task_queue.h"
+
+namespace watchdog {
+
+// The thread that keeps deadlines and talks to peers. It never takes the GIL, never calls CUDA and
+// owns no tensor, Work or group. Other threads reach its members only through `tasks`.
+class MonitorLoop {
+ public:
+  MonitorLoop(std::shared_ptr<Recorder> recorder, Host& host, Rank rank);
+
+  // Returns after stop() or a fault, when torch has its deadlines back.
+  void run();
+  void stop() {
+    stopping_ = true;
+  }
+  // Leaves the present world for this one.
+  void join(const Identity& self);
+  Membership& membership() {
+    return *membership_;
+  }
+
+  LocalRank local;
+  TaskQueue tasks;
+
+ private:
+  void turn();
+  void noteSlowExit();
+
+  EventLoop events_;
+  std::unique_ptr<Membership> membership_;
+  std::optional<StatusServer> statusServer_;
+  Millis nextSample_ = 0;
+  bool secondLook_ = false;
+  Millis exitingSince_ = kNever;
+  bool stopping_ = false;
+};
+
+} // namespace watchdog

@@ -1,0 +1,99 @@
+#include "core/monitor/runtime.h"
+
+#include <pthread.h>
+
+#include "core/base/detached.h"
+#include "core/base/fault.h"
+#include "core/host/host.h"
+
+namespace watchdog {
+namespace {
+
+Runtime* running = new Runtime; // never freed: its threads outlive static destructors
+
+std::vector<Adapter*>& adapters = *new std::vector<Adapter*>;
+
+void abandonInChild() {
+  running = new Runtime;
+  for (Adapter* adapter : adapters) {
+    adapter->abandon();
+  }
+}
+
+void reconfigure(const Runtime& runtime, const Settings& settings) {
+  const bool raised = runtime.recorder->raises;
+  runtime.recorder->update([&](auto& standing) { standing.settings = settings; });
+  if (raised && !settings.raises) {
+    for (Adapter* adapter : adapters) {
+      adapter->stopRaising();
+    }
+    const GilReleased released;
+    for (const auto& lane : runtime.recorder->lanes()) {
+      runBounded("watchdog-timer", 100, [lane] { lane->standDown(); });
+    }
+  }
+}
+
+} // namespace
+
+Runtime Runtime::current() {
+  return *running && running->recorder->active && !hasFaulted() ? *running : Runtime{};
+}
+
+std::shared_ptr<Incident> Runtime::latestIncident() {
+  return *running ? running->monitor->delivery().latest() : nullptr;
+}
+
+std::shared_ptr<Incident> Runtime::takeInterrupt() {
+  return *running ? running->monitor->delivery().takeInterrupt(
+                        processHost().currentSite(running->recorder->sites))
+                  : nullptr;
+}
+
+void Runtime::start(const Settings& settings, Rank rank) {
+  [[maybe_unused]] static const bool hooked = pthread_atfork(nullptr, nullptr, abandonInChild) == 0;
+  if (const Runtime runtime = current()) {
+    reconfigure(runtime, settings);
+    return;
+  }
+  stop();
+  clearFault();
+  const auto recorder = std::make_shared<Recorder>(settings);
+  const auto monitor = std::make_shared<Monitor>(recorder, processHost(), rank);
+  monitor->start();
+  *running = {recorder, monitor};
+  const Notify notify = [weak = std::weak_ptr(monitor)](const std::string& text) {
+    if (const auto strong = weak.lock()) {
+      strong->delivery().log(text);
+    }
+  };
+  for (Adapter* adapter : adapters) {
+    adapter->start(recorder, notify);
+  }
+}
+
+void Runtime::stop() {
+  const Runtime runtime = std::exchange(*running, {});
+  if (runtime) {
+    for (Adapter* adapter : adapters) {
+      adapter->stop();
+    }
+    const GilReleased released;
+    runtime.monitor->stop(Life::Disabled);
+    runtime.recorder->dropLanes();
+  }
+}
+
+void Runtime::finish() {
+  if (*running) {
+    running->monitor->stop(Life::Finished);
+    // One that a CUDA graph held up has only now gone on, into libraries that exit takes down.
+    awaitAborts(1000);
+  }
+}
+
+void Runtime::add(Adapter& adapter) {
+  adapters.push_back(&adapter);
+}
+
+} // namespace watchdog

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+
+#include "core/exchange/channel.h"
+#include "core/monitor/status_server.h"
+
+namespace watchdog {
+
+// The questions for the job's status that the coordinator has yet to answer. On the monitor's
+// thread.
+class StatusQueries {
+ public:
+  static constexpr Millis kLongestWait = 10'000;
+
+  // Dropped if too many are open.
+  void ask(Channel& channel, StatusServer::Reply reply, bool withStacks, Millis now) {
+    if (reply && open_.size() < kMostOpen) {
+      open_[++lastId_] = {std::move(reply), withStacks, now + kLongestWait};
+      channel.report(Query{lastId_, withStacks});
+    }
+  }
+  // Of a new coordinator.
+  void askAgain(Channel& channel) const {
+    for (const auto& [id, query] : open_) {
+      channel.report(Query{id, query.withStacks});
+    }
+  }
+  void onAnswer(Answer answer) {
+    if (auto query = open_.extract(answer.query)) {
+      query.mapped().reply(std::move(answer.json));
+    }
+  }
+  void dropOverdue(Millis now) {
+    std::erase_if(open_, [&](const auto& each) { return each.second.deadline < now; });
+  }
+
+ private:
+  static constexpr size_t kMostOpen = 8;
+  struct Open {
+    StatusServer::Reply reply;
+    bool withStacks = true;
+    Millis deadline = 0;
+  };
+
+  std::map<uint64_t, Open> open_;
+  uint64_t lastId_ = 0;
+};
+
+} // namespace watchdog

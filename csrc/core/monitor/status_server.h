@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "core/base/descriptor.h"
+
+namespace watchdog {
+
+// Lets `collective-watchdog status` reach this rank from the same host. The socket is abstract, so
+// it leaves no file behind; a client only reads, and only the process's own user is served.
+class StatusServer {
+ public:
+  using Reply = std::function<void(std::string)>;
+
+  StatusServer();
+  const Descriptor& listener() const {
+    return listener_;
+  }
+  // Empty if there is no client to serve.
+  Reply accept() const;
+
+ private:
+  Descriptor listener_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,143 @@
+#include "core/record/lane.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "core/base/text.h"
+
+namespace watchdog {
+
+void Lane::SpinLock::lock() {
+  while (held_.exchange(true, std::memory_order_acquire)) {
+    sched_yield();
+  }
+}
+
+Lane::Lane(LaneInfo laneInfo)
+    : info(std::move(laneInfo)),
+      members(info.globalRanks),
+      splits(info.globalRanks, info.self),
+      issued_(info.base) {}
+
+// Gloo pairs calls by its count, so following that also covers calls that we never saw. NCCL pairs
+// them by order alone, and torch's count leaves out replays and the parts of a coalesced block.
+uint64_t Lane::alignedSlot(uint64_t backendCount) {
+  const uint64_t own = issued_.load(std::memory_order_relaxed);
+  if (has(Trait::PairsByCount)) {
+    return std::max(own, backendCount);
+  }
+  if (own != backendCount) {
+    drifted.store(true, std::memory_order_relaxed);
+  }
+  return own;
+}
+
+Batch Lane::beginTransfer(const Record& record, int64_t tag) {
+  return {Ticket::of(info.number, true, transfers.begin(record, tag)), 1};
+}
+
+void Lane::withdraw(Batch batch) {
+  mark(batch, kVoid);
+  if (batch.first.isTransfer()) {
+    return;
+  }
+  const std::lock_guard lock(issuing_);
+  if (ring.newest() == batch.at(batch.size - 1).index()) {
+    issued_ -= batch.size;
+    --*info.seq;
+  }
+}
+
+void Lane::mark(Batch batch, uint16_t marks) {
+  for (uint32_t part = 0; part < batch.size; ++part) {
+    if (batch.first.isTransfer()) {
+      transfers.mark(batch.at(part).index(), marks);
+    } else {
+      ring.mark(batch.at(part).index(), marks);
+    }
+  }
+}
+
+void Lane::finish(Batch batch, int64_t beganNanos) {
+  mark(batch, kDone);
+  constexpr uint64_t kWarmUpCalls = 8; // start-up says nothing about who is usually late
+  if (batch.first.index() > kWarmUpCalls) {
+    waited.add(beganNanos, coarseNanos());
+  }
+}
+
+std::optional<Record> Lane::read(Ticket ticket) const {
+  if (!ticket.isTransfer()) {
+    return ring.read(ticket.index());
+  }
+  const auto open = transfers.find(ticket.index());
+  return open ? std::optional(open->record) : std::nullopt;
+}
+
+bool Lane::isPending(Ticket ticket) const {
+  const auto record = read(ticket);
+  return record && record->isPending();
+}
+
+bool Lane::hasPendingCalls() const {
+  for (uint64_t index = ring.newest(); index >= ring.oldest(); --index) {
+    if (const auto record = ring.read(index); record && record->isPending()) {
+      return true;
+    }
+  }
+  return has(Trait::OrderedByStream) && !transfers.open(1).empty();
+}
+
+void Lane::setError(Ticket ticket, const std::string& text) {
+  const std::lock_guard lock(troubleMutex_);
+  errors_[ticket.bits] = text.empty() ? "unknown error" : printable(text, 600);
+  hasErrors_ = true;
+}
+
+void Lane::clearError(Ticket ticket) {
+  const std::lock_guard lock(troubleMutex_);
+  errors_.erase(ticket.bits);
+  hasErrors_ = !errors_.empty();
+}
+
+std::map<uint64_t, std::string> Lane::errors() const {
+  if (!hasErrors_) {
+    return {};
+  }
+  const std::lock_guard lock(troubleMutex_);
+  return errors_;
+}
+
+void Lane::fail(const std::shared_ptr<Incident>& incident) {
+  const std::lock_guard lock(troubleMutex_);
+  incidents_.push_back(incident);
+  failed_ = true;
+}
+
+std::shared_ptr<Incident> Lane::failureOf(const Signature& call) const {
+  if (!hasFailed()) {
+    return nullptr;
+  }
+  const std::lock_guard lock(troubleMutex_);
+  for (const auto& incident : incidents_) {
+    const RankSet& departed = incident->verdict.departed;
+    const bool sparesTransfers = has(Trait::CanReleaseWaiter) && !departed.empty();
+    if (!sparesTransfers || !isTransfer(call.op) || departed.contains(call.peer)) {
+      return incident;
+    }
+    const auto isGone = [&](Rank rank) { return rank == info.self || departed.contains(rank); };
+    if (call.peer == kNoRank &&
+        std::all_of(info.globalRanks.begin(), info.globalRanks.end(), isGone)) {
+      return incident;
+    }
+  }
+  return nullptr;
+}
+
+Rank Lane::globalRank(int64_t groupRank) const {
+  const bool known = groupRank >= 0 && static_cast<size_t>(groupRank) < info.globalRanks.size();
+  return known ? info.globalRanks[groupRank] : static_cast<Rank>(groupRank);
+}
+
+} // namespace watchdog

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "core/record/incident.h"
+#include "core/record/ring.h"
+#include "core/record/splits.h"
+#include "core/record/transfers.h"
+#include "core/record/waited_time.h"
+
+namespace watchdog {
+
+// What is fixed when a lane is made.
+struct LaneInfo {
+  LaneId id = 0;
+  uint16_t number = 0; // within this process, for tickets
+  std::string group;
+  std::string label;
+  std::vector<Rank> globalRanks; // by rank within the group; empty if unknown
+  Rank self = 0;
+  Traits traits;
+  uint64_t base = 0;
+  std::shared_ptr<std::atomic<uint64_t>> seq; // shared by the lanes of a group
+};
+
+// The record of one backend of one group. Subclasses know the backend; this is all that the rest
+// of the watchdog sees of it. Any thread may use it.
+class Lane {
+ public:
+  explicit Lane(LaneInfo laneInfo);
+  virtual ~Lane() = default;
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+
+  // Frees whoever waits for a failed call. These three may block, so they run on detached threads.
+  virtual void release() = 0;
+  // The group is going away, or the process is: nothing may hang on what a failure left behind.
+  virtual void retire() = 0;
+  // The watchdog is off: torch's deadlines must hold again, also for calls in flight.
+  virtual void standDown() = 0;
+  // Brings the marks up to date now, where they lag behind the device. It may block. Returns false
+  // if another thread is in the middle of that.
+  virtual bool refresh() {
+    return true;
+  }
+  // Leaves the trace that the backend would at its own timeout, which our verdict forestalls. It
+  // may block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
+  virtual bool dumpAsAtTimeout(bool /*withStacks*/) {
+    return false;
+  }
+
+  // `backendCount` is the backend's own count of collectives before this one. `next` makes the
+  // record of each of the batch's `size` calls.
+  template <typename Next>
+  Batch beginCollective(uint64_t backendCount, uint32_t size, const Next& next) {
+    const std::lock_guard lock(issuing_); // only ever contended by another caller
+    uint64_t slot = alignedSlot(backendCount);
+    // Only ever written under a lock of this group, and a locked increment would cost more.
+    const uint64_t seq = info.seq->load(std::memory_order_relaxed) + 1;
+    info.seq->store(seq, std::memory_order_relaxed);
+    uint64_t index = 0;
+    for (uint32_t part = 0; part < size; ++part) {
+      Record record = next(part);
+      record.slot = ++slot;
+      record.seq = seq;
+      index = ring.append(record);
+    }
+    issued_.store(slot, std::memory_order_release);
+    return {Ticket::of(info.number, false, index - size + 1), size};
+  }
+  Batch beginTransfer(const Record& record, int64_t tag);
+  // Takes back a call that the backend refused.
+  void withdraw(Batch batch);
+
+  void mark(Batch batch, uint16_t marks);
+  // Marks it done, and counts the time since `beganNanos` as spent waiting.
+  void finish(Batch batch, int64_t beganNanos);
+  std::optional<Record> read(Ticket ticket) const;
+  bool isPending(Ticket ticket) const;
+
+  // The backend's error for a call, held while the watchdog looks for its cause.
+  void setError(Ticket ticket, const std::string& text);
+  void clearError(Ticket ticket);
+  std::map<uint64_t, std::string> errors() const;
+
+  void fail(const std::shared_ptr<Incident>& incident);
+  bool hasFailed() const {
+    return failed_.load(std::memory_order_acquire);
+  }
+  // The incident that this call must raise, if any.
+  std::shared_ptr<Incident> failureOf(const Signature& call) const;
+  std::shared_ptr<Incident> collectiveFailure() const {
+    return failureOf({.op = Op::Barrier});
+  }
+
+  bool has(Trait trait) const {
+    return info.traits.has(trait);
+  }
+  bool hasPendingCalls() const;
+  bool isBusyOnStream() const {
+    return has(Trait::OrderedByStream) && hasPendingCalls();
+  }
+  uint64_t issued() const {
+    return issued_.load(std::memory_order_acquire);
+  }
+  Rank globalRank(int64_t groupRank) const;
+
+  const LaneInfo info;
+  const RankSet members;
+  Ring ring;
+  Transfers transfers;
+  Splits splits;
+  WaitedTime waited;
+  std::atomic<Millis> torchTimeout{kNever};
+  std::atomic<bool> closed{false};
+  std::atomic<bool> drifted{false};
+  std::atomic<bool> passesErrors{false}; // one had no cause that we could find
+  std::atomic<uint64_t> fencedUpTo{0}; // a slot
+
+ private:
+  class SpinLock {
+   public:
+    void lock();
+    void unlock() {
+      held_.store(false, std::memory_order_release);
+    }
+
+   private:
+    std::atomic<bool> held_{false};
+  };
+
+  uint64_t alignedSlot(uint64_t backendCount);
+
+  SpinLock issuing_; // a leaf, for appending to the ring
+  std::atomic<uint64_t> issued_;
+  std::atomic<bool> failed_{false};
+  std::atomic<bool> hasErrors_{false};
+  mutable std::mutex troubleMutex_; // a leaf, for all below
+  std::vector<std::shared_ptr<Incident>> incidents_;
+  std::map<uint64_t, std::string> errors_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,207 @@
+#include "core/record/recorder.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <system_error>
+
+#include "core/base/hash.h"
+#include "core/base/process.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+// A thread's record, which is marked dead when the thread ends.
+struct OwnRecord {
+  uint64_t recorder = 0;
+  std::shared_ptr<ThreadRecord> record;
+
+  OwnRecord() = default;
+  OwnRecord(const OwnRecord&) = delete;
+  OwnRecord& operator=(const OwnRecord&) = delete;
+  ~OwnRecord() {
+    if (record) {
+      record->alive = false;
+    }
+  }
+};
+
+thread_local OwnRecord ownRecord;
+
+bool isAutogradThread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()).starts_with("pt_autograd");
+}
+
+// The next number after `last` that none of `users` has; 0 is kept for "none".
+template <typename Users, typename Number>
+uint16_t nextFree(uint16_t& last, const Users& users, const Number& number) {
+  const auto taken = [&](const auto& user) { return number(*user) == last; };
+  while (++last == 0 || std::any_of(users.begin(), users.end(), taken)) {
+  }
+  return last;
+}
+
+} // namespace
+
+Recorder::Recorder(const Settings& settings)
+    : raises(settings.raises),
+      givenTimeout(settings.timeout),
+      monitorSeenAt(steadyMillis()),
+      serial_(randomNumber()),
+      wake_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
+  if (!wake_) {
+    throw std::system_error(errno, std::generic_category(), "eventfd");
+  }
+  standing_.settings = settings;
+}
+
+ThreadRecord& Recorder::thread() {
+  OwnRecord& own = ownRecord;
+  if (own.recorder != serial_) [[unlikely]] {
+    auto record = std::make_shared<ThreadRecord>();
+    record->tid = gettid();
+    record->ident = pthread_self();
+    record->isAutograd = isAutogradThread();
+    const std::lock_guard lock(mutex_);
+    std::erase_if(threads_, [](const auto& each) { return !each->alive; });
+    record->id = nextFree(lastThread_, threads_, [](const ThreadRecord& each) { return each.id; });
+    threads_.push_back(record);
+    ++revision_;
+    own.recorder = serial_;
+    own.record = std::move(record);
+  }
+  return *own.record;
+}
+
+std::vector<std::shared_ptr<ThreadRecord>> Recorder::threads() {
+  const std::lock_guard lock(mutex_);
+  return threads_;
+}
+
+void Recorder::identify(LaneInfo& info) {
+  const std::lock_guard lock(mutex_);
+  info.number = nextFree(lastLane_, lanes_, [](const Lane& each) { return each.info.number; });
+  if (info.globalRanks.empty()) {
+    info.id = randomNumber();
+    return;
+  }
+  // A hashed name identifies nothing: torch gives that of a destroyed group to the next one with
+  // the same members, and 2.11 gives the members of one split group different ones.
+  constexpr size_t kHashedNameLength = 40;
+  const LaneId name = mixText(
+      RankSet(info.globalRanks).hash() + (info.traits.has(Trait::OrderedByStream) ? 1 : 0),
+      info.group.size() == kHashedNameLength ? "" : info.group);
+  info.id = mix(name, incarnations_[name]++);
+}
+
+void Recorder::add(std::shared_ptr<Lane> lane) {
+  const std::lock_guard lock(mutex_);
+  auto closed = static_cast<size_t>(std::count_if(
+      lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
+  std::erase_if(lanes_, [&](const auto& each) {
+    const bool surplus = each->closed && closed > kMostClosedLanes;
+    closed -= surplus ? 1 : 0;
+    return surplus;
+  });
+  lanes_.push_back(std::move(lane));
+  ++revision_;
+}
+
+std::vector<std::shared_ptr<Lane>> Recorder::lanes() const {
+  const std::lock_guard lock(mutex_);
+  return lanes_;
+}
+
+void Recorder::clearWorld() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(lanes_, [](const auto& each) { return each->closed || !each->members.empty(); });
+  incarnations_.clear();
+  standing_.formed.clear();
+  standing_.life = Life::Running;
+  standing_.crash = {};
+  standing_.late = false;
+  standing_.countsSplits = true;
+  hasHadVerdict = false;
+  raises = standing_.settings.raises;
+  ++revision_;
+}
+
+void Recorder::dropLanes() {
+  const std::lock_guard lock(mutex_);
+  lanes_.clear();
+  ++revision_;
+}
+
+WaitId Recorder::enter(Region region) {
+  ThreadRecord& own = thread();
+  region.id = Ticket::of(0, false, ++lastRegion_).bits;
+  const std::lock_guard lock(own.regionMutex);
+  own.regions.push_back(std::move(region));
+  own.regionCount = own.regions.size();
+  return own.regions.back().id;
+}
+
+template <typename Change>
+void Recorder::changeRegion(WaitId region, const Change& change) {
+  const auto changeIn = [&](ThreadRecord& thread) {
+    const std::lock_guard lock(thread.regionMutex);
+    const auto found = std::find_if(thread.regions.begin(), thread.regions.end(), [&](auto& each) {
+      return each.id == region;
+    });
+    if (found == thread.regions.end()) {
+      return false;
+    }
+    change(thread.regions, found);
+    thread.regionCount = thread.regions.size();
+    return true;
+  };
+  // Not through thread(): the monitor ends regions too, and is no thread of the job.
+  if (ownRecord.recorder != serial_ || !changeIn(*ownRecord.record)) {
+    for (const auto& other : threads()) {
+      changeIn(*other);
+    }
+  }
+}
+
+void Recorder::leave(WaitId region) {
+  changeRegion(region, [](auto& regions, auto found) { regions.erase(found); });
+}
+
+bool Recorder::isIn(WaitId region) {
+  const ThreadRecord& own = thread();
+  const std::lock_guard lock(own.regionMutex);
+  return std::any_of(
+      own.regions.begin(), own.regions.end(), [&](auto& each) { return each.id == region; });
+}
+
+void Recorder::setError(WaitId region, const std::string& text) {
+  changeRegion(region, [&](auto&, auto found) { found->error = printable(text, 600); });
+  wakeMonitor();
+}
+
+Recorder::Standing Recorder::standing() const {
+  const std::lock_guard lock(mutex_);
+  return standing_;
+}
+
+std::shared_ptr<Incident> Recorder::incidentInScope() const {
+  const std::lock_guard lock(mutex_);
+  return incidentInScope_;
+}
+
+void Recorder::setIncidentInScope(std::shared_ptr<Incident> incident) {
+  const std::lock_guard lock(mutex_);
+  incidentInScope_.swap(incident);
+}
+
+void Recorder::wakeMonitor() const {
+  eventfd_write(wake_.get(), 1);
+}
+
+} // namespace watchdog

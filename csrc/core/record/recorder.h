@@ -1,0 +1,126 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/base/descriptor.h"
+#include "core/model/settings.h"
+#include "core/record/lane.h"
+#include "core/record/sites.h"
+#include "core/record/thread_record.h"
+
+namespace watchdog {
+
+// All that the job's threads write down and the monitor reads. One lives from enable() to
+// disable(); a forked child abandons its parent's.
+class Recorder {
+ public:
+  // How this process stands, apart from its calls.
+  struct Standing {
+    Settings settings;
+    Life life = Life::Running;
+    bool late = false;
+    Crash crash;
+    bool countsSplits = true;
+    std::string gpu;
+    std::string otherGpu;
+    uint64_t gpuClaim = 0;
+    int device = -1;
+    std::vector<FormedGroup> formed;
+  };
+
+  explicit Recorder(const Settings& settings);
+
+  // The calling thread's record.
+  ThreadRecord& thread();
+  std::vector<std::shared_ptr<ThreadRecord>> threads();
+
+  // Gives the lane its id and its number.
+  void identify(LaneInfo& info);
+  void add(std::shared_ptr<Lane> lane);
+  std::vector<std::shared_ptr<Lane>> lanes() const;
+  // Forgets every lane and group: the default group is gone.
+  void clearWorld();
+  // Lanes own their recorder, so it must let go of them at its end.
+  void dropLanes();
+  // Changes whenever the lists of threads and lanes do.
+  uint64_t revision() const {
+    return revision_.load(std::memory_order_acquire);
+  }
+
+  WaitId enter(Region region);
+  // Any thread may end a region: a generator can be resumed on another.
+  void leave(WaitId region);
+  // Whether the calling thread is still in it.
+  bool isIn(WaitId region);
+  void setError(WaitId region, const std::string& text);
+
+  Standing standing() const;
+  template <typename Change>
+  void update(const Change& change) {
+    {
+      const std::lock_guard lock(mutex_);
+      change(standing_);
+      // No verdict reaches a rank that has ended, so its last calls keep torch's deadlines.
+      raises = standing_.settings.raises && standing_.life != Life::Crashed &&
+               standing_.life != Life::Finished;
+      givenTimeout = standing_.settings.timeout;
+      ++revision_;
+    }
+    wakeMonitor();
+  }
+
+  // A crash stays a crash, however the process goes on to end.
+  void endLife(Life life) {
+    update([&](Standing& own) { own.life = own.life == Life::Crashed ? Life::Crashed : life; });
+  }
+
+  // The latest incident that this rank must raise.
+  std::shared_ptr<Incident> incidentInScope() const;
+  void setIncidentInScope(std::shared_ptr<Incident> incident);
+
+  void wakeMonitor() const;
+  int wakeDescriptor() const {
+    return wake_.get();
+  }
+
+  Sites sites;
+  std::atomic<bool> active{true};
+  std::atomic<bool> raises;
+  std::atomic<Millis> givenTimeout; // as in the settings
+  std::atomic<bool> hasHadVerdict{false}; // in this world
+  std::atomic<Millis> monitorSeenAt; // steady time of its last turn
+  // The site and thread of the running backward(), for autograd's threads to borrow.
+  std::atomic<SiteId> backwardSite{0};
+  std::atomic<uint16_t> backwardThread{0};
+  // From a verdict to its release, no new work may be queued on a device that is about to be
+  // aborted: it would hand garbage to ranks that were never told.
+  std::atomic<bool> devicesPaused{false};
+  // The steady times at which unanswered questions were asked: of CUDA, by any thread, and of the
+  // backends, by the poller. While either lasts, the marks of device calls are stale.
+  std::atomic<Millis> queryingSince{kNever};
+  std::atomic<Millis> tendingSince{kNever};
+
+ private:
+  static constexpr size_t kMostClosedLanes = 32;
+
+  template <typename Change>
+  void changeRegion(WaitId region, const Change& change);
+
+  const uint64_t serial_;
+  Descriptor wake_;
+  std::atomic<uint64_t> revision_{1};
+  std::atomic<uint64_t> lastRegion_{0};
+  mutable std::mutex mutex_; // a leaf, for all below
+  Standing standing_;
+  std::shared_ptr<Incident> incidentInScope_;
+  std::vector<std::shared_ptr<ThreadRecord>> threads_;
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::map<LaneId, uint64_t> incarnations_;
+  uint16_t lastThread_ = 0;
+  uint16_t lastLane_ = 0;
+};
+
+} // namespace watchdog

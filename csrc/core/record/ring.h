@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "core/model/call.h"
+#include "core/record/ticket.h"
+
+namespace watchdog {
+
+// A call's progress, as bits that are only ever set.
+enum Mark : uint16_t {
+  kEntered = 1U << 0U, // the backend has taken it
+  kStarted = 1U << 1U, // the device has reached it
+  kAwaited = 1U << 2U, // a future or a stream waits for it
+  kDone = 1U << 3U,
+  kVoid = 1U << 4U, // the backend refused it, so it met nothing
+  kReplayed = 1U << 5U,
+  kConnecting = 1U << 6U, // the first call of a communicator, which sets it up
+  kOnSideStream = 1U << 7U, // the stream that waits for it is not the default one
+  kOnOtherGpu = 1U << 8U, // not on that of the group's communicator
+  kTimedOnlyInWait = 1U << 9U, // torch has no deadline for it until the next mark
+  kWaitedForOnHost = 1U << 10U,
+};
+
+// One call, as its thread wrote it down. It has no pointers, so a reader can copy it at any time.
+struct Record {
+  uint64_t slot = 0;
+  uint64_t seq = 0;
+  Signature signature;
+  uint64_t balance = 0;
+  Ticket behind;
+  SiteId site = 0;
+  uint16_t thread = 0;
+  uint16_t marks = 0;
+
+  bool has(uint16_t mark) const {
+    return (marks & mark) != 0;
+  }
+  bool isPending() const {
+    return !has(kDone | kVoid);
+  }
+  Call call() const;
+};
+
+// The latest collectives of one lane. One thread at a time appends; any thread marks and reads,
+// and a reader never holds up a writer.
+class Ring {
+ public:
+  static constexpr uint64_t kCapacity = 4096;
+
+  Ring();
+  ~Ring();
+  Ring(const Ring&) = delete;
+  Ring& operator=(const Ring&) = delete;
+
+  // Returns the record's index, counted from 1.
+  uint64_t append(const Record& record);
+  void mark(uint64_t index, uint16_t marks);
+  // Nothing if it has been overwritten.
+  std::optional<Record> read(uint64_t index) const;
+
+  uint64_t newest() const {
+    return newest_.load(std::memory_order_acquire);
+  }
+  uint64_t oldest() const {
+    const uint64_t last = newest();
+    return last < kCapacity ? 1 : last - kCapacity + 1;
+  }
+
+ private:
+  static constexpr size_t kWords = sizeof(Record) / sizeof(uint64_t);
+  struct Entry {
+    uint64_t stamp; // the index above 16 bits of marks
+    std::array<uint64_t, kWords> words;
+  };
+
+  Entry* entries_; // mapped, so that only the pages in use take memory
+  std::atomic<uint64_t> newest_{0};
+};
+
+} // namespace watchdog

@@ -1,0 +1,98 @@
+#include "core/record/transfers.h"
+
+#include <algorithm>
+
+namespace watchdog {
+
+void Transfers::count(Record& record, int64_t tag, uint64_t index) {
+  if (streams_.size() >= kMostStreams) {
+    std::erase_if(
+        streams_, [&](const auto& each) { return each.second.index + kMostStreams / 2 < index; });
+    lostCount_ = true;
+  }
+  Counted& stream = streams_[{record.signature.op, record.signature.peer, tag}];
+  record.slot = record.seq = stream.last.slot + 1;
+  stream = {index, record};
+}
+
+uint64_t Transfers::begin(Record record, int64_t tag) {
+  const std::lock_guard lock(mutex_);
+  const uint64_t index = ++begun_;
+  count(record, tag, index);
+  fromAnyRank_ += record.signature.peer == kNoRank ? 1 : 0;
+  open_.emplace_hint(open_.end(), index, recent_[index % kMostRecent] = {index, tag, record});
+  return index;
+}
+
+void Transfers::mark(uint64_t index, uint16_t marks) {
+  const std::lock_guard lock(mutex_);
+  const auto found = open_.find(index);
+  if (found == open_.end()) {
+    return;
+  }
+  Record& record = found->second.record;
+  record.marks |= marks;
+  lostCount_ |= record.has(kVoid);
+  if (!record.isPending()) {
+    fromAnyRank_ -= record.signature.peer == kNoRank ? 1 : 0;
+    open_.erase(found);
+  }
+}
+
+void Transfers::countReceive(uint64_t index, Rank sender) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = open_.find(index); found != open_.end()) {
+    Record record = found->second.record;
+    record.signature.peer = sender;
+    // A later receive from that sender has taken this one's number.
+    const auto stream = streams_.find({Op::Recv, sender, found->second.tag});
+    lostCount_ |= stream != streams_.end() && stream->second.index > index;
+    count(record, found->second.tag, index);
+  }
+}
+
+std::optional<Transfers::Open> Transfers::find(uint64_t index) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = open_.find(index);
+  return found == open_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<Transfers::Open> Transfers::open(size_t most) const {
+  std::vector<Open> oldest;
+  const std::lock_guard lock(mutex_);
+  for (auto each = open_.begin(); each != open_.end() && oldest.size() < most; ++each) {
+    oldest.push_back(each->second);
+  }
+  return oldest;
+}
+
+std::vector<Stream> Transfers::streams(size_t most) const {
+  std::vector<Stream> recent;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, stream] : streams_) {
+    if (streams_.size() <= most || begun_ - stream.index < most) {
+      recent.push_back({std::get<2>(key), stream.last.call()});
+      recent.back().last.done = !open_.contains(stream.index);
+    }
+  }
+  for (const auto& [index, tag, record] : recent_) {
+    const auto stream = streams_.find({record.signature.op, record.signature.peer, tag});
+    if (index != 0 && begun_ - index < most && stream != streams_.end() &&
+        stream->second.index > index) {
+      recent.push_back({tag, record.call()});
+    }
+  }
+  return recent;
+}
+
+bool Transfers::isExact() const {
+  const std::lock_guard lock(mutex_);
+  return !lostCount_ && fromAnyRank_ == 0;
+}
+
+void Transfers::loseCount() {
+  const std::lock_guard lock(mutex_);
+  lostCount_ = true;
+}
+
+} // namespace watchdog

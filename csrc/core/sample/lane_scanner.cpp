@@ -1,0 +1,159 @@
+#include "core/sample/lane_scanner.h"
+
+#include <algorithm>
+
+#include "core/base/hash.h"
+
+namespace watchdog {
+
+LaneScanner::LaneScanner(std::shared_ptr<Lane> scanned, uint64_t digestSpan)
+    : lane(std::move(scanned)), span_(digestSpan) {}
+
+void LaneScanner::digest(const Record& record) {
+  const auto spanOf = [&](uint64_t slot) { return (slot - 1) / span_; };
+  if (current_.first == 0 || spanOf(record.slot) != spanOf(current_.first)) {
+    if (current_.last > reportedUpTo_ && ready_.size() < kMostReady) {
+      ready_.push_back(current_);
+    }
+    current_ = {.lane = lane->info.id, .first = record.slot};
+  }
+  shorter_ = current_;
+  current_.last = record.slot;
+  current_.hash += mix(record.slot, record.signature.matchKey());
+  current_.balance += record.balance;
+
+  if (counts_.size() < kMostSites || counts_.contains(record.site)) {
+    SiteCount& count =
+        counts_.try_emplace(record.site, SiteCount{record.site, 0, record.seq}).first->second;
+    ++count.count;
+    count.lastSeq = record.seq;
+  } else {
+    countsExact_ = false;
+  }
+}
+
+void LaneScanner::scan() {
+  const Ring& ring = lane->ring;
+  for (const uint64_t newest = ring.newest(); scanned_ < newest; ++scanned_) {
+    const auto record = ring.read(scanned_ + 1);
+    if (!record) {
+      // The job has lapped us. The next digest starts afresh, and so meets no other rank's.
+      scanned_ = std::max(scanned_ + 1, ring.oldest() - 1) - 1;
+      shorter_ = current_ = {};
+      countsExact_ = false;
+    } else if (!record->has(kEntered | kDone | kVoid)) {
+      break;
+    } else if (!record->has(kVoid)) {
+      digest(*record);
+    }
+  }
+  for (pending_ = std::max(pending_, ring.oldest()); pending_ <= ring.newest(); ++pending_) {
+    const auto record = ring.read(pending_);
+    if (record && record->isPending()) {
+      break;
+    }
+    met_ = met_ || (record && record->has(kDone));
+  }
+}
+
+uint64_t LaneScanner::oldestPending() const {
+  return pending_ <= lane->ring.newest() ? pending_ : 0;
+}
+
+void LaneScanner::takeDigests(std::vector<Digest>& digests) {
+  digests.insert(digests.end(), ready_.begin(), ready_.end());
+  ready_.clear();
+  // A rank that skipped a call may never get further than this, and only equal spans are compared.
+  if (shorter_.last > reportedUpTo_) {
+    digests.push_back(shorter_);
+  }
+  if (current_.last > reportedUpTo_) {
+    digests.push_back(current_);
+    reportedUpTo_ = current_.last;
+  }
+}
+
+LaneState LaneScanner::state() const {
+  return {
+      .id = lane->info.id,
+      .group = lane->info.group,
+      .label = lane->info.label,
+      .members = lane->members,
+      .traits = lane->info.traits,
+      .closed = lane->closed,
+      .failed = lane->hasFailed(),
+      .met = met_,
+      .drifted = lane->drifted,
+      .streamsExact = lane->transfers.isExact(),
+      .base = lane->info.base,
+      .issued = lane->issued()};
+}
+
+void LaneScanner::addCalls(
+    uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const {
+  for (uint64_t index = std::max(first, lane->ring.oldest());
+       index <= std::min(last, lane->ring.newest()); ++index) {
+    const auto record = lane->ring.read(index);
+    if (record && !record->has(kVoid) && (record->has(kEntered | kDone) || index == entering)) {
+      bySlot[record->slot] = record->call();
+    }
+  }
+}
+
+void LaneScanner::addCalls(
+    const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot) {
+  std::map<uint64_t, Call> found(
+      pinned_.lower_bound(focus.first), pinned_.upper_bound(std::max(focus.first, focus.last)));
+  for (uint64_t index = lane->ring.newest(); index >= lane->ring.oldest(); --index) {
+    const auto record = lane->ring.read(index);
+    if (!record || (record->slot < focus.first && !record->has(kVoid))) {
+      break;
+    }
+    if (record->slot <= focus.last) {
+      addCalls(index, index, entering, found);
+    }
+  }
+  for (auto& [slot, call] : found) {
+    if (call.signature.op == Op::AllToAll && call.sendBytes.empty() && slot == focus.last) {
+      lane->splits.fill(call);
+    }
+    bySlot[slot] = pinned_[slot] = call;
+  }
+  while (pinned_.size() > 4 * span_) {
+    pinned_.erase(pinned_.begin());
+  }
+}
+
+std::vector<SiteCount> LaneScanner::siteCountsBefore(uint64_t slot) const {
+  auto counts = counts_;
+  for (uint64_t index = scanned_; index > 0; --index) {
+    const auto record = lane->ring.read(index);
+    if (!record || !countsExact_) {
+      return {};
+    }
+    if (record->slot < slot && !record->has(kVoid)) {
+      // The calls left out may have been some sites' last, so find those again.
+      for (uint64_t earlier = index; earlier >= lane->ring.oldest() && index < scanned_;
+           --earlier) {
+        const auto before = lane->ring.read(earlier);
+        if (before && counts[before->site].lastSeq == 0) {
+          counts[before->site].lastSeq = before->seq;
+        }
+      }
+      break;
+    }
+    if (!record->has(kVoid)) {
+      --counts[record->site].count;
+      counts[record->site].lastSeq = 0;
+    }
+  }
+  std::vector<SiteCount> passed;
+  for (const auto& [site, count] : counts) {
+    if (count.count > 0) {
+      passed.push_back(count);
+    }
+  }
+  return passed;
+}
+
+} // namespace watchdog

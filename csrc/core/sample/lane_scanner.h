@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "core/record/lane.h"
+
+namespace watchdog {
+
+// The monitor's view of one lane. It does the bookkeeping that the calling thread is spared.
+class LaneScanner {
+ public:
+  LaneScanner(std::shared_ptr<Lane> scanned, uint64_t digestSpan);
+
+  // Digests and counts the calls made since the last scan.
+  void scan();
+  // 0 if there is none.
+  uint64_t oldestPending() const;
+
+  void takeDigests(std::vector<Digest>& digests);
+  size_t digestsReady() const {
+    return ready_.size();
+  }
+
+  LaneState state() const;
+  // Adds the calls with indexes first..last. One that the backend has not accepted yet may still
+  // be refused, so it is left out unless its index is `entering`.
+  void addCalls(
+      uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const;
+  void addCalls(const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot);
+  std::vector<SiteCount> siteCountsBefore(uint64_t slot) const;
+
+  const std::shared_ptr<Lane> lane;
+  // The latest slot that the sampler has seen, and when it first did.
+  uint64_t seenSlot = 0;
+  Millis seenAt = 0;
+
+ private:
+  static constexpr size_t kMostSites = 256;
+  static constexpr size_t kMostReady = 4096;
+
+  void digest(const Record& record);
+
+  uint64_t span_;
+  uint64_t scanned_ = 0;
+  uint64_t pending_ = 1;
+  bool met_ = false;
+  Digest current_;
+  Digest shorter_; // the current one without its last call
+  uint64_t reportedUpTo_ = 0;
+  std::vector<Digest> ready_;
+  bool countsExact_ = true;
+  std::unordered_map<SiteId, SiteCount> counts_;
+  // The calls of the latest focus. A fast job could overwrite them before the next inquiry.
+  std::map<uint64_t, Call> pinned_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,126 @@
+#include "core/sample/reporter.h"
+
+#include <algorithm>
+
+#include "core/base/detached.h"
+#include "core/sample/inspector.h"
+
+namespace watchdog {
+namespace {
+
+// Stacks are most of an answer, and a waiting thread is shown by the site of its call.
+void shortenThreads(Snapshot& snapshot) {
+  constexpr Millis kSettledAfter = 1000; // a younger wait does not clear its rank of blame
+  std::erase_if(
+      snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
+  for (ThreadState& thread : snapshot.threads) {
+    const auto holdsIt = [&](const Wait& wait) {
+      return wait.isCall() && wait.holdWithHints() != Hold::None && wait.call.thread == thread.id &&
+             wait.age >= kSettledAfter;
+    };
+    if (std::any_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt)) {
+      thread.stack.clear();
+    }
+  }
+}
+
+} // namespace
+
+Reporter::Reporter(Sampler& sampler, Host& host, const Identity& self)
+    : sampler_(sampler), host_(host), rank_(self.rank), worldSize_(self.worldSize) {}
+
+bool Reporter::Allowance::take(Millis now, Millis period) {
+  constexpr Millis kBurst = 8;
+  if (spentUntil_ > now + (kBurst * period)) {
+    return false;
+  }
+  spentUntil_ = std::max(spentUntil_, now) + period;
+  return true;
+}
+
+std::optional<Status> Reporter::due(Millis now) {
+  constexpr size_t kDigestsAtOnce = 32;
+  const Millis heartbeat = heartbeatOf(worldSize_);
+  const bool progressed = sampler_.progress() != sentProgress_;
+  // A job that has just gone quiet may be about to end, with a mismatch in its last calls.
+  const bool paused =
+      std::exchange(lastProgress_, sampler_.progress()) == sampler_.progress() && progressed;
+  const bool small = worldSize_ <= 256;
+  const bool isDue =
+      now - sentAt_ >= (progressed || sampler_.isWaiting() ? heartbeat : 3 * heartbeat) ||
+      (sampler_.news() != sentNews_ && forNews_.take(now, small ? heartbeat / 4 : 2 * heartbeat)) ||
+      (small && sampler_.digestsReady() >= kDigestsAtOnce) ||
+      (small && paused && forPauses_.take(now, 4 * heartbeat));
+  return isDue ? std::optional(routine(now)) : std::nullopt;
+}
+
+void Reporter::recheckDebugger() {
+  const auto look = [&host = host_] {
+    const auto stacks = host.stacks();
+    return std::any_of(stacks.begin(), stacks.end(), [](const auto& each) {
+      return isInDebugger(each.stack).guess();
+    });
+  };
+  inDebugger_ = askBounded("watchdog-look", 200, look).value_or(true);
+}
+
+Status Reporter::wrap(Snapshot snapshot, Millis now) {
+  sentAt_ = now;
+  sentNews_ = sampler_.news();
+  sentProgress_ = sampler_.progress();
+  snapshot.inDebugger = Hint(inDebugger_);
+  if (inDebugger_) {
+    for (const Wait& wait : sampler_.waits()) {
+      sampler_.restartClock(wait.id, now);
+    }
+  }
+  return {.snapshot = std::move(snapshot), .digests = sampler_.takeDigests()};
+}
+
+Status Reporter::routine(Millis now) {
+  if (inDebugger_) {
+    recheckDebugger();
+  }
+  const Life life = sampler_.standing().life;
+  if (life == Life::Running || life == Life::Disabled) {
+    return wrap(sampler_.snapshot(nullptr, false), now);
+  }
+  Snapshot lastWords = sampler_.lastWords();
+  if (!lastWords.sites.empty() || life == Life::Crashed) {
+    addSourceLines(lastWords);
+  }
+  return wrap(std::move(lastWords), now);
+}
+
+Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& readClock) {
+  if (sampler_.standing().life != Life::Running && sampler_.standing().life != Life::Exiting) {
+    Status status = routine(readClock());
+    status.inquiry = inquiry.id;
+    return status;
+  }
+  const bool withActivity = inquiry.depth == Depth::Activity;
+  const bool isWitness = inquiry.witnesses.contains(rank_);
+  std::optional<Inspection> inspection;
+  if (inquiry.depth >= Depth::Stacks) {
+    const auto& waits = sampler_.waits();
+    const bool fetches = std::any_of(
+        waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
+    inspection = inspect(host_, sampler_.threads(), withActivity, withActivity && fetches);
+    sampler_.catchUpWithDevices();
+  }
+  const Millis now = readClock();
+  sampler_.sample(now);
+  Snapshot snapshot = sampler_.snapshot(&inquiry, isWitness);
+  if (inspection) {
+    addInspection(*inspection, withActivity, snapshot);
+    inDebugger_ = snapshot.inDebugger.guess();
+    if (!isWitness) {
+      shortenThreads(snapshot);
+    }
+  }
+  Status status = wrap(std::move(snapshot), now);
+  status.inquiry = inquiry.id;
+  return status;
+}
+
+} // namespace watchdog

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include "core/exchange/messages.h"
+#include "core/host/host.h"
+#include "core/sample/sampler.h"
+
+namespace watchdog {
+
+// Decides when this rank reports, and with what.
+class Reporter {
+ public:
+  Reporter(Sampler& sampler, Host& host, const Identity& self);
+
+  // A routine report, if one is due.
+  std::optional<Status> due(Millis now);
+  Status routine(Millis now);
+  // `readClock` is needed because an inspection takes time.
+  Status answer(const Inquiry& inquiry, const std::function<Millis()>& readClock);
+
+ private:
+  // Lets reports go ahead of the heartbeat, but not for long at a higher rate.
+  class Allowance {
+   public:
+    bool take(Millis now, Millis period);
+
+   private:
+    Millis spentUntil_ = 0;
+  };
+
+  Status wrap(Snapshot snapshot, Millis now);
+  void recheckDebugger();
+
+  Sampler& sampler_;
+  Host& host_;
+  const Rank rank_;
+  const Rank worldSize_;
+  Millis sentAt_ = -kNever;
+  uint64_t sentNews_ = 0;
+  uint64_t sentProgress_ = 0;
+  uint64_t lastProgress_ = 0;
+  Allowance forNews_;
+  Allowance forPauses_;
+  bool inDebugger_ = false;
+};
+
+} // namespace watchdog

@@ -1,0 +1,314 @@
+#include "core/sample/sampler.h"
+
+#include <algorithm>
+
+#include "core/base/detached.h"
+#include "core/base/hash.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kBlindAfter = 250;
+constexpr size_t kMostTransfers = 64;
+// After an NCCL error, how long the peer that caused it has to be found dead.
+constexpr Millis kDeviceErrorGrace = 1000;
+
+// The first pending call from `index` on that is no replay, or `index` if there is none.
+uint64_t pastReplays(const Ring& ring, uint64_t index) {
+  for (uint64_t at = index; at <= ring.newest(); ++at) {
+    if (const auto record = ring.read(at);
+        record && record->isPending() && !record->has(kReplayed)) {
+      return at;
+    }
+  }
+  return index;
+}
+
+} // namespace
+
+void Sampler::refresh() {
+  revision_ = recorder_.revision();
+  standing_ = recorder_.standing();
+  threads_ = recorder_.threads();
+  std::vector<std::unique_ptr<LaneScanner>> scanners;
+  for (auto& lane : recorder_.lanes()) {
+    const auto known = std::find_if(scanners_.begin(), scanners_.end(), [&](const auto& each) {
+      return each && each->lane == lane;
+    });
+    scanners.push_back(
+        known != scanners_.end() ? std::move(*known)
+                                 : std::make_unique<LaneScanner>(lane, digestSpan(worldSize_)));
+  }
+  scanners_ = std::move(scanners);
+}
+
+LaneScanner* Sampler::scannerOf(Ticket ticket) const {
+  for (const auto& scanner : scanners_) {
+    if (scanner->lane->info.number == ticket.lane()) {
+      return scanner.get();
+    }
+  }
+  return nullptr;
+}
+
+// Only the oldest open collective of a lane is a wait, and it stands for those after it.
+WaitId Sampler::waitBehind(Ticket ticket) const {
+  const LaneScanner* scanner = ticket ? scannerOf(ticket) : nullptr;
+  if (scanner == nullptr || !scanner->lane->isPending(ticket)) {
+    return 0;
+  }
+  return ticket.isTransfer() ? ticket.bits
+                             : Ticket::of(ticket.lane(), false, scanner->oldestPending()).bits;
+}
+
+Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnded) {
+  const auto known = std::find_if(
+      waits_.begin(), waits_.end(), [&](const Wait& each) { return each.id == ticket.bits; });
+  if (known != waits_.end()) {
+    return &*known;
+  }
+  const Lane& lane = *scanner.lane;
+  const auto record = lane.read(ticket);
+  if (!record || !(record->isPending() || evenIfEnded) || lane.failureOf(record->signature)) {
+    return nullptr;
+  }
+  Wait& wait = waits_.emplace_back();
+  wait.id = ticket.bits;
+  wait.lane = lane.info.id;
+  wait.call = record->call();
+  if (ticket.isTransfer()) {
+    wait.kind = WaitKind::Transfer;
+    wait.tag = lane.transfers.find(ticket.index()).value_or(Transfers::Open{}).tag;
+  }
+  wait.hold = record->has(kAwaited) ? Hold::Likely : Hold::None;
+  wait.started = !lane.has(Trait::OrderedByStream) || record->has(kStarted) || blind_;
+  wait.onSideStream = record->has(kOnSideStream);
+  wait.replayed = record->has(kReplayed);
+  wait.launching = lane.has(Trait::OrderedByStream) && !record->has(kEntered);
+  wait.connecting = record->has(kConnecting) && wait.launching;
+  wait.onOtherGpu = record->has(kOnOtherGpu);
+  wait.behind = wait.started ? 0 : waitBehind(record->behind);
+  // A receive that nobody waits for is not late, though NCCL's own deadline still holds for it.
+  const bool unawaited = ticket.isTransfer() && !record->has(kAwaited) &&
+                         lane.has(Trait::OrderedByStream) && record->has(kEntered);
+  wait.torchLimit = standing_.settings.timeout == kNever || unawaited;
+  // Torch has no deadline for a replay, for set-up or for a launch that blocks, as NCCL's does when
+  // it first connects to a peer. It keeps that of a timed call itself.
+  const bool awaitsWait = record->has(kTimedOnlyInWait) && !record->has(kWaitedForOnHost);
+  const bool torchIsOurs =
+      !wait.replayed && !wait.launching && !awaitsWait && !record->signature.timed;
+  const Millis torchTimeout = torchIsOurs ? lane.torchTimeout.load() : kNever;
+  wait.limit = wait.torchLimit ? torchTimeout : standing_.settings.timeout;
+  return &wait;
+}
+
+void Sampler::collectCalls(LaneScanner& scanner) {
+  const Lane& lane = *scanner.lane;
+  if (const uint64_t index = scanner.oldestPending()) {
+    addCall(scanner, Ticket::of(lane.info.number, false, index));
+    // A replay has no deadline of torch's, but the first ordinary call behind it has.
+    if (lane.has(Trait::OrderedByStream)) {
+      addCall(scanner, Ticket::of(lane.info.number, false, pastReplays(lane.ring, index)));
+    }
+    // The oldest may have ended unseen. The newest shows whether a peer is missing.
+    if (lane.has(Trait::OrderedByStream) && blind_) {
+      addCall(scanner, Ticket::of(lane.info.number, false, lane.ring.newest()));
+    }
+  }
+  // On Gloo a transfer has no deadline, and tells nothing, until a thread waits for it.
+  if (lane.has(Trait::OrderedByStream) && lane.transfers.isUsed()) {
+    for (const Transfers::Open& open : lane.transfers.open(kMostTransfers)) {
+      addCall(scanner, Ticket::of(lane.info.number, true, open.index));
+    }
+  }
+  for (const auto& [ticket, text] : lane.errors()) {
+    if (Wait* wait = addCall(scanner, Ticket{ticket}, true)) {
+      wait->error = text;
+    }
+  }
+}
+
+void Sampler::collectBlocked(const ThreadRecord& thread) {
+  const Ticket ticket{thread.blockedOn.load(std::memory_order_acquire)};
+  const LaneScanner* scanner = ticket ? scannerOf(ticket) : nullptr;
+  if (Wait* wait = scanner != nullptr ? addCall(*scanner, ticket) : nullptr) {
+    wait->hold = Hold::Certain;
+    wait->timed = thread.waitIsTimed.load(std::memory_order_relaxed);
+    wait->call.thread = thread.actsAs != 0 ? thread.actsAs.load() : thread.id;
+  }
+}
+
+void Sampler::collectRegions(const ThreadRecord& thread) {
+  const std::lock_guard lock(thread.regionMutex);
+  for (const Region& region : thread.regions) {
+    Wait& wait = waits_.emplace_back();
+    const bool isSection = region.kind == WaitKind::Section;
+    wait.id = region.id;
+    wait.kind = region.kind;
+    wait.lane = region.lane;
+    wait.call.slot = region.slot;
+    wait.call.site = region.site;
+    wait.call.thread = thread.id;
+    wait.hold = isSection || region.kind == WaitKind::Loader ? Hold::None : Hold::Certain;
+    wait.limit = isSection ? region.limit : standing_.settings.timeout;
+    wait.torchLimit = !isSection && wait.limit == kNever;
+    wait.error = region.error;
+    wait.name = region.name;
+    wait.note = region.note;
+    wait.members = region.members;
+    wait.splits = region.splits;
+  }
+}
+
+// A section with a longer timeout stops the clocks of all that its thread is in or begins.
+void Sampler::applySections(Millis now) {
+  for (size_t at = 0; at < waits_.size(); ++at) {
+    const Wait& section = waits_[at];
+    if (section.kind != WaitKind::Section || section.limit == kNever) {
+      continue;
+    }
+    for (size_t other = 0; other < waits_.size(); ++other) {
+      const Wait& wait = waits_[other];
+      const bool isInner = wait.kind == WaitKind::Section && other >= at;
+      if (wait.call.thread == section.call.thread && !isInner && wait.limit < section.limit) {
+        restartClock(wait.id, now);
+      }
+    }
+  }
+}
+
+bool Sampler::isWorthReporting(const Wait& wait) const {
+  constexpr Millis kYoungestFetch = 1000;
+  const Millis youngest = wait.kind == WaitKind::Loader
+                              ? std::min(kYoungestFetch, standing_.settings.warnAfter)
+                              : kYoungestReported;
+  return wait.age >= youngest || wait.isOverdue() || !wait.error.empty() ||
+         wait.kind == WaitKind::Fence || wait.kind == WaitKind::Section;
+}
+
+void Sampler::runClocks(Millis now) {
+  for (const Wait& wait : waits_) {
+    clocks_.try_emplace(wait.id, Clock{now, now}).first->second.turn = turn_;
+  }
+  std::erase_if(clocks_, [&](const auto& each) { return each.second.turn != turn_; });
+  applySections(now);
+  std::erase_if(waits_, [&](const Wait& wait) { return clocks_[wait.id].muted; });
+  news_ = revision_;
+  waiting_ = false;
+  for (Wait& wait : waits_) {
+    Clock& clock = clocks_[wait.id];
+    // Gloo's clock for a call runs from when the calls before it have ended.
+    const LaneScanner* scanner = wait.kind == WaitKind::Collective ? scannerOf({wait.id}) : nullptr;
+    if (scanner != nullptr && scanner->lane->has(Trait::TimesEachMessage) &&
+        scanner->oldestPending() != 0 && scanner->oldestPending() < Ticket{wait.id}.index()) {
+      clock.countsFrom = now;
+    }
+    // The oldest call may have ended unseen, and must not fall due before the one that is stuck.
+    if (blind_ && scanner != nullptr && scanner->lane->has(Trait::OrderedByStream)) {
+      const Ticket oldest = Ticket::of(scanner->lane->info.number, false, scanner->oldestPending());
+      if (const auto earlier = clocks_.find(oldest.bits);
+          earlier != clocks_.end() &&
+          !scanner->lane->read(oldest).value_or(Record{}).has(kReplayed)) {
+        clock.firstSeen = earlier->second.firstSeen;
+        clock.countsFrom = earlier->second.countsFrom;
+      }
+    }
+    // Torch's clock for a call starts once it has connected.
+    if (std::exchange(clock.launching, wait.launching) && !wait.launching && wait.torchLimit) {
+      clock.countsFrom = now;
+    }
+    wait.age = now - clock.firstSeen;
+    wait.counted = now - clock.countsFrom;
+    if (!wait.error.empty() && wait.isCall() &&
+        !scannerOf(Ticket{wait.id})->lane->has(Trait::NoticesLostPeer)) {
+      clock.errorSince = std::min(clock.errorSince, now);
+      wait.limit = now - clock.errorSince >= kDeviceErrorGrace ? 0 : wait.limit;
+    }
+    if (isWorthReporting(wait) && (wait.kind != WaitKind::Section || wait.isOverdue())) {
+      waiting_ = true;
+      // The ages at which a rule may begin to apply.
+      const int stage = int{wait.age >= 100} + int{wait.age >= 500} + int{wait.age >= 1000} +
+                        int{wait.counted >= standing_.settings.warnAfter} +
+                        (8 * int{wait.isOverdue()});
+      news_ = mix(mix(mix(news_, wait.id), stage), wait.error.size() + (wait.started ? 1 : 0));
+    }
+  }
+}
+
+void Sampler::sample(Millis now) {
+  if (recorder_.revision() != revision_) {
+    refresh();
+  }
+  now_ = now;
+  blind_ = steadyMillis() - std::min<Millis>(recorder_.queryingSince, recorder_.tendingSince) >=
+           kBlindAfter;
+  ++turn_;
+  waits_.clear();
+  progress_ = 0;
+  for (const auto& scanner : scanners_) {
+    scanner->scan();
+    const uint64_t issued = scanner->lane->issued();
+    scanner->seenAt = std::exchange(scanner->seenSlot, issued) == issued ? scanner->seenAt : now;
+    progress_ += scanner->lane->ring.newest() + scanner->lane->transfers.begun();
+  }
+  for (const auto& scanner : scanners_) {
+    collectCalls(*scanner);
+  }
+  for (const auto& thread : threads_) {
+    collectBlocked(*thread);
+  }
+  for (const auto& thread : threads_) {
+    if (thread->regionCount > 0) {
+      collectRegions(*thread);
+    }
+  }
+  runClocks(now);
+}
+
+void Sampler::catchUpWithDevices() const {
+  auto lanes = recorder_.lanes();
+  std::erase_if(lanes, [](const auto& lane) { return !lane->isBusyOnStream(); });
+  if (!lanes.empty() && !blind_) {
+    runBounded("watchdog-look", kBlindAfter, [lanes] {
+      for (const auto& lane : lanes) {
+        pollUntil(kBlindAfter, [&] { return lane->refresh(); });
+      }
+    });
+  }
+}
+
+void Sampler::restartClock(WaitId wait, Millis now) {
+  if (const auto clock = clocks_.find(wait); clock != clocks_.end()) {
+    clock->second.countsFrom = now;
+  }
+}
+
+void Sampler::mute(WaitId wait) {
+  if (const auto clock = clocks_.find(wait); clock != clocks_.end()) {
+    clock->second.muted = true;
+  }
+}
+
+bool Sampler::hasNewCall() const {
+  return std::any_of(waits_.begin(), waits_.end(), [](const Wait& wait) {
+    return wait.isCall() && wait.age < kYoungestReported;
+  });
+}
+
+size_t Sampler::digestsReady() const {
+  size_t most = 0;
+  for (const auto& scanner : scanners_) {
+    most = std::max(most, scanner->digestsReady());
+  }
+  return most;
+}
+
+std::vector<Digest> Sampler::takeDigests() {
+  std::vector<Digest> digests;
+  for (const auto& scanner : scanners_) {
+    scanner->takeDigests(digests);
+  }
+  return digests;
+}
+
+} // namespace watchdog

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "core/exchange/messages.h"
+#include "core/record/recorder.h"
+#include "core/sample/lane_scanner.h"
+
+namespace watchdog {
+
+// Reads the recorder on the monitor's thread, and times whatever stays unfinished. A wait's age
+// counts from when it was first seen here, so it is never too high, and leaves out suspensions.
+class Sampler {
+ public:
+  static constexpr Millis kYoungestReported = 15;
+
+  explicit Sampler(Recorder& recorder) : recorder_(recorder) {}
+
+  void setWorldSize(Rank worldSize) {
+    worldSize_ = worldSize;
+  }
+  void sample(Millis now);
+  // Marks lag behind a device, and an abort takes with it every group that seems busy. So this goes
+  // before a sample that decides on one. It waits a bounded time for CUDA.
+  void catchUpWithDevices() const;
+
+  // Changes when the coordinator should hear at once.
+  uint64_t news() const {
+    return news_;
+  }
+  // Changes with every call.
+  uint64_t progress() const {
+    return progress_;
+  }
+  bool isWaiting() const {
+    return waiting_;
+  }
+  // Whether a call is unfinished that is too young to report.
+  bool hasNewCall() const;
+  size_t digestsReady() const;
+
+  // The routine snapshot if `inquiry` is null. Stacks have no source text yet.
+  Snapshot snapshot(const Inquiry* inquiry, bool isWitness);
+  // The snapshot of a rank that may never be asked again.
+  Snapshot lastWords();
+  std::vector<Digest> takeDigests();
+
+  void restartClock(WaitId wait, Millis now);
+  // A verdict has dealt with these, so they are reported no more.
+  void mute(WaitId wait);
+  bool isOpen(WaitId wait) const {
+    return clocks_.contains(wait);
+  }
+
+  const std::vector<Wait>& waits() const {
+    return waits_;
+  }
+  const std::vector<std::shared_ptr<ThreadRecord>>& threads() const {
+    return threads_;
+  }
+  const Recorder::Standing& standing() const {
+    return standing_;
+  }
+
+ private:
+  struct Clock {
+    Millis firstSeen = 0;
+    Millis countsFrom = 0;
+    Millis errorSince = kNever;
+    uint64_t turn = 0;
+    bool muted = false;
+    bool launching = false;
+  };
+
+  void refresh();
+  LaneScanner* scannerOf(Ticket ticket) const;
+  void collectCalls(LaneScanner& scanner);
+  Wait* addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnded = false);
+  WaitId waitBehind(Ticket ticket) const;
+  void collectBlocked(const ThreadRecord& thread);
+  void collectRegions(const ThreadRecord& thread);
+  void applySections(Millis now);
+  void runClocks(Millis now);
+  bool isWorthReporting(const Wait& wait) const;
+  LaneState describeLane(
+      LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
+  void addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitness) const;
+
+  Recorder& recorder_;
+  Rank worldSize_ = 1;
+  uint64_t revision_ = 0;
+  Recorder::Standing standing_;
+  std::vector<std::unique_ptr<LaneScanner>> scanners_;
+  std::vector<std::shared_ptr<ThreadRecord>> threads_;
+  std::vector<Wait> waits_;
+  std::unordered_map<WaitId, Clock> clocks_;
+  uint64_t turn_ = 0;
+  uint64_t news_ = 0;
+  uint64_t progress_ = 0;
+  bool waiting_ = false;
+  bool blind_ = false; // CUDA does not answer, so the marks of device calls are stale
+  Millis now_ = 0;
+  std::optional<Millis> trainingSince_;
+  int64_t waitedBefore_ = 0;
+};
+
+} // namespace watchdog

@@ -1,0 +1,148 @@
+// The half of Sampler that turns the last sample into a snapshot.
+#include <algorithm>
+#include <set>
+
+#include "core/sample/sampler.h"
+
+namespace watchdog {
+namespace {
+
+// By then a backend that was going to refuse the call has done so.
+constexpr Millis kEnteringTime = 100;
+constexpr Rank kSmallWorld = 64;
+
+// Enough to name the call: the library frames above the user's, and the user's own.
+Stack shortened(const Stack& stack) {
+  constexpr size_t kMostFrames = 24;
+  Stack kept;
+  bool reachedUser = false;
+  for (const Frame& frame : stack) {
+    reachedUser = reachedUser || frame.user;
+    if (frame.user || (!reachedUser && kept.size() < kMostFrames / 2)) {
+      kept.push_back(frame);
+    }
+  }
+  kept.resize(std::min(kept.size(), kMostFrames));
+  return kept;
+}
+
+} // namespace
+
+LaneState Sampler::describeLane(
+    LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness) {
+  const Lane& lane = *scanner.lane;
+  LaneState state = scanner.state();
+  state.issuedAgo = state.issued == scanner.seenSlot ? now_ - scanner.seenAt : 0;
+  uint64_t entering = 0;
+  std::map<uint64_t, Call> calls;
+  for (const Wait& wait : snapshot.waits) {
+    if (wait.lane != state.id || wait.kind != WaitKind::Collective) {
+      continue;
+    }
+    const uint64_t index = Ticket{wait.id}.index();
+    const bool willBeRefused = wait.onOtherGpu && wait.launching && !wait.connecting;
+    entering = wait.age >= kEnteringTime && !willBeRefused ? index : entering;
+    // Its neighbours too: a peer that is stuck one call earlier or later compares with those.
+    scanner.addCalls(index - std::min<uint64_t>(index, 2), index + 2, entering, calls);
+  }
+  if (inquiry != nullptr) {
+    const uint64_t newest = lane.ring.newest();
+    scanner.addCalls(newest, newest, entering, calls);
+    for (const Focus& focus : inquiry->focus) {
+      if (focus.lane == state.id) {
+        scanner.addCalls(focus, entering, calls);
+      }
+      if (focus.lane == state.id && isWitness && inquiry->depth >= Depth::Stacks &&
+          state.siteCounts.empty()) {
+        state.siteCounts = scanner.siteCountsBefore(focus.last);
+      }
+    }
+  }
+  for (auto& [slot, call] : calls) {
+    state.calls.push_back(std::move(call));
+  }
+  if (lane.transfers.isUsed()) {
+    state.streams = lane.transfers.streams(inquiry != nullptr ? SIZE_MAX : 32);
+  }
+  return state;
+}
+
+void Sampler::addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitness) const {
+  std::set<SiteId> whole;
+  std::set<SiteId> brief;
+  for (const Wait& wait : snapshot.waits) {
+    whole.insert(wait.call.site);
+  }
+  for (const LaneState& lane : snapshot.lanes) {
+    const auto isOnIt = [&](const Focus& focus) { return focus.lane == lane.id; };
+    if (!isWitness && std::none_of(inquiry.focus.begin(), inquiry.focus.end(), isOnIt)) {
+      continue;
+    }
+    for (const Call& call : lane.calls) {
+      brief.insert(call.site);
+    }
+    for (const SiteCount& count : lane.siteCounts) {
+      brief.insert(count.site);
+    }
+    for (const Stream& stream : lane.streams) {
+      brief.insert(stream.last.site);
+    }
+  }
+  brief.insert(whole.begin(), whole.end());
+  for (const SiteId site : brief) {
+    const Stack stack = recorder_.sites.stack(site);
+    snapshot.sites.push_back({site, isWitness && whole.contains(site) ? stack : shortened(stack)});
+  }
+}
+
+Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
+  const Settings& settings = standing_.settings;
+  Snapshot snapshot{
+      .life = standing_.life,
+      .raises = settings.raises,
+      .late = standing_.late,
+      .countsSplits = standing_.countsSplits,
+      .warnAfter = settings.warnAfter,
+      .rescueTime = settings.rescueTime,
+      .gpuClaim = standing_.gpuClaim,
+      .formed = standing_.formed,
+      .crash = standing_.crash};
+  std::copy_if(
+      waits_.begin(), waits_.end(), std::back_inserter(snapshot.waits),
+      [&](const Wait& wait) { return inquiry != nullptr || isWorthReporting(wait); });
+  // The counts are read after the waits. So a rank shown as blocked has made no call that they
+  // lack.
+  int64_t waited = 0;
+  for (const auto& scanner : scanners_) {
+    snapshot.lanes.push_back(describeLane(*scanner, snapshot, inquiry, isWitness));
+    waited += scanner->lane->waited.nanos();
+  }
+  if (!trainingSince_ || waited < waitedBefore_) {
+    trainingSince_ = waited > 0 ? std::optional(now_) : std::nullopt;
+    waitedBefore_ = waited;
+  }
+  snapshot.awakeMicros = 1000 * static_cast<uint64_t>(now_ - trainingSince_.value_or(now_));
+  snapshot.waitedMicros = static_cast<uint64_t>(waited - waitedBefore_) / 1000;
+  if (inquiry != nullptr && inquiry->depth >= Depth::Stacks) {
+    snapshot.reportDir = settings.reportDir;
+    snapshot.gpu = standing_.gpu;
+    snapshot.otherGpu = standing_.otherGpu;
+    addSites(snapshot, *inquiry, isWitness);
+  }
+  return snapshot;
+}
+
+Snapshot Sampler::lastWords() {
+  const bool isWitness = worldSize_ <= kSmallWorld || standing_.life == Life::Crashed;
+  Inquiry inquiry{.depth = isWitness ? Depth::Stacks : Depth::Calls};
+  for (const auto& scanner : scanners_) {
+    const uint64_t issued = scanner->lane->issued();
+    if (isWitness) {
+      inquiry.focus.push_back(
+          {scanner->lane->info.id, issued - std::min(issued, digestSpan(worldSize_)), issued + 1});
+    }
+  }
+  return snapshot(&inquiry, isWitness);
+}
+
+} // namespace watchdog
