@@ -49,7 +49,8 @@ if(WATCHDOG_SANITIZE)
   add_compile_options(-g1 -fno-omit-frame-pointer)
 endif()
 
-# Users wait for this build, so only the code that runs on every collective gets -O2.
+# Users wait for this build, so only the code that records a call and reads its stack gets -O2. In
+# the adapter, that would add seconds and make no call measurably faster.
 set(hot -O2)
 set(cold -O1)
 

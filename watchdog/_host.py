@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from . import _errors as errors
-from . import _state
+from . import _known_code, _state
 from ._hooks import cuda
+from ._threads import list_threads
 
 __all__ = ["errors", "log", "must_be_forced", "rescue", "set_signal_handler", "threads"]
 
@@ -45,12 +46,9 @@ def must_be_forced(ident: int) -> bool:
     return not _has_signal() and _state.native.take_interrupt() is not None
 
 
-def threads() -> list[tuple[int, int, bool, bytes]]:
-    return [
-        (each.ident, each.native_id or 0, each.daemon, each.name.encode(errors="replace"))
-        for each in threading.enumerate()
-        if each.ident is not None
-    ]
+def threads() -> list[tuple[int, int, int, bytes]] | None:
+    _known_code.tell_extension()
+    return list_threads()
 
 
 @contextlib.contextmanager

@@ -83,8 +83,8 @@ class World:
         self._nonce, self._late = nonce, late
         self._address, self._life = "", 0
         self._thread: threading.Thread | None = None
-        self._joining = threading.Lock()
-        self._opening = threading.Lock()
+        self._joining = threading.Lock()  # Among our threads, for a whole join; then _opening.
+        self._opening = threading.Lock()  # So that no channel is opened after cancel().
         self._cancelled = False
         _state.native.open_world(rank, size, nonce, "", late)  # Local timeouts hold from now on.
 

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import torch
 
-from . import _errors, _host, _metrics, _state, _torch_private
+from . import _errors, _host, _known_code, _metrics, _state, _torch_private
 from ._hooks import cuda, exits, groups, loader, shutdown
 from ._hooks.patches import Patches
 from ._settings import Settings
@@ -23,6 +23,7 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
         native.use_error_classes(_errors)
         _metrics.expect_causes(name for name, _ in native.causes())
         _state.native = native
+        _known_code.tell_extension()
         exits.register()
         _report_missing_names()
     was_running = _state.is_running()

@@ -125,10 +125,28 @@ END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
 LOADERS = Feature("DataLoaders are not watched")
 NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
 
-# The extension looks for frames of these names, in csrc/core/model/torch_frames.h.
+# Stacks are searched for these. The extension has the second name in csrc/core/model/torch_frames.h.
 _FRAMES = Feature("a stack inside backward() or a DataLoader worker is not recognised")
-_FRAMES.name("autograd._engine_run_backward")
+_FRAMES.name("autograd.graph._engine_run_backward")
 _FRAMES.name("utils.data._utils.worker._worker_loop")
+RUN_BACKWARD_CODE = "torch.autograd.graph:_engine_run_backward"
+
+# Threads that run none of the user's code. Not every torch has each, and most are loaded late.
+HOUSEKEEPING_CODE = (
+    "torch._inductor.compile_worker.subproc_pool:SubprocPool._health_monitor",
+    "torch._inductor.compile_worker.subproc_pool:SubprocPool._read_thread",
+    "torch._inductor.compile_worker.timer:Timer.check",
+    "torch.utils.data._utils.pin_memory:_pin_memory_loop",
+)
+
+_RPC = Feature(
+    "a cycle that a remote call would break counts as a deadlock", dist.rpc.is_available()
+)
+_HAS_RPC_AGENT = _RPC.name("distributed.rpc._is_current_rpc_agent_set")
+
+
+def is_rpc_running() -> bool:
+    return bool(_RPC and _HAS_RPC_AGENT.get()())
 
 
 def missing_names() -> list[tuple[str, str]]:

@@ -11,6 +11,14 @@ namespace {
 // Never freed: threads read it while the process exits.
 std::atomic<const std::vector<std::string>*> knownLibraryFolders{nullptr};
 
+// A list that only grows, so that it can be read without a lock.
+struct Known {
+  uintptr_t address = 0;
+  KnownCode kind = KnownCode::None;
+  const Known* next = nullptr;
+};
+std::atomic<const Known*> knownCode{nullptr};
+
 bool isUnder(std::string_view file, std::string_view folder) {
   return !folder.empty() && file.starts_with(folder) &&
          (folder.ends_with('/') || file.substr(folder.size()).starts_with('/'));
@@ -33,6 +41,18 @@ void learnInterpreter(std::vector<std::string> libraryFolders) {
     findThreadList();
     guardSitesAtExit();
   }
+}
+
+void knowCode(uintptr_t address, KnownCode kind) {
+  knownCode = new Known{address, kind, knownCode};
+}
+
+KnownCode kindOfCode(const void* address) {
+  const Known* each = knownCode;
+  while (each != nullptr && each->address != reinterpret_cast<uintptr_t>(address)) {
+    each = each->next;
+  }
+  return each != nullptr ? each->kind : KnownCode::None;
 }
 
 bool isUserFile(std::string_view file) {

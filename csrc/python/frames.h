@@ -16,6 +16,10 @@ namespace watchdog {
 void learnInterpreter(std::vector<std::string> libraryFolders);
 bool isUserFile(std::string_view file);
 
+// With the GIL. The code object at this address must live for good.
+void knowCode(uintptr_t address, KnownCode kind);
+KnownCode kindOfCode(const void* address);
+
 // Where the calling thread is, whether or not it holds the GIL; 0 if it runs no Python.
 SiteId currentSite(Sites& sites);
 

@@ -152,6 +152,7 @@ const FrameDecoder::Code& FrameDecoder::codeAt(const Link& link) {
                  readText(code.object.co_name, code.frame.function) &&
                  readBytes(code.object.co_linetable, code.lineTable);
     code.frame.user = isUserFile(code.frame.file);
+    code.frame.known = kindOfCode(address);
   }
   return code;
 }

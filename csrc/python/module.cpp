@@ -96,7 +96,11 @@ void leave(WaitId region) {
 // Set-up has raised. Returns the verdict to raise instead, if one comes.
 MaybeJson explainError(WaitId region, const std::string& error, bool mayHaveCause) {
   const Runtime runtime = Runtime::current();
-  if (!runtime || !runtime.recorder->raises) {
+  if (!runtime) {
+    return std::nullopt;
+  }
+  ++runtime.recorder->failedWaits;
+  if (!runtime.recorder->raises) {
     return std::nullopt;
   }
   const GilReleased released;
@@ -142,6 +146,14 @@ MaybeJson status(bool withStacks) {
   return runtime ? runtime.monitor->status(withStacks) : std::nullopt;
 }
 
+bool isRunning() {
+  if (const Runtime runtime = Runtime::current();
+      runtime && runtime.recorder->wakeDescriptor() < 0) {
+    reportFault("watchdog", kDescriptorWasClosed); // sooner than the monitor would
+  }
+  return static_cast<bool>(Runtime::current());
+}
+
 // Python does not know of a handler that a native library has installed since it started.
 bool isSignalFree() {
   struct sigaction action = {};
@@ -155,9 +167,12 @@ PYBIND11_MODULE(_native, module) {
   using namespace watchdog;
   setProcessHost(PythonHost::instance());
   module.def("learn_interpreter", learnInterpreter);
+  module.def("know_code", [](uintptr_t address, int kind) {
+    knowCode(address, static_cast<KnownCode>(kind));
+  });
   module.def("start", start);
   module.def("stop", Runtime::stop);
-  module.def("is_running", [] { return static_cast<bool>(Runtime::current()); });
+  module.def("is_running", isRunning);
   module.def("device", [] {
     const Runtime runtime = Runtime::current();
     return runtime ? runtime.recorder->standing().device : -1;

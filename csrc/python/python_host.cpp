@@ -149,12 +149,16 @@ void PythonHost::signalMainThread() {
 std::optional<std::vector<Host::NamedThread>> PythonHost::threads() {
   std::optional<std::vector<NamedThread>> named;
   withGil([&] {
+    const py::object threads = module_.attr("threads")();
+    if (threads.is_none()) {
+      return;
+    }
     named.emplace();
-    for (const py::handle each : module_.attr("threads")()) {
+    for (const py::handle each : threads) {
       const auto fields = each.cast<py::tuple>();
       named->push_back(
-          {fields[0].cast<uint64_t>(), fields[1].cast<int>(), fields[2].cast<bool>(),
-           fields[3].cast<std::string>()});
+          {fields[0].cast<uint64_t>(), fields[1].cast<int>(),
+           static_cast<Duty>(fields[2].cast<int>()), fields[3].cast<std::string>()});
     }
   });
   return named;

@@ -25,7 +25,10 @@ std::optional<Invitation> openWorld(
     return std::nullopt;
   }
   const GilReleased released;
-  runtime.recorder->update([&](auto& standing) { standing.late = late; });
+  runtime.recorder->update([&](auto& standing) {
+    standing.rank = rank;
+    standing.late = late;
+  });
   const auto own = runtime.monitor->openWorld(
       {.rank = rank, .worldSize = worldSize, .nonce = nonce, .address = {host}});
   return own ? std::optional(
@@ -41,17 +44,9 @@ bool follow(const std::string& host, uint16_t port, uint64_t high, uint64_t low)
 }
 
 void noteGroupMade(const std::string& name, std::vector<Rank> members) {
-  // Every report carries these, and a peer can only be stuck in one of the latest.
-  constexpr size_t kMostKept = 16;
   if (const Runtime runtime = Runtime::current()) {
-    FormedGroup formed{
-        printable(name, 100), RankSet(std::move(members)), currentSite(runtime.recorder->sites)};
-    runtime.recorder->update([&](auto& standing) {
-      standing.formed.push_back(std::move(formed));
-      standing.formed.erase(
-          standing.formed.begin(), standing.formed.end() - static_cast<ptrdiff_t>(std::min(
-                                                               standing.formed.size(), kMostKept)));
-    });
+    runtime.recorder->noteFormed(
+        {printable(name, 100), RankSet(std::move(members)), currentSite(runtime.recorder->sites)});
   }
 }
 

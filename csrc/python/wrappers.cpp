@@ -15,6 +15,8 @@ PyObject* fetch(PyObject* original, PyObject* arguments, PyObject* keywords) {
                : 0;
   PyObject* result = PyObject_Call(original, arguments, keywords);
   if (recorder && recorder == Runtime::current().recorder) {
+    recorder->failedWaits +=
+        result == nullptr && PyErr_ExceptionMatches(PyExc_StopIteration) == 0 ? 1 : 0;
     recorder->leave(region);
   }
   return result;

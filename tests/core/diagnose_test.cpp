@@ -354,7 +354,7 @@ TEST_CASE("Waiters honour a longer section until it is overdue itself", "[diagno
   Wait& section = job.enter(1, WaitKind::Section, kTimeout, "checkpoint");
   section.limit = 10 * kTimeout;
   CHECK(outcome(job) == "nothing");
-  CHECK(diagnose(job).excused == std::vector{std::pair{Rank{0}, waiter}});
+  CHECK(diagnose(job).excused == std::vector{Excused{0, waiter, section.limit}});
   section.age = section.counted = section.limit;
   CHECK(outcome(job) == "due stalled: rank 1");
 }
@@ -377,7 +377,7 @@ TEST_CASE("DataLoaders with no deadline only warn, even when all ranks hang", "[
 
 TEST_CASE("A rank in a debugger is reported, and nothing times out", "[diagnose]") {
   StagedJob job(2);
-  job.of(1).inDebugger = Hint(true);
+  job.of(1).inDebugger = true;
   job.enter(0, WaitKind::Section, 2 * kTimeout, "step");
   job.block(0, kAllReduce, 2 * kTimeout);
   CHECK(outcome(job) == "warned stalled: rank 1");

@@ -198,7 +198,7 @@ TEST_CASE("The first line of a stall says where the rank is", "[explain]") {
     CHECK_THAT(messageOf(job), Contains("worker pid 77, loading sample 1234, waiting on a lock"));
   }
   SECTION("in a debugger") {
-    job.of(2).inDebugger = Hint(true);
+    job.of(2).inDebugger = true;
     CHECK(
         firstLineOf(job) ==
         "rank 2 is stopped in a debugger, and ranks 0-1 have waited 60 s in all_reduce (collective "

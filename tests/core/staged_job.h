@@ -31,7 +31,7 @@ struct StagedJob : Job {
       members[rank].presence = Presence::Live;
       of(rank).warnAfter = kWarnAfter;
       of(rank).othersMayCall = true;
-      of(rank).threads = {{1, "MainThread", true, Activity::Asleep, lineOfScript(7)}};
+      of(rank).threads = {{1, "MainThread", true, false, Activity::Asleep, lineOfScript(7)}};
     }
     addGroup("default", RankSet::upTo(size).list(), device);
   }

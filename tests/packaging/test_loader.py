@@ -75,6 +75,12 @@ def test_a_prebuilt_cache_needs_no_compiler_and_is_not_written_to(built):
     assert (built.cache.stat().st_mtime_ns, built.adapters()[0].stat().st_mtime_ns) == before
 
 
+def test_the_one_file_that_build_names_is_enough(built):
+    built.cores()[0].unlink()
+    result = built.run("import os; vars(os).pop('memfd_create', None)\n" + LOAD, **NO_COMPILER)
+    assert (result.stdout, result.stderr) == ("42\n", "")
+
+
 def test_the_default_cache_is_the_xdg_one(built, tmp_path):
     built.cache.rename(tmp_path / "collective-watchdog")
     result = built.run(COLLECTIVE_WATCHDOG_CACHE_DIR="", XDG_CACHE_HOME=tmp_path, **NO_COMPILER)
@@ -86,11 +92,15 @@ def test_the_default_cache_is_the_xdg_one(built, tmp_path):
     [lambda data: b"", lambda data: data[:-2000], lambda data: bytes(64) + data[64:]],
     ids=["empty", "truncated", "overwritten"],
 )
-@pytest.mark.parametrize("which", [ToyProject.adapters, ToyProject.cores])
-def test_a_damaged_library_is_rebuilt(built, which, damage):
+@pytest.mark.parametrize(
+    ("which", "load"),
+    [(ToyProject.adapters, LOAD), (ToyProject.cores, LOAD_CORE)],
+    ids=["adapter", "core"],
+)
+def test_a_damaged_library_is_rebuilt(built, which, load, damage):
     (library,) = which(built)
     library.write_bytes(damage(library.read_bytes()))
-    result = built.run()
+    result = built.run(load)
     assert result.stdout == "42\n"
     assert BUILDING in result.stderr
 

@@ -16,18 +16,15 @@ from .target import CoreTarget, Target, current_target
 NATIVE_VARIABLE = "COLLECTIVE_WATCHDOG_NATIVE"
 _CORE = __name__.partition(".")[0] + "._native"
 _ADAPTER = __name__.partition(".")[0] + "._c10d"
-_loading = threading.Lock()
+_CLOSE_ON_EXEC = 1
+_loading = threading.Lock()  # So that each library is imported once.
 
 
 def load_core() -> ModuleType:
     """Returns the module that _native.pyi describes, without the adapter's part. Needs no torch."""
     if _CORE not in sys.modules:
-        target = CoreTarget()
-        chosen = _chosen_library(target)
-        path = None if chosen else built_library(target)
-        with _loading:
-            if _CORE not in sys.modules:
-                sys.modules[_CORE] = _import(_CORE, path or _unpack_core(str(chosen)))
+        chosen = _chosen_library(CoreTarget())
+        _load_core(None if chosen else built_library(CoreTarget()), chosen or "")
     return sys.modules[_CORE]
 
 
@@ -40,7 +37,8 @@ def load_native() -> ModuleType:
 
 
 def load_adapter(path: str) -> None:
-    core = load_core()
+    _load_core(None if os.environ.get(NATIVE_VARIABLE) else cache.find(CoreTarget()), path)
+    core = sys.modules[_CORE]
     with _loading:
         if _ADAPTER not in sys.modules:
             adapter = _import(_ADAPTER, path)
@@ -55,6 +53,13 @@ def built_library(target: Target, *, force: bool = False, verbose: bool = False)
     from .first_use import build_into_cache
 
     return build_into_cache(target, force=force, verbose=verbose)
+
+
+def _load_core(path: str | None, adapter: str) -> None:
+    """From its own file, or else from the copy that the adapter's file carries."""
+    with _loading:
+        if _CORE not in sys.modules:
+            sys.modules[_CORE] = _import(_CORE, path or _unpack_core(adapter))
 
 
 def _import(name: str, path: str) -> ModuleType:
@@ -92,7 +97,11 @@ def _chosen_library(target: Target) -> str | None:
 
 def _unpack_core(adapter: str) -> str:
     """Into memory, since no folder need be writable. It stays open, or its path would be reused."""
-    descriptor = os.memfd_create("collective-watchdog-core")
+    import ctypes  # The Pythons of conda and uv have no os.memfd_create.
+
+    descriptor = ctypes.CDLL(None).memfd_create(b"collective-watchdog-core", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise BuildError(f"The core in {adapter} cannot be loaded: memfd_create is refused here.")
     with open(adapter, "rb") as packed, open(descriptor, "wb", closefd=False) as unpacked:
         unpacked.write(library_file.core_in(packed.read()))
-    return f"/proc/self/fd/{descriptor}"
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"  # To gdb, `self` would be gdb.

@@ -61,6 +61,8 @@ def watch_existing() -> None:
                 group, world.rank, group is default, _may_have_made_transfers(group)
             )
             splits.count_from_now(group, late=True)
+            if group is not default:  # Another member may not have returned from making it.
+                note_made(group.group_name, dist.get_process_group_ranks(group))
         # Without the group's prefix, as a rank that was enabled before init_process_group has it.
         store = private.DEFAULT_STORE.get()()
         world.join(store.underlying_store if isinstance(store, dist.PrefixStore) else store)

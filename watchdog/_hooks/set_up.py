@@ -21,15 +21,15 @@ from .patches import harmless
 def setting_up(kind: str, name: str, members: list[int], timeout: object) -> Iterator[None]:
     """Torch's error for it becomes ours if there is a verdict."""
     region, began = 0, time.monotonic()
+    limit = timeout.total_seconds() if isinstance(timeout, timedelta) else math.inf
     with harmless("group set-up"):
         note = launcher_note() if kind == "init" else ""
-        region = _state.native.enter(kind, math.inf, os.fsencode(name), os.fsencode(note), members)
+        region = _state.native.enter(kind, limit, os.fsencode(name), os.fsencode(note), members)
     try:
         yield
     except HangError:
         raise
     except Exception as error:
-        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else math.inf
         timed_out = time.monotonic() - began >= 0.9 * limit
         text = ("timed out: " if timed_out else "") + str(error).partition("\n")[0]
         may_have_cause = timed_out or ("NCCL" in str(error) and _state.native.device() >= 0)

@@ -1,19 +1,32 @@
 #include "core/base/descriptor.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <mutex>
-#include <unordered_set>
+#include <unordered_map>
 
 namespace watchdog {
 namespace {
 
+// The signal that a descriptor would send under O_ASYNC, which ours never have. It serves as a mark
+// where an inode cannot: all epoll sets and eventfds share one.
+constexpr int kMark = 59;
+
+bool isOurs(int fd, uint64_t serial) {
+  const int error = errno;
+  const bool ours = serial == 0 || fcntl(fd, F_GETSIG) == kMark;
+  errno = error;
+  return ours;
+}
+
 // Those that a forked child must close. For any thread.
 struct OpenDescriptors {
   std::mutex mutex; // a leaf, also held across a fork
-  std::unordered_set<int> all;
+  std::unordered_map<int, uint64_t> all; // with the serial of the latest to get each number
+  uint64_t lastSerial = 0;
 };
 
 OpenDescriptors& openDescriptors() {
@@ -22,8 +35,10 @@ OpenDescriptors& openDescriptors() {
     pthread_atfork(
         [] { openDescriptors().mutex.lock(); }, [] { openDescriptors().mutex.unlock(); },
         [] {
-          for (const int fd : std::exchange(openDescriptors().all, {})) {
-            close(fd);
+          for (const auto& [fd, serial] : std::exchange(openDescriptors().all, {})) {
+            if (isOurs(fd, serial)) {
+              close(fd);
+            }
           }
           openDescriptors().mutex.unlock();
         });
@@ -38,16 +53,25 @@ Descriptor::Descriptor(const std::function<int()>& open) {
   const std::lock_guard lock(openDescriptors().mutex);
   fd_ = open();
   if (fd_ >= 0) {
-    openDescriptors().all.insert(fd_);
+    serial_ = fcntl(fd_, F_SETSIG, kMark) == 0 ? ++openDescriptors().lastSerial : 0;
+    openDescriptors().all[fd_] = serial_;
   }
+}
+
+int Descriptor::get() const {
+  return fd_ >= 0 && isOurs(fd_, serial_) ? fd_ : -1;
 }
 
 Descriptor::~Descriptor() {
   if (fd_ >= 0) {
     const int error = errno;
     const std::lock_guard lock(openDescriptors().mutex);
-    if (openDescriptors().all.erase(fd_) > 0) {
-      close(fd_);
+    auto& all = openDescriptors().all;
+    if (const auto own = all.find(fd_); own != all.end() && own->second == serial_) {
+      all.erase(own);
+      if (isOurs(fd_, serial_)) {
+        close(fd_);
+      }
     }
     errno = error;
   }

@@ -1,27 +1,30 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <utility>
 
 namespace watchdog {
 
 // Owns a file descriptor that a forked child closes at once. A DataLoader worker that kept a copy
-// of our socket would hide its rank's death from the peers.
+// of our socket would hide its rank's death from the peers. It lets go of one that the job has
+// closed, as os.closerange does, whose number may by now be that of a file of the job's.
 class Descriptor {
  public:
   Descriptor() = default;
   // No fork can come between `open` and the registration of what it returns.
   explicit Descriptor(const std::function<int()>& open);
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor(Descriptor&& other) noexcept
+      : fd_(std::exchange(other.fd_, -1)), serial_(other.serial_) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(serial_, other.serial_);
     return *this;
   }
   ~Descriptor();
 
-  int get() const {
-    return fd_;
-  }
+  // -1 once the job has closed it. That takes a system call to tell.
+  int get() const;
   explicit operator bool() const {
     return fd_ >= 0;
   }
@@ -32,6 +35,9 @@ class Descriptor {
 
  private:
   int fd_ = -1;
+  uint64_t serial_ = 0; // 0 where the kernel keeps no mark
 };
+
+constexpr const char* kDescriptorWasClosed = "the job has closed its file descriptors";
 
 } // namespace watchdog

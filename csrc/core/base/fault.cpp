@@ -1,8 +1,13 @@
 #include "core/base/fault.h"
 
+#include <poll.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <stdexcept>
+#include <system_error>
 
+#include "core/base/detached.h"
 #include "core/base/hash.h"
 #include "core/base/text.h"
 
@@ -15,9 +20,20 @@ std::atomic<uint64_t> injected;
 } // namespace
 
 void reportFault(std::string_view where, std::string_view what) {
-  if (!faulted.exchange(true)) {
-    writeToStderr(
-        cat("watchdog: internal error in ", where, " (", printable(what), "); it is now off\n"));
+  if (faulted.exchange(true)) {
+    return;
+  }
+  const auto say = [line =
+                        cat("watchdog: internal error in ", where, " (", printable(what),
+                            "); it is now off\n")] { writeToStderr(line); };
+  // The caller may have deadlines to give back, and stderr may be a full pipe.
+  if (pollfd output{.fd = STDERR_FILENO, .events = POLLOUT}; poll(&output, 1, 0) > 0) {
+    say();
+    return;
+  }
+  try {
+    startDetached("watchdog-log", say);
+  } catch (const std::system_error&) { // NOLINT(bugprone-empty-catch): the line is lost
   }
 }
 

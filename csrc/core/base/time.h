@@ -10,6 +10,10 @@ using Millis = int64_t;
 // Later than any deadline, yet safe to add to.
 constexpr Millis kNever = INT64_MAX / 4;
 
+inline bool isDuration(Millis time) {
+  return time >= 0 && time <= kNever;
+}
+
 inline int64_t nanosBy(clockid_t clock) {
   timespec now{};
   clock_gettime(clock, &now);
@@ -33,16 +37,28 @@ class AwakeClock {
   static constexpr Millis kLongestStep = 750;
 
   Millis advance(Millis steady) {
-    if (last_ >= 0) {
-      awake_ += steady - last_ > kLongestStep ? 1 : steady - last_;
+    if (last_ >= 0 && steady - last_ > kLongestStep) {
+      stopped_ += steady - last_;
+      resumedAt_ = ++awake_;
+    } else if (last_ >= 0) {
+      awake_ += steady - last_;
     }
     last_ = steady;
     return awake_;
+  }
+  // All the time that it has left out.
+  Millis stopped() const {
+    return stopped_;
+  }
+  Millis awakeFor() const {
+    return stopped_ > 0 ? awake_ - resumedAt_ : kNever;
   }
 
  private:
   Millis last_ = -1;
   Millis awake_ = 0;
+  Millis stopped_ = 0;
+  Millis resumedAt_ = 0;
 };
 
 } // namespace watchdog

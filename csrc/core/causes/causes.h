@@ -7,8 +7,7 @@ namespace watchdog {
 // All that the rules have to say about a job.
 struct Diagnosis {
   std::optional<Finding> finding; // the most urgent
-  // Waits whose clocks start again: they wait for a rank that has been granted longer.
-  std::vector<std::pair<Rank, WaitId>> excused;
+  std::vector<Excused> excused;
 };
 
 // Both are pure. Warnings, verdicts, the status and the simulation all come from here.

@@ -20,7 +20,9 @@ struct Node {
 // Finds the waits that only other stuck waits could end. It lives for one diagnosis.
 class CycleSearch {
  public:
-  CycleSearch(const WaitGraph& graph, bool proof) : graph_(graph), proof_(proof) {
+  // A proof counts on no wait that may be caught sooner than `horizon`.
+  CycleSearch(const WaitGraph& graph, bool proof, Millis horizon)
+      : graph_(graph), proof_(proof), horizon_(horizon) {
     nodes_.resize(graph.meetings.size() + graph.waitsOf.size());
     for (size_t at = 0; at < graph.meetings.size(); ++at) {
       addMeeting(at);
@@ -101,17 +103,27 @@ class CycleSearch {
     std::map<uint32_t, size_t> threads;
     for (const Waiter& waiter : graph_.waitsOf[rank]) {
       const Wait& wait = *waiter.wait;
-      if (wait.holdWithHints() == Hold::None) {
+      if (wait.hold == Hold::None) {
         continue;
       }
       const auto [thread, isNew] = threads.try_emplace(wait.call.thread);
       if (isNew) {
         thread->second = addNode(nodeOf(rank));
       }
-      if (!proof_ || (wait.holdWithHints() == Hold::Certain && !wait.timed)) {
+      const bool givesUp = wait.timed || (wait.catchable && wait.groupTimeout < horizon_);
+      if (!proof_ || (wait.hold == Hold::Certain && !givesUp)) {
         const size_t link = addNode(thread->second);
         nodes_[link].waiter = &waiter;
         addEdge(link, waiter.meeting);
+      }
+    }
+    // A future's callback is like a thread that starts when the call ends, or times out.
+    for (const Waiter& waiter : graph_.waitsOf[rank]) {
+      if (proof_ && !threads.empty() && waiter.wait->hasFuture) {
+        const size_t callback = addNode(nodeOf(rank));
+        if (waiter.wait->groupTimeout >= horizon_) {
+          addEdge(callback, waiter.meeting);
+        }
       }
     }
   }
@@ -153,12 +165,27 @@ class CycleSearch {
 
   const WaitGraph& graph_;
   bool proof_;
+  Millis horizon_;
   std::vector<Node> nodes_;
 };
 
+// A wait with a shorter timeout than another of its cycle may be caught, and the job then goes on.
+std::vector<Waiter> searchForCycle(const WaitGraph& graph, bool proof) {
+  for (Millis horizon = 0; !graph.meetings.empty();) {
+    std::vector<Waiter> cycle = CycleSearch(graph, proof, horizon).cycle();
+    const Millis before = horizon;
+    for (const Waiter& link : cycle) {
+      horizon = std::max(horizon, link.wait->groupTimeout);
+    }
+    if (!proof || horizon == before) {
+      return cycle;
+    }
+  }
+  return {};
+}
+
 std::optional<Finding> findCycle(const WaitGraph& graph, bool proof) {
-  std::vector<Waiter> cycle =
-      graph.meetings.empty() ? std::vector<Waiter>{} : CycleSearch(graph, proof).cycle();
+  std::vector<Waiter> cycle = searchForCycle(graph, proof);
   if (cycle.empty()) {
     return std::nullopt;
   }

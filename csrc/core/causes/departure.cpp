@@ -66,12 +66,12 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
 
 std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
   const Wait& wait = meeting.wait();
-  const bool unawaited = wait.kind == WaitKind::Transfer && wait.holdWithHints() == Hold::None &&
+  const bool unawaited = wait.kind == WaitKind::Transfer && wait.hold == Hold::None &&
                          wait.error.empty() && meeting.waiters.size() == 1;
   // Gloo drops such a call without a word once the peer has gone.
   const auto hasAbandoned = [&](const Waiter& each) {
     const Member& member = job[each.rank];
-    return each.wait->holdWithHints() == Hold::None && !meeting.lacks(Trait::NoticesLostPeer) &&
+    return each.wait->hold == Hold::None && !meeting.lacks(Trait::NoticesLostPeer) &&
            (hasClosed(member, wait.lane) || member.snapshot.life == Life::Exiting);
   };
   std::vector<Rank> departed;

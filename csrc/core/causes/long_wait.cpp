@@ -74,7 +74,7 @@ class ChainFollower {
     }
     bool waits = false;
     for (const Waiter& waiter : graph_.waitsOf[rank]) {
-      if (waiter.wait->holdWithHints() != Hold::None && waiter.wait->age >= longEnough &&
+      if (waiter.wait->hold != Hold::None && waiter.wait->age >= longEnough &&
           !isListener(rank, *waiter.wait)) {
         visit(waiter.meeting, chain);
         waits = true;
@@ -183,7 +183,7 @@ Finding describeRegion(const WaitGraph& graph, const Alarm& alarm) {
       return each.kind == alarm.wait->kind && each.name == alarm.wait->name &&
              each.counted >= alarm.wait->counted / 2;
     });
-    const auto holds = [](const Waiter& each) { return each.wait->holdWithHints() != Hold::None; };
+    const auto holds = [](const Waiter& each) { return each.wait->hold != Hold::None; };
     const bool waitsForOthers =
         std::any_of(graph.waitsOf[rank].begin(), graph.waitsOf[rank].end(), holds);
     if (like != waits.end() && graph.job[rank].isActive() &&

@@ -8,7 +8,7 @@ namespace watchdog {
 namespace {
 
 std::string whereItIs(const HeadlineParts& parts, const Snapshot& own) {
-  if (own.inDebugger.guess()) {
+  if (own.inDebugger) {
     return "stopped in a debugger";
   }
   const ThreadState* thread = busyThread(own);

@@ -126,6 +126,22 @@ Finding describeMismatch(
   return finding;
 }
 
+// One that has been warned of would hide all later faults, unless it is what the ranks are stuck
+// in.
+bool isNews(const WaitGraph& graph, LaneId lane, uint64_t slot) {
+  const auto told = graph.job.mismatchesTold.find(lane);
+  const auto isStuckThere = [&](const Meeting& meeting) {
+    return std::any_of(meeting.waiters.begin(), meeting.waiters.end(), [&](const Waiter& each) {
+      const Wait& wait = *each.wait;
+      return wait.kind == WaitKind::Collective && wait.lane == lane && wait.call.slot == slot &&
+             wait.hold != Hold::None &&
+             (wait.counted >= graph.job[each.rank].snapshot.warnAfter || wait.isOverdue());
+    });
+  };
+  return told == graph.job.mismatchesTold.end() || slot > told->second ||
+         std::any_of(graph.meetings.begin(), graph.meetings.end(), isStuckThere);
+}
+
 std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
   for (const Meeting& meeting : graph.meetings) {
     if (meeting.wait().kind != WaitKind::Transfer || !meeting.exact) {
@@ -185,7 +201,8 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
         break; // the counts may have parted here
       }
       const bool unbalanced = met.callers == check.lane->members.size() && met.balance != 0;
-      if ((met.differs || unbalanced) && !callersOf(graph.job, *check.lane, slot).empty()) {
+      if ((met.differs || unbalanced) && isNews(graph, id, slot) &&
+          !callersOf(graph.job, *check.lane, slot).empty()) {
         return describeMismatch(graph, *check.lane, slot, !met.differs);
       }
     }

@@ -8,11 +8,14 @@ namespace watchdog {
 // The rule and the headline of each row of core/model/causes.h.
 //
 // A rule is pure. It returns nothing, or a Finding with:
-//   cause, urgency   Urgency::Proof raises at once, so no healthy job may ever meet such a rule
-//   key              equal while the situation lasts: a verdict needs the same key twice in a row
-//   involved         the ranks that raise; WaitGraph::involve adds those that wait in a meeting
-//   suspects         if some can be singled out; each also goes into `involved`
-//   stuck            the call that the report names; chooseStuckCall picks one
+//   cause      its row
+//   urgency    Urgency::Proof raises at once, so no healthy job may ever meet such a rule
+//   key        a mix() of what stays the same while it lasts: a verdict needs one key twice in a
+//   row involved   never empty: the waiters of its meetings, from WaitGraph::involve, and each
+//   suspect
+//              as Role::Missing. These raise, unless they have left.
+//   suspects   if some can be singled out
+//   stuck      the call that the report names: chooseStuckCall picks one from `involved`
 // It sees a wait once that has lasted 15 ms.
 //
 // A headline is the first line of the message: what is wrong, and on which rank. It decides

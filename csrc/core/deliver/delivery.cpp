@@ -146,6 +146,13 @@ void Delivery::enterScope(Case& current) {
   current.inScope = true;
   lastInScope_ = current.incident->verdict.id;
   recorder_->setIncidentInScope(current.incident);
+  const auto isSetUp = [](const Wait& wait) {
+    return wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
+  };
+  current.raisesOnlyInCalls =
+      current.incident->verdict.survivable && !current.spared &&
+      std::none_of(current.lanes.begin(), current.lanes.end(), needsAbort) &&
+      std::none_of(sampler_.waits().begin(), sampler_.waits().end(), isSetUp);
   current.lastResort.emplace(recorder_, sampler_, host_, current.incident);
   // Calls on other groups stay watched. What else the rank is in, this verdict has dealt with.
   for (const Wait& wait : sampler_.waits()) {
@@ -167,10 +174,11 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
       Case{.incident = std::make_shared<Incident>(std::move(verdict)), .receivedAt = now});
   const auto incident = current.incident;
   if (incident->verdict.speaker == self) {
-    current.spoken = startFlagged("watchdog-speak", [incident] {
-      printReport(incident->verdict.report);
-      writeReportFile(incident->verdict.report);
-    });
+    // Apart, because either of a pipe and a disk may block.
+    current.written =
+        startFlagged("watchdog-speak", [incident] { writeReportFile(incident->verdict.report); });
+    current.spoken =
+        startFlagged("watchdog-speak", [incident] { printReport(incident->verdict.report); });
   }
   const Life life = sampler_.standing().life;
   if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
@@ -219,7 +227,8 @@ bool Delivery::becomesReady(Case& current, Millis now) {
   const Millis spent = now - current.receivedAt;
   const Millis rescueTime = sampler_.standing().settings.rescueTime;
   const bool isRescuing = current.rescue && !current.rescue->isDone();
-  if (current.ready || (!isDone(current.spoken) && spent < kSpeakingTime) ||
+  if (current.ready ||
+      (!(isDone(current.spoken) && isDone(current.written)) && spent < kSpeakingTime) ||
       (!isDone(current.dumped) && spent < kDumpingTime) || (isRescuing && spent < rescueTime)) {
     return false;
   }
@@ -301,8 +310,25 @@ void Delivery::onEnforce(uint64_t verdict, Millis now) {
   }
 }
 
+// A call with a timeout of its own ends by itself, with the error that its caller asked for.
+bool Delivery::isBlockedOnFailedCall(const Case& current) const {
+  return std::any_of(sampler_.threads().begin(), sampler_.threads().end(), [&](const auto& thread) {
+    const Ticket ticket{thread->blockedOn};
+    return !thread->waitIsTimed &&
+           std::any_of(current.lanes.begin(), current.lanes.end(), [&](const auto& lane) {
+             const auto record =
+                 lane->info.number == ticket.lane() ? lane->read(ticket) : std::nullopt;
+             return record && lane->failureOf(record->signature) == current.incident;
+           });
+  });
+}
+
 void Delivery::insist(Case& current, Millis now) {
   const Millis spent = now - current.armedAt;
+  if (current.raisesOnlyInCalls && !current.incident->raised && !isBlockedOnFailedCall(current)) {
+    current.armedAt = now;
+    return;
+  }
   if (!current.incident->raised && !host_.isFinalizing()) {
     if (current.attempts == 0 && spent >= kSignalAfter) {
       ++current.attempts;
@@ -350,7 +376,8 @@ std::vector<uint64_t> Delivery::tick(Millis now) {
 
 bool Delivery::isBusy() const {
   return std::any_of(cases_.begin(), cases_.end(), [](const Case& each) {
-    return !each.ready || (each.armedAt != kNever && each.attempts == 0 && !each.incident->raised);
+    return !each.ready || (each.armedAt != kNever && each.attempts == 0 && !each.incident->raised &&
+                           !each.raisesOnlyInCalls);
   });
 }
 

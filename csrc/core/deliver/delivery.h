@@ -54,10 +54,14 @@ class Delivery {
     std::vector<std::shared_ptr<Lane>> lanes;
     bool inScope = false;
     bool spared = false;
+    // As torch does, where the job may be ready to catch it. If the call has raised by itself, or
+    // has ended, an error anywhere else would be a second one.
+    bool raisesOnlyInCalls = false;
     bool ready = false;
     Millis receivedAt = 0;
     Millis armedAt = kNever;
     int attempts = 0;
+    Flag written;
     Flag spoken;
     Flag dumped;
     std::shared_ptr<Rescue> rescue;
@@ -76,6 +80,7 @@ class Delivery {
   void arm(Case& current, Millis now);
   void interrupt(const Case& current);
   bool becomesReady(Case& current, Millis now);
+  bool isBlockedOnFailedCall(const Case& current) const;
   void insist(Case& current, Millis now);
 
   std::shared_ptr<Recorder> recorder_;
@@ -86,7 +91,7 @@ class Delivery {
   uint64_t lastInScope_ = 0;
   std::shared_ptr<std::atomic<int>> logging_ = std::make_shared<std::atomic<int>>(0);
 
-  mutable std::mutex mutex_; // a leaf, for all below; the rest is the monitor's own
+  mutable std::mutex mutex_; // for all below; an Incident's lock may follow it
   std::shared_ptr<Incident> latest_;
   std::shared_ptr<Incident> armed_;
   SiteId interruptedAt_ = 0;

@@ -6,6 +6,7 @@
 #include "core/base/process.h"
 #include "core/deliver/output.h"
 #include "core/sample/inspector.h"
+#include "core/sample/source_lines.h"
 
 namespace watchdog {
 namespace {
@@ -41,18 +42,6 @@ LastResort::LastResort(
   }
 }
 
-Stack LastResort::mainStack() const {
-  const auto look = [&host = host_] {
-    for (auto& [ident, stack] : host.stacks()) {
-      if (ident == host.mainThread()) {
-        return stack;
-      }
-    }
-    return Stack{};
-  };
-  return askBounded("watchdog-look", 200, look).value_or(Stack{});
-}
-
 bool LastResort::isStillInItsRegions() const {
   return std::all_of(
       regions_.begin(), regions_.end(), [&](WaitId id) { return sampler_.isOpen(id); });
@@ -76,9 +65,9 @@ void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backend
     return;
   }
   nextLook_ = spent + kLookEvery;
-  Snapshot look{.threads = {{.stack = mainStack()}}};
+  Snapshot look{.threads = {{.stack = mainStack(host_)}}};
   const Stack& stack = look.threads[0].stack;
-  if (isInDebugger(stack).guess()) {
+  if (isInDebugger(stack)) {
     return;
   }
   if (interruptedAt != 0 && isStillInItsRegions() && userPlace(stack) != 0 &&
@@ -87,7 +76,9 @@ void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backend
   }
   addSourceLines(look);
   deviceWaits_ =
-      !backendsReleased && waitsForDevice(look.threads[0].stack).guess() ? deviceWaits_ + 1 : 0;
+      !backendsReleased && seemsToWaitForDevice(look.threads[0].stack).guess(AfterTheRules())
+          ? deviceWaits_ + 1
+          : 0;
   if (deviceWaits_ >= (kGiveUpAt - kLookFrom) / kLookEvery / 2) {
     exitWithReport(verdict.report, "NCCL's abort does not return and this rank waits for its GPU");
   }
@@ -100,7 +91,7 @@ void LastResort::checkLingering(Millis spent) {
   }
   nextLook_ = spent + (5 * kLookEvery);
   const auto joinsThreads = [&] {
-    const Stack stack = mainStack();
+    const Stack stack = mainStack(host_);
     return !stack.empty() && stack.back().function == "_shutdown";
   };
   const bool crashed = sampler_.standing().life == Life::Crashed;
@@ -120,7 +111,7 @@ void LastResort::check(Millis spent, SiteId interruptedAt, bool backendsReleased
   } else if (incident_->raised) {
     checkSwallowed(spent, interruptedAt, backendsReleased);
   } else if (spent >= std::max(inSetUp_ ? kGiveUpInSetUpAt : kGiveUpAt, nextLook_)) {
-    if (!isInDebugger(mainStack()).guess()) {
+    if (!isInDebugger(mainStack(host_))) {
       exitWithReport(incident_->verdict.report, "this rank cannot be made to raise");
     }
     nextLook_ = spent + kGiveUpAt;

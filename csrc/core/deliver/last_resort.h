@@ -24,7 +24,6 @@ class LastResort {
   void check(Millis spent, SiteId interruptedAt, bool backendsReleased);
 
  private:
-  Stack mainStack() const;
   bool isStillInItsRegions() const;
   void checkSwallowed(Millis spent, SiteId interruptedAt, bool backendsReleased);
   void checkLingering(Millis spent);

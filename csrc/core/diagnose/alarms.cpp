@@ -27,7 +27,7 @@ std::vector<Extension> findExtensions(const WaitGraph& graph) {
   std::vector<Rank> debugged;
   for (Rank rank = 0; rank < graph.job.size(); ++rank) {
     const Member& member = graph.job[rank];
-    if (member.snapshot.inDebugger.guess() && !member.hasDeparted()) {
+    if (member.snapshot.inDebugger && !member.hasDeparted()) {
       debugged.push_back(rank);
     } else if (
         const Millis limit = longestSection(member.snapshot); limit > 0 && member.isActive()) {
@@ -66,8 +66,22 @@ bool hasJustFilled(const Meeting& meeting, const Alarm& alarm, Millis warnAfter)
           wait.counted >= wait.limit);
 }
 
+// For how long all the ranks that are missing are known to have run without a stop.
+Millis missingRanksRan(const Job& job, const Meeting& meeting) {
+  Millis ran = meeting.missing.empty() ? 0 : kNever;
+  for (const Rank rank : meeting.missing) {
+    ran = std::min(ran, job[rank].isActive() ? job[rank].snapshot.awakeFor : 0);
+  }
+  return ran;
+}
+
+// A waiter's own stops count as far as the ranks that it waits for ran meanwhile.
+Millis timeSpent(const Wait& wait, Millis othersRan) {
+  return std::max(wait.counted, std::min(wait.counted + wait.stopped, othersRan));
+}
+
 // Gloo's timeout is for one message, so each member that arrives may start its clock again.
-Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting) {
+Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting, Millis othersRan) {
   const Wait& wait = meeting.wait();
   if (wait.kind != WaitKind::Collective || !meeting.has(Trait::TimesEachMessage) ||
       meeting.hasError()) {
@@ -84,7 +98,7 @@ Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting) {
     }
     const LaneState* lane = graph.job[rank].snapshot.lane(wait.lane);
     if (waiter != meeting.waiters.end() && waiter->rank == rank) {
-      least = std::min(least, waiter->wait->age);
+      least = std::min(least, timeSpent(*waiter->wait, othersRan));
     } else if (lane != nullptr && lane->issued >= wait.call.slot && graph.job[rank].isActive()) {
       least = std::min(least, lane->issuedAgo); // it has done its part and gone on
     }
@@ -97,11 +111,12 @@ void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms
   const bool foreign = meeting.lane != nullptr && meeting.lane->members.empty();
   std::optional<Alarm> worst;
   std::optional<Millis> quietFor;
+  const Millis othersRan = missingRanksRan(graph.job, meeting);
   const auto mayGoOn = [&](const Wait& wait) {
     if (!wait.torchLimit || wait.counted / (std::ssize(graph.job.members) + 1) >= wait.limit) {
       return false;
     }
-    quietFor = quietFor ? quietFor : sinceLastMessage(graph, meeting);
+    quietFor = quietFor ? quietFor : sinceLastMessage(graph, meeting, othersRan);
     return *quietFor < wait.limit;
   };
   for (const auto& [rank, wait, _] : meeting.waiters) {
@@ -109,14 +124,16 @@ void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms
     const bool excused =
         wait->error.empty() && (extension.debugger || extension.limit > wait->limit);
     if (excused) {
-      alarms.excused.emplace_back(rank, wait->id);
+      alarms.excused.push_back({rank, wait->id, extension.limit});
     }
-    const bool unawaited = wait->kind == WaitKind::Transfer && wait->holdWithHints() == Hold::None;
+    const bool unawaited = wait->kind == WaitKind::Transfer && wait->hold == Hold::None;
     const bool isLong = extension.debugger
                             ? wait->age >= std::min(own.warnAfter, wait->limit)
                             : wait->counted >= own.warnAfter && !unawaited &&
                                   std::max(extension.limit, longestSection(own)) <= own.warnAfter;
-    const bool due = !excused && !foreign && wait->isOverdue() && !mayGoOn(*wait);
+    const bool due = !excused && !foreign &&
+                     (wait->isOverdue() || timeSpent(*wait, othersRan) >= wait->limit) &&
+                     !mayGoOn(*wait);
     if ((due || isLong) && (!worst || (due && worst->urgency != Urgency::Due))) {
       worst = {due ? Urgency::Due : Urgency::Warning, rank, wait, at};
     }
@@ -135,11 +152,10 @@ void checkRegions(const WaitGraph& graph, Rank rank, std::vector<Alarm>& alarms)
         !(loader && wait.counted >= own.warnAfter && longestSection(own) <= own.warnAfter)) {
       continue;
     }
-    Alarm alarm{due && !own.inDebugger.guess() ? Urgency::Due : Urgency::Warning, rank, &wait, {}};
+    Alarm alarm{due && !own.inDebugger ? Urgency::Due : Urgency::Warning, rank, &wait, {}};
     // A section that is held up by a call is not to blame itself.
     for (const Waiter& waiter : graph.waitsOf[rank]) {
-      if (waiter.wait->holdWithHints() != Hold::None &&
-          waiter.wait->call.thread == wait.call.thread &&
+      if (waiter.wait->hold != Hold::None && waiter.wait->call.thread == wait.call.thread &&
           waiter.wait->age >= std::min(kSettleTime, wait.age) / 4) {
         alarm.meeting = waiter.meeting;
       }
@@ -165,15 +181,15 @@ Alarms findAlarms(const WaitGraph& graph) {
     if (alarm.meeting && extensions[*alarm.meeting].debugger &&
         alarm.wait->kind == WaitKind::Section) {
       alarm.urgency = Urgency::Warning;
-      alarms.excused.emplace_back(alarm.rank, alarm.wait->id);
+      alarms.excused.push_back({alarm.rank, alarm.wait->id});
     }
   }
   return alarms;
 }
 
-std::vector<std::pair<Rank, WaitId>> findExcused(const WaitGraph& graph) {
+std::vector<Excused> findExcused(const WaitGraph& graph) {
   const auto mayExtend = [](const Member& each) {
-    return each.snapshot.inDebugger.guess() || longestSection(each.snapshot) > 0;
+    return each.snapshot.inDebugger || longestSection(each.snapshot) > 0;
   };
   const auto& members = graph.job.members;
   return std::any_of(members.begin(), members.end(), mayExtend) ? findAlarms(graph).excused

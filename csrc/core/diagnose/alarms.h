@@ -15,11 +15,11 @@ struct Alarm {
 // What the clocks of all waits say.
 struct Alarms {
   std::vector<Alarm> raised;
-  std::vector<std::pair<Rank, WaitId>> excused; // they wait for a rank that has been granted longer
+  std::vector<Excused> excused;
 };
 
 Alarms findAlarms(const WaitGraph& graph);
 // Quick where no rank has been granted anything.
-std::vector<std::pair<Rank, WaitId>> findExcused(const WaitGraph& graph);
+std::vector<Excused> findExcused(const WaitGraph& graph);
 
 } // namespace watchdog

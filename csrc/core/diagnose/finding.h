@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/model/hint.h"
 #include "core/model/job.h"
 #include "core/model/report.h"
 
@@ -74,6 +75,14 @@ struct Involved {
   std::shared_ptr<const RankSet> waitsFor;
 };
 
+// A wait whose clock starts again: it waits for a rank that has been granted longer.
+struct Excused {
+  Rank rank = kNoRank;
+  WaitId wait = 0;
+  Millis granted = 0; // 0 by a debugger
+  bool operator==(const Excused&) const = default;
+};
+
 // A call site that two ranks passed unequally often.
 struct Divergence {
   const Stack* stack = nullptr;
@@ -104,6 +113,7 @@ struct Finding {
   Hint<Mistake> mistake;
   std::vector<Rank> scope;
   std::vector<Rank> spared;
+  std::vector<Rank> cutOff; // whose connections are closed, if the others' stay open
   std::vector<LaneId> lanes;
   bool forestallsDump = false; // one of those lanes would have written one at its timeout
   bool abortIsShared = false; // some fail only because they share resources with another

@@ -126,7 +126,7 @@ Mistake mistakeIn(const Job& job, const Finding& finding) {
   if (finding.cause == Cause::Mismatch && finding.variant == Variant::Plain) {
     return inMismatch(job, finding);
   }
-  if (suspect.inDebugger.guess()) {
+  if (suspect.inDebugger) {
     return Mistake::InDebugger;
   }
   if (lane != nullptr && lane->members.empty()) {

@@ -17,6 +17,20 @@ bool isSurvivable(const Job& job, const Finding& finding) {
   return lane == nullptr || lane->has(Trait::DeadlineCanBeCaught);
 }
 
+// A rank that times out closes its connections in that group. Those that are about to count too, or
+// they would get a report of their own.
+std::vector<Rank> ranksThatTimeOut(const Finding& finding) {
+  constexpr Millis kAboutTo = 500;
+  std::vector<Rank> ranks{finding.trigger.rank};
+  for (const Involved& each : finding.involved) {
+    if (each.role == Role::Waiter && each.lane == finding.trigger.wait->lane &&
+        each.wait->counted + std::min(kAboutTo, each.wait->limit / 4) >= each.wait->limit) {
+      ranks.push_back(each.rank);
+    }
+  }
+  return ranks;
+}
+
 // Whoever waits on a lane that fails, or for a rank in a mismatch, is part of the hang.
 void involveOtherWaiters(const WaitGraph& graph, Finding& finding) {
   std::vector<size_t> onLane;
@@ -106,6 +120,18 @@ void setScope(const WaitGraph& graph, Finding& finding) {
   }
   const bool survivable = isSurvivable(graph.job, finding);
   finding.survivable = survivable || isDeparture(finding.cause);
+  if (finding.survivable) {
+    finding.cutOff = survivable ? ranksThatTimeOut(finding) : finding.suspects;
+  }
+  if (survivable && isDeparture(finding.cause)) {
+    finding.cutOff.insert(finding.cutOff.end(), finding.suspects.begin(), finding.suspects.end());
+  }
+  const RankSet cutOff(finding.cutOff);
+  const auto timesOut = [&](const Involved& each) {
+    return each.role == Role::Waiter && each.lane == finding.trigger.wait->lane &&
+           (each.wait->kind != WaitKind::Transfer || cutOff.contains(each.rank) ||
+            cutOff.contains(each.call->signature.peer));
+  };
   std::set<Rank> scope;
   std::set<Rank> spared;
   std::set<LaneId> lanes;
@@ -113,9 +139,7 @@ void setScope(const WaitGraph& graph, Finding& finding) {
     if (each.role == Role::Bystander) {
       continue;
     }
-    const bool timesOut =
-        each.role == Role::Waiter && each.lane == (survivable ? finding.trigger.wait->lane : 0);
-    if (survivable && !timesOut) {
+    if (survivable && !timesOut(each)) {
       spared.insert(each.rank);
       continue;
     }

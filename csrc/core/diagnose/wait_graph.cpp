@@ -26,9 +26,12 @@ Arrival arrivalAtGroup(const Snapshot& snapshot, const Wait& wait) {
   if (wait.splits && !snapshot.countsSplits) {
     return Arrival::Unknown;
   }
-  return arrivalIf(
-      std::any_of(snapshot.waits.begin(), snapshot.waits.end(), same) ||
-      std::any_of(snapshot.formed.begin(), snapshot.formed.end(), same));
+  if (std::any_of(snapshot.waits.begin(), snapshot.waits.end(), same) ||
+      std::any_of(snapshot.formed.begin(), snapshot.formed.end(), same)) {
+    return Arrival::Arrived;
+  }
+  return snapshot.forgotten.mayHold(FormedGroup::keyOf(wait.name, wait.members)) ? Arrival::Unknown
+                                                                                 : Arrival::Missing;
 }
 
 // Without counts, only a peer that is in a fitting receive right now is known to have arrived.
@@ -54,8 +57,10 @@ Arrival arrivalOf(const Member& member, Meeting& meeting) {
   }
   const LaneState* lane = snapshot.lane(wait.lane);
   if (lane == nullptr) {
-    // It has yet to make the group, unless it may have done so unwatched.
-    return snapshot.late || wait.kind == WaitKind::Destroy ? Arrival::Unknown : Arrival::Missing;
+    // It has yet to make the group, unless it may have done so unwatched, or long ago.
+    return snapshot.late || snapshot.forgotten.mayHold(wait.lane) || wait.kind == WaitKind::Destroy
+               ? Arrival::Unknown
+               : Arrival::Missing;
   }
   if (wait.kind == WaitKind::Transfer) {
     meeting.exact = meeting.exact && lane->streamsExact;
@@ -71,6 +76,16 @@ Arrival arrivalOf(const Member& member, Meeting& meeting) {
   return arrivalIf(
       meeting.exact ? lane->issued >= wait.call.slot
                     : hasWait(snapshot, WaitKind::Collective, wait.lane));
+}
+
+// Ranks that have watched for different spans may count differently, once a group has gone.
+bool mayNumberDifferently(const Job& job) {
+  const auto& all = job.members;
+  return std::any_of(
+             all.begin(), all.end(), [](const Member& each) { return each.snapshot.late; }) &&
+         std::any_of(all.begin(), all.end(), [](const Member& each) {
+           return each.snapshot.closedNumbered;
+         });
 }
 
 // A rooted op needs only a path to its root, a small send on NCCL only a buffer.
@@ -128,6 +143,7 @@ WaitGraph::WaitGraph(const Job& diagnosed)
     : job(diagnosed),
       waitsOf(job.members.size()),
       comparable_(comparableLanes(job)),
+      doubtsNumbers_(mayNumberDifferently(job)),
       neededBy_(job.members.size()) {
   for (Rank rank = 0; rank < job.size(); ++rank) {
     if (job[rank].isActive()) {
@@ -151,8 +167,12 @@ std::unordered_set<LaneId> comparableLanes(const Job& job) {
     bool drifted = false;
   };
   std::unordered_map<LaneId, Seen> lanes;
+  const bool doubtsNumbers = mayNumberDifferently(job);
   for (const Member& member : job.members) {
     for (const LaneState& lane : member.snapshot.lanes) {
+      if (lane.numbered && doubtsNumbers) {
+        continue;
+      }
       Seen& seen = lanes.try_emplace(lane.id, Seen{.base = lane.base}).first->second;
       seen.sameBase = seen.sameBase && seen.base == lane.base;
       seen.drifted = seen.drifted || lane.drifted;
@@ -203,7 +223,8 @@ void WaitGraph::gather(Rank rank, const Wait& wait) {
   bool exact = true;
   uint64_t key = mix(static_cast<uint64_t>(wait.kind), wait.lane);
   if (wait.kind == WaitKind::Transfer) {
-    exact = lane != nullptr && lane->streamsExact && call.peer != kNoRank;
+    exact = lane != nullptr && lane->streamsExact && call.peer != kNoRank &&
+            !(lane->numbered && doubtsNumbers_);
     const auto [from, to] =
         call.op == Op::Send ? std::pair(rank, call.peer) : std::pair(call.peer, rank);
     key = mix(mix(mix(mix(key, from), to), wait.tag), wait.call.slot);
@@ -239,8 +260,10 @@ void WaitGraph::findMissing(Meeting& meeting) const {
       continue;
     }
     const Member& member = job[rank];
-    const Arrival arrival =
-        member.presence == Presence::Unknown ? Arrival::Unknown : arrivalOf(member, meeting);
+    const bool isUnknown =
+        member.presence == Presence::Unknown || (doubtsNumbers_ && meeting.lane != nullptr &&
+                                                 meeting.lane->numbered && !member.hasDeparted());
+    const Arrival arrival = isUnknown ? Arrival::Unknown : arrivalOf(member, meeting);
     if (arrival == Arrival::Unknown) {
       meeting.unknown.push_back(rank);
     } else if (arrival == Arrival::Missing) {
@@ -316,7 +339,7 @@ std::vector<size_t> WaitGraph::upstream(std::vector<Rank> ranks, std::vector<siz
       reached.push_back(at);
       from.insert(from.end(), followers_[at].begin(), followers_[at].end());
       for (const Waiter& waiter : meetings[at].waiters) {
-        if (waiter.wait->holdWithHints() != Hold::None) {
+        if (waiter.wait->hold != Hold::None) {
           ranks.push_back(waiter.rank);
         }
       }

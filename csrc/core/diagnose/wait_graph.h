@@ -83,6 +83,7 @@ class WaitGraph {
   void link();
 
   std::unordered_set<LaneId> comparable_;
+  bool doubtsNumbers_;
   std::unordered_map<uint64_t, size_t> byKey_;
   std::vector<std::vector<size_t>> neededBy_; // by rank
   std::vector<std::vector<size_t>> followers_; // by meeting

@@ -60,7 +60,7 @@ Coordinator::Coordinator(Transport& transport, const Identity& self) : roster(tr
 void Coordinator::onJoined(PeerId peer, Millis now) {
   const Rank rank = roster.onHeard(peer, now);
   roster.send(rank, roster.pulse()); // it must know the heirs, should we die before the next one
-  verdicts.onJoined(rank);
+  verdicts.onJoined(rank, now);
   if (round_) {
     round_->hasNewcomer = true;
   }
@@ -96,7 +96,7 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
     }
   }
   if (snapshot.life == Life::Crashed && snapshot.verdict != 0) {
-    verdicts.onCrashedWith(snapshot.verdict);
+    verdicts.onCrashedWith(snapshot.verdict, snapshot.crash, now);
   }
   if (status.wantsReceipt) {
     verdicts.acknowledge(rank, snapshot, now);
@@ -132,11 +132,12 @@ Diagnosis Coordinator::look(Millis now) {
   const Rank worldSize = roster.worldSize();
   nextLook_ = now + (worldSize / 32);
   nextRoutineLook_ = isLarge(worldSize) ? now + heartbeatOf(worldSize) : nextLook_;
+  roster.setMismatchesTold(toldMismatches_.upTo(now));
   Diagnosis diagnosis = diagnose(roster.job());
-  for (const auto& [rank, id] : diagnosis.excused) {
+  for (const auto& [rank, id, granted] : diagnosis.excused) {
     const Wait* wait = roster.job()[rank].snapshot.wait(id);
     if (wait->counted >= std::min<Millis>(wait->limit / 8, 2 * heartbeatOf(worldSize))) {
-      roster.send(rank, Excuse{id});
+      roster.send(rank, Excuse{id, granted});
     }
   }
   return diagnosis;
@@ -202,6 +203,10 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
     }
   } else if (finding.urgency != Urgency::Suspicion && log.wantsToWarn(finding, now)) {
     log.warn(finding, now);
+  }
+  if (const auto at = finding.focus();
+      at && finding.cause == Cause::Mismatch && urgencyOf(finding) < Urgency::Due) {
+    toldMismatches_.note(at->lane, at->last, now);
   }
   if (finding.cause == Cause::Mismatch) {
     digests_.ignore(finding.stuck.lane);
@@ -341,6 +346,9 @@ void Coordinator::tick(Millis now) {
     return;
   }
   log.tick(now);
+  for (const LaneId lane : toldMismatches_.takeWoken(now)) {
+    digests_.resume(lane);
+  }
   // A look at the reports in hand may save the inquiry that only fetches a lead's calls.
   const bool hasLeads = now >= nextAsk_ && digests_.hasLeads();
   if (changed_ && (hasLeads || (now >= nextLook_ && (alarmed_ || now >= nextRoutineLook_)))) {

@@ -8,6 +8,7 @@
 #include "core/exchange/digest_board.h"
 #include "core/exchange/job_log.h"
 #include "core/exchange/roster.h"
+#include "core/exchange/told_mismatches.h"
 #include "core/exchange/verdicts.h"
 
 namespace watchdog {
@@ -62,6 +63,7 @@ class Coordinator {
   void clearFences(const Round& round, const Finding* finding, Millis now);
 
   DigestBoard digests_;
+  ToldMismatches toldMismatches_;
   std::optional<Round> round_;
   uint64_t lastInquiry_ = 0;
   bool changed_ = false;

@@ -26,6 +26,9 @@ class DigestBoard {
   void drop(const Focus& lead);
   // For a lane whose trouble has been reported.
   void ignore(LaneId lane);
+  void resume(LaneId lane) {
+    ignored_.erase(lane);
+  }
 
  private:
   static constexpr size_t kMostPerLane = 1024;

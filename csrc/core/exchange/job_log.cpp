@@ -39,7 +39,11 @@ bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
     return now >= warned_->next || (proof && !warned_->proof);
   }
   // What did not wait for warn_after may come again at every step.
-  return finding.trigger.wait != nullptr || now >= nextEarlyWarning_;
+  // ToldMismatches sees to that for mismatched collectives.
+  const bool isSpacedOut = finding.cause == Cause::Mismatch && finding.focus();
+  const auto early = earlyWarnings_.find(finding.cause);
+  return finding.trigger.wait != nullptr || isSpacedOut || early == earlyWarnings_.end() ||
+         now >= early->second.next;
 }
 
 void JobLog::warn(const Finding& finding, Millis now) {
@@ -52,12 +56,13 @@ void JobLog::warn(const Finding& finding, Millis now) {
         about.rank, about.wait != nullptr ? about.wait->id : 0, finding.key, false,
         again ? warned_->began : now - age};
   }
+  warned_->failedWaits = roster_.job()[warned_->rank].snapshot.failedWaits;
   warned_->proof = finding.urgency == Urgency::Proof;
   warned_->next =
       now + std::max({now - warned_->began, std::min(warnAfter, Millis{30'000}), Millis{500}});
   if (finding.trigger.wait == nullptr) {
-    nextEarlyWarning_ = now + earlyWarningGap_;
-    earlyWarningGap_ = std::min(2 * earlyWarningGap_, Millis{3'600'000});
+    Spacing& early = earlyWarnings_[finding.cause];
+    early = {now + early.gap, std::min(2 * early.gap, Millis{3'600'000})};
   }
   say(explain(roster_.job(), finding).message);
 }
@@ -73,7 +78,10 @@ void JobLog::checkForEnd(Millis now) {
   }
   if (waiter.snapshot.life != Life::Crashed &&
       (waiter.presence == Presence::Live || waiter.snapshot.hasLeft())) {
-    say(cat("the wait ended after ", duration(now - warned_->began), ", and the job goes on"));
+    say(
+        cat("the wait ended after ", duration(now - warned_->began),
+            waiter.snapshot.failedWaits == warned_->failedWaits ? ", and the job goes on"
+                                                                : " with an error"));
   }
   warned_.reset();
 }

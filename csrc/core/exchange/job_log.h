@@ -42,6 +42,11 @@ class JobLog {
     bool proof = false;
     Millis began = 0;
     Millis next = 0;
+    uint64_t failedWaits = 0; // of that rank, at the time
+  };
+  struct Spacing {
+    Millis next = 0;
+    Millis gap = 30'000;
   };
 
   void checkForEnd(Millis now);
@@ -50,8 +55,7 @@ class JobLog {
 
   Roster& roster_;
   std::optional<Warned> warned_;
-  Millis nextEarlyWarning_ = 0;
-  Millis earlyWarningGap_ = 30'000;
+  std::map<Cause, Spacing> earlyWarnings_;
   Millis nextCheck_ = 0;
   std::optional<Millis> strangersSince_;
   bool strangersSettled_ = false;

@@ -88,7 +88,8 @@ std::vector<uint64_t> EventLoop::wait(Millis limit) const {
   std::array<epoll_event, kMostEvents> events; // NOLINT(*-member-init): filled by the kernel
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(limit));
   if (count < 0 && errno != EINTR) {
-    throw std::system_error(errno, std::generic_category(), "epoll_wait");
+    throw std::system_error(
+        errno, std::generic_category(), errno == EBADF ? kDescriptorWasClosed : "epoll_wait");
   }
   std::vector<uint64_t> tags;
   tags.reserve(std::max(count, 0));

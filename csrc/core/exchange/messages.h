@@ -11,7 +11,8 @@
 
 namespace watchdog {
 
-constexpr uint32_t kProtocolVersion = 2;
+// A cause is sent as the number of its row, so a new row makes a new version by itself.
+constexpr uint32_t kProtocolVersion = 300 + kCauses.size();
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -120,7 +121,11 @@ struct Inquiry {
 // The clock of this wait starts again.
 struct Excuse {
   WaitId wait = 0;
-  WATCHDOG_FIELDS(wait)
+  Millis granted = 0; // by the section that it waits for
+  bool isValid() const {
+    return isDuration(granted);
+  }
+  WATCHDOG_FIELDS(wait, granted)
 };
 
 // All members have made the same calls before this fence.

@@ -113,7 +113,7 @@ void Roster::markSilent(Rank rank) {
     setPresence(rank, Presence::Silent);
   }
   // Stopped by gdb or the like, which only a neighbour on the same host can see.
-  job_.members[rank].snapshot.inDebugger = Hint(processState(job_[rank].identity, self_) == 't');
+  job_.members[rank].snapshot.inDebugger = processState(job_[rank].identity, self_) == 't';
 }
 
 void Roster::probeAt(Rank rank, Millis when) {
@@ -149,7 +149,7 @@ void Roster::onProbed(Rank rank, ProbeResult result, Millis now) {
     return;
   }
   setPresence(rank, result == ProbeResult::Accepted ? Presence::Silent : Presence::Closed);
-  job_.members[rank].snapshot.inDebugger = Hint(state == 't');
+  job_.members[rank].snapshot.inDebugger = state == 't';
   probeAt(rank, now + seats_[rank].probeGap);
 }
 

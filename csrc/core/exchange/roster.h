@@ -60,6 +60,9 @@ class Roster {
   Rank worldSize() const {
     return self_.worldSize;
   }
+  void setMismatchesTold(std::map<LaneId, uint64_t> upTo) {
+    job_.mismatchesTold = std::move(upTo);
+  }
   const Job& job() const {
     return job_;
   }

@@ -69,10 +69,10 @@ void Verdicts::issue(const Finding& finding, Millis now) {
       .id = randomNumber() | 1U,
       .scope = RankSet(finding.scope),
       .spared = RankSet(finding.spared),
+      .cutOff = RankSet(finding.cutOff),
       .lanes = finding.lanes,
       .survivable = finding.survivable,
       .forestallsDump = finding.forestallsDump};
-  verdict.departed = isDeparture(finding.cause) ? RankSet(finding.suspects) : RankSet();
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;
     verdict.speaker = kNoRank;
@@ -129,15 +129,16 @@ void Verdicts::spread(const Verdict& verdict) {
 void Verdicts::remember(const Verdict& verdict, Millis now) {
   const auto isIt = [&](const Past& each) { return each.verdict.id == verdict.id; };
   if (std::none_of(past_.begin(), past_.end(), isIt)) {
-    past_.push_back({.verdict = verdict, .at = now});
+    past_.push_back({.verdict = verdict, .at = now - verdict.age});
   }
   if (past_.size() > kMostRemembered) {
     past_.pop_front();
   }
 }
 
-void Verdicts::onJoined(Rank rank) {
-  for (const Past& past : past_) {
+void Verdicts::onJoined(Rank rank, Millis now) {
+  for (Past& past : past_) {
+    past.verdict.age = now - past.at;
     roster_.send(rank, past.verdict);
     // With a rescue, only the deadline is safe: the others may still be saving.
     const bool mayBeRescuing = past.verdict.releaseWithin > 2000 + (roster_.worldSize() / 8);
@@ -153,9 +154,13 @@ void Verdicts::onReady(Rank rank, uint64_t verdict) {
   }
 }
 
-void Verdicts::onCrashedWith(uint64_t verdict) {
+// Much later, another exception is no sign that the job failed to survive this verdict.
+void Verdicts::onCrashedWith(uint64_t verdict, const Crash& crash, Millis now) {
   const auto sparedSome = [&](const Past& each) {
-    return each.verdict.id == verdict && !each.verdict.spared.empty();
+    const Report& report = each.verdict.report;
+    return each.verdict.id == verdict && !each.verdict.spared.empty() &&
+           (now - each.at < kOneIncident + each.verdict.releaseWithin ||
+            contains(crash.text, report.message.substr(0, 20)));
   };
   if (std::any_of(past_.begin(), past_.end(), sparedSome) && enforced_.insert(verdict).second) {
     roster_.broadcast(Enforce{verdict});

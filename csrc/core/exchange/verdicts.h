@@ -20,9 +20,9 @@ class Verdicts {
   // One that an earlier coordinator issued.
   void remember(const Verdict& verdict, Millis now);
 
-  void onJoined(Rank rank);
+  void onJoined(Rank rank, Millis now);
   void onReady(Rank rank, uint64_t verdict);
-  void onCrashedWith(uint64_t verdict);
+  void onCrashedWith(uint64_t verdict, const Crash& crash, Millis now);
   // Sends a receipt, without which the rank does not exit. One that is ending with a verdict gets
   // it once the others have raised too, or after kExitPatience: its launcher will kill them.
   void acknowledge(Rank rank, const Snapshot& snapshot, Millis now);

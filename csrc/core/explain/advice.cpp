@@ -77,6 +77,30 @@ void addGpus(const Job& job, const Finding& finding, std::vector<std::string>& l
   lines.push_back(cat("GPUs on ", host, ": ", join(parts, "; "), '.'));
 }
 
+std::string whatMayBreak(const Job& job, const Finding& finding) {
+  const auto sooner = [](const Involved& one, const Involved& other) {
+    return one.wait->groupTimeout < other.wait->groupTimeout;
+  };
+  const std::string_view start = "Another thread or a timeout may still break this cycle";
+  for (const Involved& link : finding.cycle) {
+    for (const ThreadState& thread : job[link.rank].snapshot.threads) {
+      if (thread.mayCall) {
+        const std::string place = placeOf(thread.stack);
+        return cat(
+            start, ", such as ",
+            thread.name.empty() ? "a thread" : cat("thread \"", thread.name, '"'), " of rank ",
+            link.rank, place.empty() ? "" : " at ", place, '.');
+      }
+    }
+  }
+  const auto [first, last] =
+      std::minmax_element(finding.cycle.begin(), finding.cycle.end(), sooner);
+  return first->wait->catchable && sooner(*first, *last)
+             ? cat(start, ", such as rank ", first->rank, "'s timeout of ",
+                   duration(first->wait->groupTimeout), '.')
+             : cat(start, '.');
+}
+
 // The remedy of whichever library made one of the calls that disagree.
 std::string_view idiomRemedy(const Job& job, const Finding& finding) {
   const RankSet suspects(finding.suspects);
@@ -96,7 +120,8 @@ std::string_view idiomRemedy(const Job& job, const Finding& finding) {
 
 } // namespace
 
-std::vector<std::string> advice(const Job& job, const Finding& finding) {
+std::vector<std::string> advice(
+    const Job& job, const Finding& finding, const AfterTheRules& permission) {
   std::vector<std::string> lines;
   const Wait* stuck = finding.stuck.wait;
   if (finding.cause == Cause::Mismatch || finding.cause == Cause::Finished) {
@@ -121,7 +146,7 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
     lines.emplace_back("The NCCL groups share their resources (splitShare), so they all fail.");
   }
   if (finding.variant == Variant::Unproven && finding.urgency < Urgency::Due) {
-    lines.emplace_back("Another thread or a timeout may still break this cycle.");
+    lines.push_back(whatMayBreak(job, finding));
   }
   const LaneState* lane = laneOf(job, finding.stuck);
   if (finding.tainted && finding.cause == Cause::Transport) {
@@ -137,7 +162,7 @@ std::vector<std::string> advice(const Job& job, const Finding& finding) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
   }
-  lines.push_back(remedyFor(job, finding));
+  lines.push_back(remedyFor(job, finding, finding.mistake.guess(permission)));
   if (finding.cause == Cause::Mismatch && finding.variant == Variant::Plain) {
     if (const std::string_view remedy = idiomRemedy(job, finding); !remedy.empty()) {
       lines.emplace_back(remedy);

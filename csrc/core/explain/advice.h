@@ -8,9 +8,10 @@
 namespace watchdog {
 
 // The closing lines: what else is known, then what to do.
-std::vector<std::string> advice(const Job& job, const Finding& finding);
+std::vector<std::string> advice(
+    const Job& job, const Finding& finding, const AfterTheRules& permission);
 
 // What to do: for the likely mistake, or else for the variant, or else for the cause.
-std::string remedyFor(const Job& job, const Finding& finding);
+std::string remedyFor(const Job& job, const Finding& finding, Mistake likely);
 
 } // namespace watchdog

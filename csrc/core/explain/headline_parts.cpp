@@ -30,7 +30,8 @@ std::string HeadlineParts::waiting() const {
 std::string HeadlineParts::waited() const {
   return cat(
       waiters.describe(), agree(waiters, " has", " have"), " waited ",
-      duration(finding.stuck.wait->age), " in ", nameOf(job, finding.stuck), number());
+      duration(finding.stuck.wait->age + finding.stuck.wait->stopped), " in ",
+      nameOf(job, finding.stuck), number());
 }
 
 RankSet HeadlineParts::unheard() const {

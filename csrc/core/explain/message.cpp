@@ -110,7 +110,7 @@ Lines fit(const RankSummaries& summaries, size_t room) {
 
 Report composeReport(const Job& job, const Finding& finding, const std::string& headline) {
   RankSummaries summaries = foldRanks(job, finding);
-  const Lines closing = advice(job, finding);
+  const Lines closing = advice(job, finding, AfterTheRules());
   Lines lines = fit(summaries, kMostMessageLines - closing.size() - 3);
   lines.insert(lines.begin(), {headline, ""});
   lines.emplace_back();

@@ -94,19 +94,19 @@ void describeCall(
 void describeElsewhere(const Snapshot& own, RankSummary& summary) {
   const ThreadState* thread = busyThread(own);
   std::vector<std::string> parts;
-  if (own.inDebugger.guess()) {
+  if (own.inDebugger) {
     parts.emplace_back("stopped in a debugger");
   } else if (regionOf(own, WaitKind::Loader) != nullptr) {
     parts.emplace_back("in a DataLoader");
   }
-  if (!own.inDebugger.guess() && own.workers.empty() && thread != nullptr &&
+  if (!own.inDebugger && own.workers.empty() && thread != nullptr &&
       thread->activity != Activity::Unknown) {
     parts.emplace_back(activityName(thread->activity));
   }
   if (own.life == Life::Exiting) {
     parts.emplace_back("in an exit hook");
   }
-  summary.state = own.inDebugger.guess() ? "debugger" : "running";
+  summary.state = own.inDebugger ? "debugger" : "running";
   summary.detail = cat(parts.empty() ? "running" : join(parts, ", "), sectionPhrase(own));
   if (thread != nullptr && !thread->main) {
     summary.thread = thread->name;
@@ -132,7 +132,7 @@ void describeRank(const Member& member, LaneId lane, RankSummary& summary) {
     set("finished", "reached the end of the program, or sys.exit()");
   } else if (member.presence == Presence::Dead) {
     set("lost", "gone without a word");
-  } else if (member.presence != Presence::Live && !own.inDebugger.guess()) {
+  } else if (member.presence != Presence::Live && !own.inDebugger) {
     set("lost", "does not answer: frozen, or its host is cut off");
   } else {
     describeElsewhere(own, summary);

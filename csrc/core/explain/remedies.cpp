@@ -79,21 +79,21 @@ constexpr auto kByVariant = std::to_array<std::pair<Variant, std::string_view>>(
 
 } // namespace
 
-std::string remedyFor(const Job& job, const Finding& finding) {
+std::string remedyFor(const Job& job, const Finding& finding, Mistake likely) {
   const std::string_view usual = textsOf(finding.cause).remedy;
   const RankSet suspects(finding.suspects);
-  if (finding.mistake.guess() == Mistake::Condition) {
+  if (likely == Mistake::Condition) {
     return cat(
         usual, " Look for a condition that ",
         suspects.empty() ? "only some ranks meet."
                          : cat("only ", suspects.describe(), agree(suspects, " meets.", " meet.")));
   }
-  if (finding.mistake.guess() == Mistake::ShortSection) {
+  if (likely == Mistake::ShortSection) {
     const Wait* section = regionOf(job[suspects.lowest()].snapshot, WaitKind::Section);
     return cat("If this is only slow, give section \"", section->name, "\" a longer timeout.");
   }
   for (const auto& [mistake, remedy] : kByMistake) {
-    if (mistake == finding.mistake.guess()) {
+    if (mistake == likely) {
       return std::string(remedy);
     }
   }

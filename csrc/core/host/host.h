@@ -18,10 +18,16 @@ class Host {
     uint64_t ident = 0;
     Stack stack;
   };
+  // As in watchdog/_threads.py.
+  enum class Duty : uint8_t {
+    Unknown,
+    Housekeeping, // a library's loop that runs none of the user's code
+    Idle, // a pool's thread with nothing to do
+  };
   struct NamedThread {
     uint64_t ident = 0;
     int tid = 0;
-    bool daemon = false;
+    Duty duty = Duty::Unknown;
     std::string name;
   };
 
@@ -42,6 +48,7 @@ class Host {
 
   // These take the GIL, so they run on detached threads. They do nothing once Python is shutting
   // down.
+  // Nothing if threads that are not listed may run the user's code. It also updates KnownCode.
   virtual std::optional<std::vector<NamedThread>> threads() = 0;
   // Logs the text if it is the first to set `taken`.
   virtual void log(const std::string& text, std::atomic<bool>& taken) = 0;

@@ -55,7 +55,7 @@ bool isRooted(Op op) {
 
 uint64_t Signature::matchKey() const {
   const uint64_t key = mix(mix(static_cast<uint64_t>(op), peer), bytes);
-  if (!reduces(op)) {
+  if (!reduces(op) || bytes == 0) {
     return key;
   }
   // A premultiplied sum is a local scaling followed by a sum.

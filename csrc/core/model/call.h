@@ -70,6 +70,14 @@ struct Call {
   WATCHDOG_FIELDS(slot, seq, signature, site, thread, done, balance, sendBytes, recvBytes)
 };
 
+// Functions of loaded libraries, told by their code objects. watchdog/_known_code.py lists them.
+enum class KnownCode : uint8_t {
+  None,
+  Debugger, // holds its thread at a prompt
+  AwaitsFuture,
+  AwaitsDevice, // all of the current one
+};
+
 // One frame of a Python stack.
 struct Frame {
   std::string file;
@@ -77,6 +85,7 @@ struct Frame {
   int32_t line = 0;
   bool user = false; // outside the standard library and installed packages
   std::string text;
+  KnownCode known = KnownCode::None; // not sent
   WATCHDOG_FIELDS(file, function, line, user, text)
 };
 

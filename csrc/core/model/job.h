@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -64,6 +65,8 @@ inline const Member* const kUnknownMember = new Member;
 // All that is known about the job: the input of the diagnosis.
 struct Job {
   std::vector<Member> members; // by rank
+  // Up to these slots, a mismatch that holds no rank is no news: it has been warned of.
+  std::map<LaneId, uint64_t> mismatchesTold;
 
   const Member& operator[](Rank rank) const {
     return rank >= 0 && rank < size() ? members[rank] : *kUnknownMember;

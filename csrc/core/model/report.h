@@ -86,19 +86,20 @@ struct Verdict {
   Report report;
   RankSet scope; // these raise
   RankSet spared; // these raise only if the error ends a rank in scope
-  RankSet departed; // on Gloo, transfers with other ranks go on
+  RankSet cutOff; // have left or timed out; on Gloo, transfers between other ranks go on
   std::vector<LaneId> lanes;
   bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
   bool forestallsDump = false; // which a backend would have written at its own timeout
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
+  Millis age = 0; // when it is repeated for a rank that joins
 
   // As for a call that was refused: every rank may carry on with every group.
   bool breaksNothing() const {
-    return survivable && lanes.empty() && departed.empty();
+    return survivable && lanes.empty() && cutOff.empty();
   }
   bool isValid() const {
-    return releaseWithin >= 0 && releaseWithin <= 2 * kNever;
+    return releaseWithin >= 0 && releaseWithin <= 2 * kNever && isDuration(age);
   }
   // The lanes must come last: see addLanes.
   WATCHDOG_FIELDS(
@@ -106,11 +107,12 @@ struct Verdict {
       report,
       scope,
       spared,
-      departed,
+      cutOff,
       survivable,
       forestallsDump,
       speaker,
       releaseWithin,
+      age,
       lanes)
 };
 

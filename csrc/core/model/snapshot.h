@@ -6,7 +6,7 @@
 
 #include "core/base/time.h"
 #include "core/model/call.h"
-#include "core/model/hint.h"
+#include "core/model/forgotten.h"
 #include "core/model/traits.h"
 
 namespace watchdog {
@@ -41,9 +41,10 @@ struct SiteCount {
 struct LaneState {
   LaneId id = 0;
   std::string group; // torch's name for it
-  std::string label; // the user's
+  std::string label; // "default", or else its group_desc, or else its name
   RankSet members; // empty if they cannot be identified
   Traits traits;
+  bool numbered = false; // its id rests on a count of the groups with these members
   bool closed = false;
   bool failed = false; // a verdict has dealt with its collectives
   bool met = false; // one of its collectives has finished
@@ -67,6 +68,7 @@ struct LaneState {
       label,
       members,
       traits,
+      numbered,
       closed,
       failed,
       met,
@@ -100,15 +102,16 @@ struct Wait {
   WaitId id = 0;
   WaitKind kind = WaitKind::Collective;
   LaneId lane = 0;
-  Call call; // the site and the thread are set for every kind
+  Call call; // the site and the thread are set for every kind, the signature only if isCall()
   int64_t tag = 0;
-  Hold hold = Hold::None; // by the records, the kernel's view of the thread and torch's own frames
-  Hint<Hold> holdBySource; // by the text of the line that the thread is at
+  Hold hold = Hold::None; // by the records, the kernel's view of the thread and known code
   bool timed = false; // the waiter will give up by itself
+  bool catchable = false; // its timeout is an error that the job may survive
+  bool hasFuture = false; // it, or a call that it stands for, may run a callback as it ends
   bool started = true; // false while the device has not reached it
   bool replayed = false; // part of a CUDA graph
   bool connecting = false; // still in communicator set-up
-  bool launching = false; // the backend has yet to return from the call; not sent
+  bool launching = false; // the backend has yet to begin the call; not sent
   bool onOtherGpu = false; // not on that of its group's communicator
   bool splits = false; // new_group: splits the communicator of `members`, so it needs them all
   bool onSideStream = false; // for this rank's own use, so not sent
@@ -116,7 +119,9 @@ struct Wait {
   WaitId behind = 0; // what it is queued behind on its stream
   Millis age = 0;
   Millis counted = 0; // the part of its age that counts towards the limit
+  Millis stopped = 0; // beside that, for how long its process was suspended
   Millis limit = kNever;
+  Millis groupTimeout = 0; // the given one or torch's, also where no clock runs for this wait
   std::string error; // what the backend raised
   std::string name; // of a section or a new group
   std::string note; // init: the address and the launcher's variables
@@ -126,13 +131,10 @@ struct Wait {
     return kind == WaitKind::Collective || kind == WaitKind::Transfer;
   }
   bool isOverdue() const;
-  Hold holdWithHints() const {
-    return std::max(hold, holdBySource.guess());
-  }
   // Our own arithmetic on these must not overflow, whatever a peer sent.
   bool isValid() const {
-    return age >= 0 && age <= kNever && counted >= 0 && counted <= kNever && limit >= 0 &&
-           limit <= kNever;
+    return isDuration(age) && isDuration(counted) && isDuration(stopped) && isDuration(limit) &&
+           isDuration(groupTimeout);
   }
   WATCHDOG_FIELDS(
       id,
@@ -141,7 +143,8 @@ struct Wait {
       call,
       tag,
       hold,
-      holdBySource,
+      catchable,
+      hasFuture,
       timed,
       started,
       replayed,
@@ -152,7 +155,9 @@ struct Wait {
       behind,
       age,
       counted,
+      stopped,
       limit,
+      groupTimeout,
       error,
       name,
       note,
@@ -177,9 +182,10 @@ struct ThreadState {
   uint32_t id = 0; // as in Call::thread; 0 if the watchdog has never met it
   std::string name;
   bool main = false;
+  bool mayCall = false; // it is in no wait, and not known to run none of the user's code
   Activity activity = Activity::Unknown;
   Stack stack;
-  WATCHDOG_FIELDS(id, name, main, activity, stack)
+  WATCHDOG_FIELDS(id, name, main, mayCall, activity, stack)
 };
 
 // One DataLoader worker of a rank.
@@ -203,6 +209,9 @@ struct FormedGroup {
   std::string name;
   RankSet members;
   SiteId site = 0;
+  static uint64_t keyOf(const std::string& name, const RankSet& members) {
+    return mixText(members.hash(), name);
+  }
   WATCHDOG_FIELDS(name, members, site)
 };
 
@@ -230,9 +239,12 @@ struct Snapshot {
   bool raises = true; // action="raise"
   bool late = false; // enabled after init_process_group
   bool countsSplits = true; // else its name for a split is not the others'
-  Hint<bool> inDebugger; // by the names in its stacks
+  bool closedNumbered = false; // it has destroyed a group whose lane is `numbered`
+  bool inDebugger = false;
   bool othersMayCall = false; // a thread that is not blocked may yet make a call
   uint64_t verdict = 0; // the last one that had this rank in scope
+  uint64_t failedWaits = 0; // how many have ended in an error
+  Millis awakeFor = kNever; // since its process was last suspended
   Millis warnAfter = kNever;
   Millis rescueTime = 0; // what its on_hang callback may take
   uint64_t awakeMicros = 0;
@@ -243,7 +255,8 @@ struct Snapshot {
   uint64_t gpuClaim = 0; // NCCL refuses two ranks of one host with the same claim; 0 is none
   std::vector<LaneState> lanes;
   std::vector<Wait> waits;
-  std::vector<FormedGroup> formed;
+  std::vector<FormedGroup> formed; // the latest
+  Forgotten forgotten; // the ids of lanes, and the keys of formed groups, that it lists no more
   Crash crash;
   std::vector<Site> sites;
   std::vector<ThreadState> threads;
@@ -257,16 +270,19 @@ struct Snapshot {
     return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
   }
   bool isValid() const {
-    return warnAfter >= 0 && warnAfter <= kNever && rescueTime >= 0 && rescueTime <= kNever;
+    return isDuration(warnAfter) && isDuration(rescueTime) && isDuration(awakeFor);
   }
   WATCHDOG_FIELDS(
       life,
       raises,
       late,
       countsSplits,
+      closedNumbered,
       inDebugger,
       othersMayCall,
       verdict,
+      failedWaits,
+      awakeFor,
       warnAfter,
       rescueTime,
       awakeMicros,
@@ -278,6 +294,7 @@ struct Snapshot {
       lanes,
       waits,
       formed,
+      forgotten,
       crash,
       sites,
       threads,

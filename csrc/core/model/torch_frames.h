@@ -4,8 +4,8 @@
 
 namespace watchdog {
 
-// Functions of torch's that a stack is searched for. watchdog/_torch_private.py checks for them.
-constexpr std::string_view kRunBackwardFunction = "_engine_run_backward";
+// A function of torch's that a worker's stack is searched for. watchdog/_torch_private.py checks
+// it.
 constexpr std::string_view kWorkerLoopFunction = "_worker_loop";
 
 } // namespace watchdog

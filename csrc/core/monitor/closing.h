@@ -11,8 +11,6 @@ namespace watchdog {
 // The end of a group or a world, on the thread that destroys it. These are called with the GIL, and
 // do nothing while the watchdog is off.
 
-using Lanes = std::vector<std::shared_ptr<Lane>>;
-
 // Returns the regions to leave once the group of these lanes is shut down.
 std::vector<WaitId> announceShutdown(const Lanes& lanes, bool wholeWorld);
 // Whether the shutdown must still wait for calls in flight.

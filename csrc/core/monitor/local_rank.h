@@ -18,7 +18,9 @@ struct LocalRank {
   Millis readClock() {
     const Millis steady = steadyMillis();
     recorder->monitorSeenAt.store(steady, std::memory_order_relaxed);
-    return now = clock.advance(steady);
+    now = clock.advance(steady);
+    sampler.noteSuspensions(clock);
+    return now;
   }
 
   const std::shared_ptr<Recorder> recorder;

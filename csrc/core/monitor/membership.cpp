@@ -22,6 +22,7 @@ Membership::Membership(LocalRank& local, const EventLoop& loop, const Identity& 
     : channel(
           loop, inThisProcess(self), [this](Message message) { onMessage(std::move(message)); }),
       local_(local),
+      joinedAt_(local.now),
       reporter_(local.sampler, local.host, self) {
   local_.sampler.setWorldSize(self.worldSize);
 }
@@ -64,12 +65,16 @@ void Membership::onMessage(Message message) {
   } else if (const auto* inquiry = std::get_if<Inquiry>(&message)) {
     report(reporter_.answer(*inquiry, [this] { return local_.readClock(); }));
   } else if (const auto* excuse = std::get_if<Excuse>(&message)) {
-    sampler.restartClock(excuse->wait, local_.now);
+    sampler.restartClock(excuse->wait, local_.now, excuse->granted);
   } else if (const auto* cleared = std::get_if<FenceCleared>(&message)) {
     local_.recorder->leave(cleared->wait);
   } else if (const auto* notice = std::get_if<Notice>(&message)) {
     delivery.log(notice->text);
   } else if (auto* verdict = std::get_if<Verdict>(&message)) {
+    // A rank that was enabled in mid-job has lived through what came before, or was no part of it.
+    if (local_.recorder->standing().late && verdict->age > local_.now - joinedAt_) {
+      return;
+    }
     sampler.catchUpWithDevices();
     sampler.sample(local_.readClock());
     delivery.onVerdict(std::move(*verdict), channel.self().rank, local_.now);

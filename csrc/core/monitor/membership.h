@@ -28,6 +28,7 @@ class Membership {
   void onMessage(Message message);
 
   LocalRank& local_;
+  const Millis joinedAt_;
   Reporter reporter_;
   bool wantsReceipt_ = false;
 };

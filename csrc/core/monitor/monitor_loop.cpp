@@ -94,6 +94,7 @@ void MonitorLoop::run() {
   statusServer_.reset();
   local.queries.dropOverdue(kNever);
   local.delivery.standDown();
+  local.recorder->monitorHasEnded = true;
   tasks.close();
 }
 

@@ -121,12 +121,13 @@ std::shared_ptr<Incident> Lane::failureOf(const Signature& call) const {
   }
   const std::lock_guard lock(troubleMutex_);
   for (const auto& incident : incidents_) {
-    const RankSet& departed = incident->verdict.departed;
-    const bool sparesTransfers = has(Trait::CanReleaseWaiter) && !departed.empty();
-    if (!sparesTransfers || !isTransfer(call.op) || departed.contains(call.peer)) {
+    const RankSet& cutOff = incident->verdict.cutOff;
+    const bool sparesTransfers =
+        has(Trait::CanReleaseWaiter) && !cutOff.empty() && !cutOff.contains(info.self);
+    if (!sparesTransfers || !isTransfer(call.op) || cutOff.contains(call.peer)) {
       return incident;
     }
-    const auto isGone = [&](Rank rank) { return rank == info.self || departed.contains(rank); };
+    const auto isGone = [&](Rank rank) { return rank == info.self || cutOff.contains(rank); };
     if (call.peer == kNoRank &&
         std::all_of(info.globalRanks.begin(), info.globalRanks.end(), isGone)) {
       return incident;

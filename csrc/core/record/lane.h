@@ -23,6 +23,7 @@ struct LaneInfo {
   std::vector<Rank> globalRanks; // by rank within the group; empty if unknown
   Rank self = 0;
   Traits traits;
+  bool numbered = false; // its id rests on a count of the groups with these members
   uint64_t base = 0;
   std::shared_ptr<std::atomic<uint64_t>> seq; // shared by the lanes of a group
 };
@@ -51,6 +52,11 @@ class Lane {
   // may block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
   virtual bool dumpAsAtTimeout(bool /*withStacks*/) {
     return false;
+  }
+
+  // The call whose future holds this address, on which the kernel says that a thread sleeps.
+  virtual Ticket callAwaitedAt(uintptr_t /*address*/) {
+    return {};
   }
 
   // `backendCount` is the backend's own count of collectives before this one. `next` makes the
@@ -101,6 +107,10 @@ class Lane {
     return info.traits.has(trait);
   }
   bool hasPendingCalls() const;
+  // All of the backend's threads are in callbacks, so it cannot begin a call.
+  bool isHeldUp() const {
+    return callbacks >= workerThreads;
+  }
   bool isBusyOnStream() const {
     return has(Trait::OrderedByStream) && hasPendingCalls();
   }
@@ -116,6 +126,10 @@ class Lane {
   Splits splits;
   WaitedTime waited;
   std::atomic<Millis> torchTimeout{kNever};
+  std::atomic<Millis> granted{0}; // the longest that a section has allowed one of its waits
+  std::atomic<int> workerThreads{INT32_MAX};
+  std::atomic<int> callbacks{0}; // of futures, running now
+  std::atomic<int> openFutures{0}; // handed out, and not yet through their callbacks
   std::atomic<bool> closed{false};
   std::atomic<bool> drifted{false};
   std::atomic<bool> passesErrors{false}; // one had no cause that we could find
@@ -143,5 +157,7 @@ class Lane {
   std::vector<std::shared_ptr<Incident>> incidents_;
   std::map<uint64_t, std::string> errors_;
 };
+
+using Lanes = std::vector<std::shared_ptr<Lane>>;
 
 } // namespace watchdog

@@ -91,12 +91,14 @@ void Recorder::identify(LaneInfo& info) {
     info.id = randomNumber();
     return;
   }
-  // A hashed name identifies nothing: torch gives that of a destroyed group to the next one with
-  // the same members, and 2.11 gives the members of one split group different ones.
+  // A hashed name can come again for a later group with the same members, and for a split, torch
+  // 2.11 gives the members different ones.
   constexpr size_t kHashedNameLength = 40;
+  const bool onStream = info.traits.has(Trait::OrderedByStream);
+  info.numbered = info.group.size() == kHashedNameLength;
   const LaneId name = mixText(
-      RankSet(info.globalRanks).hash() + (info.traits.has(Trait::OrderedByStream) ? 1 : 0),
-      info.group.size() == kHashedNameLength ? "" : info.group);
+      RankSet(info.globalRanks).hash() + (onStream ? 1 : 0),
+      info.numbered && onStream ? "" : info.group);
   info.id = mix(name, incarnations_[name]++);
 }
 
@@ -106,7 +108,11 @@ void Recorder::add(std::shared_ptr<Lane> lane) {
       lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
   std::erase_if(lanes_, [&](const auto& each) {
     const bool surplus = each->closed && closed > kMostClosedLanes;
-    closed -= surplus ? 1 : 0;
+    if (surplus) {
+      --closed;
+      standing_.forgotten.add(each->info.id);
+      standing_.closedNumbered = standing_.closedNumbered || each->info.numbered;
+    }
     return surplus;
   });
   lanes_.push_back(std::move(lane));
@@ -118,11 +124,27 @@ std::vector<std::shared_ptr<Lane>> Recorder::lanes() const {
   return lanes_;
 }
 
+void Recorder::noteFormed(FormedGroup group) {
+  constexpr size_t kMostKept = 16; // every report carries them
+  update([&](Standing& own) {
+    own.formed.push_back(std::move(group));
+    if (own.formed.size() > kMostKept) {
+      // Nobody waits for this rank in a group that it is not in.
+      if (const FormedGroup& oldest = own.formed.front(); oldest.members.contains(own.rank)) {
+        own.forgotten.add(FormedGroup::keyOf(oldest.name, oldest.members));
+      }
+      own.formed.erase(own.formed.begin());
+    }
+  });
+}
+
 void Recorder::clearWorld() {
   const std::lock_guard lock(mutex_);
   std::erase_if(lanes_, [](const auto& each) { return each->closed || !each->members.empty(); });
   incarnations_.clear();
   standing_.formed.clear();
+  standing_.forgotten = {};
+  standing_.closedNumbered = false;
   standing_.life = Life::Running;
   standing_.crash = {};
   standing_.late = false;
@@ -198,6 +220,11 @@ std::shared_ptr<Incident> Recorder::incidentInScope() const {
 void Recorder::setIncidentInScope(std::shared_ptr<Incident> incident) {
   const std::lock_guard lock(mutex_);
   incidentInScope_.swap(incident);
+}
+
+Millis Recorder::lastGrant(const Lane& lane) const {
+  const Millis given = givenTimeout;
+  return std::max(lane.granted.load(), given != kNever ? given : lane.torchTimeout.load());
 }
 
 void Recorder::wakeMonitor() const {

@@ -21,7 +21,9 @@ class Recorder {
   struct Standing {
     Settings settings;
     Life life = Life::Running;
+    Rank rank = 0;
     bool late = false;
+    bool closedNumbered = false;
     Crash crash;
     bool countsSplits = true;
     std::string gpu;
@@ -29,6 +31,7 @@ class Recorder {
     uint64_t gpuClaim = 0;
     int device = -1;
     std::vector<FormedGroup> formed;
+    Forgotten forgotten;
   };
 
   explicit Recorder(const Settings& settings);
@@ -41,6 +44,7 @@ class Recorder {
   void identify(LaneInfo& info);
   void add(std::shared_ptr<Lane> lane);
   std::vector<std::shared_ptr<Lane>> lanes() const;
+  void noteFormed(FormedGroup group);
   // Forgets every lane and group: the default group is gone.
   void clearWorld();
   // Lanes own their recorder, so it must let go of them at its end.
@@ -81,6 +85,9 @@ class Recorder {
   std::shared_ptr<Incident> incidentInScope() const;
   void setIncidentInScope(std::shared_ptr<Incident> incident);
 
+  // For how long the lane's waits may go on without a sign of the monitor's life.
+  Millis lastGrant(const Lane& lane) const;
+
   void wakeMonitor() const;
   int wakeDescriptor() const {
     return wake_.get();
@@ -92,6 +99,8 @@ class Recorder {
   std::atomic<Millis> givenTimeout; // as in the settings
   std::atomic<bool> hasHadVerdict{false}; // in this world
   std::atomic<Millis> monitorSeenAt; // steady time of its last turn
+  std::atomic<bool> monitorHasEnded{false}; // and has given torch its deadlines back
+  std::atomic<uint64_t> failedWaits{0}; // each is counted before it is marked as ended
   // The site and thread of the running backward(), for autograd's threads to borrow.
   std::atomic<SiteId> backwardSite{0};
   std::atomic<uint16_t> backwardThread{0};

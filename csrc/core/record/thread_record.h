@@ -15,7 +15,7 @@ struct Region {
   WaitId id = 0;
   WaitKind kind = WaitKind::Section;
   SiteId site = 0;
-  Millis limit = kNever;
+  Millis limit = kNever; // a section's, or torch's for set-up
   LaneId lane = 0;
   uint64_t slot = 0;
   std::string name;
@@ -36,6 +36,7 @@ struct ThreadRecord {
   std::atomic<bool> hasCalled{false};
   std::atomic<bool> waitIsTimed{false};
   std::atomic<uint64_t> blockedOn{0}; // a Ticket
+  std::atomic<uint64_t> readsBehind{0}; // a Ticket: it reads a value from the stream of that call
   std::atomic<uint16_t> actsAs{0}; // the thread that an autograd thread is working for
 
   std::atomic<size_t> regionCount{0};

@@ -2,6 +2,7 @@
 
 #include <sys/syscall.h>
 
+#include <array>
 #include <cstdlib>
 
 #include "core/base/process.h"
@@ -20,6 +21,20 @@ bool isSelect(long call) {
 }
 
 } // namespace
+
+std::optional<uintptr_t> sleepsOn(const std::string& folder) {
+  const std::string line = readFile(folder + "/syscall");
+  if (line.empty()) {
+    return std::nullopt;
+  }
+  char* rest = nullptr;
+  const long call = std::strtol(line.c_str(), &rest, 10);
+  std::array<uintptr_t, 4> arguments{};
+  for (uintptr_t& argument : arguments) {
+    argument = std::strtoul(rest, &rest, 16);
+  }
+  return call == SYS_futex && arguments[3] == 0 ? arguments[0] : 0;
+}
 
 Activity activityAt(const std::string& folder) {
   const char state = readStat(folder).state;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/model/snapshot.h"
@@ -8,5 +9,9 @@ namespace watchdog {
 
 // What the kernel says a thread is doing. `folder` is its folder under /proc.
 Activity activityAt(const std::string& folder);
+
+// The address of the futex on which the thread sleeps with no timeout, unlike one that waits for
+// the GIL. 0 if it does anything else, and nothing if the kernel does not say.
+std::optional<uintptr_t> sleepsOn(const std::string& folder);
 
 } // namespace watchdog

@@ -11,6 +11,7 @@
 #include "core/base/text.h"
 #include "core/model/torch_frames.h"
 #include "core/sample/activity.h"
+#include "core/sample/source_lines.h"
 
 namespace watchdog {
 namespace {
@@ -23,24 +24,6 @@ constexpr size_t kMostWorkers = 16;
 
 std::string taskFolder(int tid) {
   return cat("/proc/self/task/", tid);
-}
-
-bool isIdlePoolWorker(const Stack& stack) {
-  const auto isIdle = [](const Frame& frame) {
-    return contains(frame.file, "/concurrent/futures/") &&
-           frame.function == "wait_result_broken_or_wakeup";
-  };
-  return !stack.empty() && ((stack[0].function == "_worker" &&
-                             stack[0].file.ends_with("/concurrent/futures/thread.py")) ||
-                            std::any_of(stack.begin(), stack.end(), isIdle));
-}
-
-bool isAnyThreadRunning() {
-  const std::vector<int> tids = listIds("/proc/self/task");
-  return std::any_of(tids.begin(), tids.end(), [](int tid) {
-    const ProcessStat stat = readStat(taskFolder(tid));
-    return stat.state == 'R' && !stat.name.starts_with("watchdog");
-  });
 }
 
 // Torch names its workers. They are this process's children, or those of its fork server.
@@ -85,91 +68,116 @@ std::optional<std::vector<Host::NamedThread>> askForThreads(Host& host, bool& gi
   return answer.value_or(std::nullopt);
 }
 
-Inspection lookAtThreads(Host& host, const ThreadRecords& records, bool withActivity) {
+// Work may have been handed to it that it has yet to wake up for. Its stack, read after this, shows
+// whether it has woken.
+bool isParked(int tid) {
+  const auto address = sleepsOn(taskFolder(tid));
+  return address ? *address != 0 : readStat(taskFolder(tid)).state == 'S';
+}
+
+Ticket futureAwaitedBy(int tid, const Lanes& lanes) {
+  const uintptr_t address = sleepsOn(taskFolder(tid)).value_or(0);
+  for (auto lane = lanes.begin(); lane != lanes.end() && address != 0; ++lane) {
+    if (const Ticket ticket = (*lane)->callAwaitedAt(address)) {
+      return ticket;
+    }
+  }
+  return {};
+}
+
+// The threads that Python lists, and whether each may call, by what it was doing a moment ago.
+std::map<uint64_t, Inspection::Thread> describeNamed(const std::vector<Host::NamedThread>& named) {
+  std::map<uint64_t, Inspection::Thread> threads;
+  for (const Host::NamedThread& each : named) {
+    const bool isHarmless = each.duty == Host::Duty::Housekeeping ||
+                            (each.duty == Host::Duty::Idle && isParked(each.tid));
+    threads[each.ident] = {
+        .state = {.name = printable(each.name, 60)}, .tid = each.tid, .mayCall = !isHarmless};
+  }
+  return threads;
+}
+
+Inspection lookAtThreads(
+    Host& host, const ThreadRecords& records, const Lanes& lanes, bool withActivity) {
+  std::map<uint64_t, uint64_t> earlier;
+  for (const Host::ThreadStack& each : host.stacks()) {
+    earlier[each.ident] = stackKey(each.stack);
+  }
   bool gilIsKept = false;
   const auto named = askForThreads(host, gilIsKept);
   Inspection inspection{.knowsAllThreads = named.has_value()};
-  std::map<uint64_t, uint64_t> earlier;
-  if (withActivity) {
-    for (const Host::ThreadStack& each : host.stacks()) {
-      earlier[each.ident] = stackKey(each.stack);
-    }
-    inspection.isQuiet = !isAnyThreadRunning();
-    sleepFor(kSecondLookAfter);
-    inspection.isQuiet = inspection.isQuiet && !isAnyThreadRunning();
-  }
+  sleepFor(withActivity ? kSecondLookAfter : 0);
+  const auto listed = named.value_or(std::vector<Host::NamedThread>{});
+  auto threads = describeNamed(listed);
   for (auto& [ident, stack] : host.stacks()) {
-    Inspection::Thread thread{.state = {.main = ident == host.mainThread()}};
-    int tid = thread.state.main ? getpid() : 0;
-    thread.mayCall = thread.state.main;
-    for (const Host::NamedThread& each : named.value_or(std::vector<Host::NamedThread>{})) {
-      if (each.ident == ident) {
-        thread.state.name = printable(each.name, 60);
-        thread.mayCall = !each.daemon && !isIdlePoolWorker(stack);
-        tid = each.tid;
-      }
-    }
-    for (const auto& record : records) {
-      if (record->ident == ident && record->alive) {
-        thread.state.id = record->id;
-        thread.mayCall = thread.mayCall || (record->hasCalled && !record->isAutograd);
-        tid = record->tid;
-      }
-    }
+    // One that Python does not list runs none of its code while it has no frame.
+    Inspection::Thread& thread =
+        threads.try_emplace(ident, Inspection::Thread{.mayCall = !stack.empty()}).first->second;
     thread.still = earlier[ident] == stackKey(stack);
-    if (withActivity && tid != 0) {
+    thread.state.stack = std::move(stack);
+  }
+  for (const Host::NamedThread& each : listed) {
+    threads[each.ident].mayCall |= each.duty == Host::Duty::Idle && !threads[each.ident].still;
+  }
+  for (const auto& record : records) {
+    if (!record->alive || !(record->hasCalled || threads.contains(record->ident))) {
+      continue;
+    }
+    // A native thread that has made calls may make more. Autograd's work for whoever called
+    // backward(), and are idle while they have no frame.
+    Inspection::Thread& thread = threads[record->ident];
+    thread.state.id = record->id;
+    thread.tid = record->tid;
+    thread.readsBehind = {record->readsBehind};
+    if (record->isAutograd) {
+      thread.mayCall = !thread.state.stack.empty() && record->blockedOn == 0;
+    }
+  }
+  for (auto& [ident, thread] : threads) {
+    thread.state.main = ident == host.mainThread();
+    thread.tid = thread.state.main && thread.tid == 0 ? getpid() : thread.tid;
+    if (withActivity && thread.tid != 0) {
       const bool keepsGil = gilIsKept && thread.state.main && thread.still;
-      thread.state.activity = keepsGil ? Activity::KeepingGil : activityAt(taskFolder(tid));
+      thread.state.activity = keepsGil ? Activity::KeepingGil : activityAt(taskFolder(thread.tid));
       // One that moves was only caught waiting for its turn at the GIL.
       if (!thread.still && thread.state.activity == Activity::OnLock) {
         thread.state.activity = Activity::Running;
       }
+      thread.awaitedFuture = futureAwaitedBy(thread.tid, lanes);
     }
-    thread.state.stack = std::move(stack);
-    inspection.threads.push_back(std::move(thread));
-  }
-  // Native threads that have made calls, and have no Python state at the moment.
-  for (const auto& record : records) {
-    const auto isIt = [&](const Inspection::Thread& each) { return each.state.id == record->id; };
-    if (record->alive && record->hasCalled && !record->isAutograd &&
-        std::none_of(inspection.threads.begin(), inspection.threads.end(), isIt)) {
-      inspection.threads.push_back({.state = {.id = record->id}});
-    }
+    auto& all = inspection.threads;
+    all.insert(thread.state.main ? all.begin() : all.end(), std::move(thread));
   }
   return inspection;
 }
 
-// We see a future or a stream being made to wait, but not whether a thread is blocked behind it.
-Hold observeHold(const Wait& wait, const LaneState& lane, const ThreadState& thread, bool isQuiet) {
-  if (lane.has(Trait::OrderedByStream)) {
-    const bool native = thread.activity == Activity::Running ||
-                        thread.activity == Activity::OnLock ||
-                        thread.activity == Activity::KeepingGil;
-    return native ? Hold::Likely : Hold::None;
+// We see a stream being made to wait, but not always whether the host is blocked behind it.
+Hold holdBehindStream(const Wait& wait, const Inspection::Thread& thread) {
+  const Stack& stack = thread.state.stack;
+  const Ticket own{wait.id};
+  const Ticket read = thread.readsBehind;
+  const bool readsIt = read.bits == own.bits || (read.lane() == own.lane() && !read.isTransfer() &&
+                                                 !own.isTransfer() && read.index() > own.index());
+  if (readsIt || (!stack.empty() && stack[0].known == KnownCode::AwaitsDevice)) {
+    return wait.age >= kCertainAfter ? Hold::Certain : Hold::Likely;
   }
-  if (thread.activity != Activity::OnLock || thread.stack.empty()) {
-    return Hold::None;
-  }
-  // DDP waits for its gradients at the end of backward(), in C++.
-  if (thread.stack[0].function == kRunBackwardFunction) {
-    return wait.age >= kCertainAfter && isQuiet ? Hold::Certain : Hold::Likely;
-  }
-  return contains(thread.stack[0].file, "/torch/futures/") ? Hold::Likely : Hold::None;
+  const Activity activity = thread.state.activity;
+  const bool mayBeInCuda = activity == Activity::Running || activity == Activity::OnLock ||
+                           activity == Activity::KeepingGil || activity == Activity::Unknown;
+  return mayBeInCuda || read ? Hold::Likely : Hold::None;
 }
 
-Hint<Hold> guessHold(const Wait& wait, const LaneState& lane, const ThreadState& thread) {
-  if (!lane.has(Trait::OrderedByStream)) {
-    const bool awaits = thread.activity == Activity::OnLock && !thread.stack.empty() &&
-                        contains(thread.stack[0].text, ".wait(") &&
-                        !thread.stack[0].file.ends_with("/threading.py");
-    return Hint(awaits ? Hold::Likely : Hold::None);
+// A future that was made from ours, by then() or collect_all(), is not known as this call's.
+Hold holdBehindFuture(const Wait& wait, const Inspection::Thread& thread) {
+  const Stack& stack = thread.state.stack;
+  if (thread.awaitedFuture.bits == wait.id) {
+    return Hold::Certain;
   }
-  if (!waitsForDevice(thread.stack).guess() || thread.activity == Activity::Asleep) {
-    return {};
-  }
-  // Only a wait for the whole device is sure to include a side stream.
-  const bool reaches = !wait.onSideStream || thread.stack[0].file.ends_with("/cuda/__init__.py");
-  return Hint(wait.age >= kCertainAfter && reaches ? Hold::Certain : Hold::Likely);
+  const bool awaitsAnother = thread.awaitedFuture
+                                 ? thread.awaitedFuture.lane() == Ticket{wait.id}.lane()
+                                 : thread.state.activity == Activity::OnLock && !stack.empty() &&
+                                       stack[0].known == KnownCode::AwaitsFuture;
+  return awaitsAnother ? Hold::Likely : Hold::None;
 }
 
 void settleHolds(const Inspection& inspection, Snapshot& snapshot) {
@@ -184,107 +192,84 @@ void settleHolds(const Inspection& inspection, Snapshot& snapshot) {
     const auto isBlockedElsewhere = [&](const Wait& other) {
       return other.call.thread == wait.call.thread && other.kind == WaitKind::Loader;
     };
-    const ThreadState* thread = snapshot.thread(wait.call.thread);
     const LaneState* lane = snapshot.lane(wait.lane);
-    const bool free = seen == inspection.threads.end() || !seen->still || thread == nullptr ||
-                      lane == nullptr ||
-                      std::any_of(snapshot.waits.begin(), snapshot.waits.end(), isBlockedElsewhere);
-    const Hold hold = free ? Hold::None : observeHold(wait, *lane, *thread, inspection.isQuiet);
-    wait.holdBySource = free ? Hint<Hold>() : guessHold(wait, *lane, *thread);
+    Hold hold = Hold::None;
+    if (seen != inspection.threads.end() && seen->still && lane != nullptr &&
+        std::none_of(snapshot.waits.begin(), snapshot.waits.end(), isBlockedElsewhere)) {
+      hold = lane->has(Trait::OrderedByStream) ? holdBehindStream(wait, *seen)
+                                               : holdBehindFuture(wait, *seen);
+    }
     // A transfer that a stream waits for must not pass for one that nobody does.
     wait.hold = hold == Hold::None && wait.kind == WaitKind::Transfer ? Hold::Likely : hold;
   }
 }
 
-void addSourceLines(Stack& stack, std::map<std::string, std::string>& files) {
-  for (Frame& frame : stack) {
-    if ((!frame.user && &frame != stack.data()) || !frame.text.empty()) {
-      continue;
-    }
-    const auto [file, isNew] = files.try_emplace(frame.file);
-    if (isNew) {
-      file->second = readFile(frame.file);
-    }
-    std::string_view rest = file->second;
-    for (int32_t line = 1; line < frame.line && !rest.empty(); ++line) {
-      const size_t end = rest.find('\n');
-      rest.remove_prefix(end == std::string_view::npos ? rest.size() : end + 1);
-    }
-    frame.text = printable(trim(rest.substr(0, rest.find('\n'))), 160);
-  }
-}
-
 } // namespace
 
-Hint<bool> isInDebugger(const Stack& stack) {
-  return Hint(std::any_of(stack.begin(), stack.end(), [](const Frame& frame) {
-    const bool isPdb = frame.function == "interaction" &&
-                       (contains(frame.file, "pdb") || contains(frame.file, "pudb"));
-    return isPdb || frame.function.ends_with("do_wait_suspend"); // PyCharm and VS Code
-  }));
+bool isInDebugger(const Stack& stack) {
+  return std::any_of(stack.begin(), stack.end(), [](const Frame& frame) {
+    return frame.known == KnownCode::Debugger;
+  });
 }
 
-Hint<bool> waitsForDevice(const Stack& stack) {
-  constexpr auto kCalls = std::to_array<std::string_view>(
-      {".item()", ".cpu()", ".tolist()", "ynchronize(", ".cuda()", ".to(device)"});
-  const auto isThere = [&](std::string_view call) { return contains(stack[0].text, call); };
-  return Hint(
-      !stack.empty() &&
-      (stack[0].function == "synchronize" || std::any_of(kCalls.begin(), kCalls.end(), isThere)));
+bool isStillInDebugger(Host& host) {
+  const auto look = [&host] {
+    const auto stacks = host.stacks();
+    return std::any_of(
+        stacks.begin(), stacks.end(), [](const auto& each) { return isInDebugger(each.stack); });
+  };
+  return askBounded("watchdog-look", 200, look).value_or(true);
 }
 
-Inspection inspect(Host& host, const ThreadRecords& records, bool withActivity, bool withWorkers) {
-  const auto look = [&host, records, withActivity, withWorkers] {
-    Inspection inspection = lookAtThreads(host, records, withActivity);
+Stack mainStack(Host& host) {
+  const auto look = [&host] {
+    bool gilIsKept = false;
+    askForThreads(host, gilIsKept); // a debugger may have been imported since
+    for (auto& [ident, stack] : host.stacks()) {
+      if (ident == host.mainThread()) {
+        return stack;
+      }
+    }
+    return Stack{};
+  };
+  return askBounded("watchdog-look", kGilPatience + 200, look).value_or(Stack{});
+}
+
+Inspection inspect(
+    Host& host,
+    const ThreadRecords& records,
+    const Lanes& lanes,
+    bool withActivity,
+    bool withWorkers) {
+  const auto look = [&host, records, lanes, withActivity, withWorkers] {
+    Inspection inspection = lookAtThreads(host, records, lanes, withActivity);
     inspection.workers = withWorkers ? findBusyWorkers(host) : inspection.workers;
     return inspection;
   };
   return askBounded("watchdog-look", 500, look).value_or(Inspection{});
 }
 
-void addSourceLines(Snapshot& snapshot) {
-  auto withText = askBounded("watchdog-source", 200, [copy = snapshot]() mutable {
-    std::map<std::string, std::string> files;
-    addSourceLines(copy.crash.stack, files);
-    for (Site& site : copy.sites) {
-      addSourceLines(site.stack, files);
-    }
-    for (ThreadState& thread : copy.threads) {
-      addSourceLines(thread.stack, files);
-    }
-    for (WorkerState& worker : copy.workers) {
-      addSourceLines(worker.stack, files);
-    }
-    return std::move(copy);
-  });
-  if (withText) {
-    snapshot = std::move(*withText);
-  }
-}
-
 void addInspection(const Inspection& inspection, bool withActivity, Snapshot& snapshot) {
-  for (const Inspection::Thread& thread : inspection.threads) {
-    const bool matters = thread.state.main || thread.state.id != 0;
-    if (matters || (!thread.state.stack.empty() && snapshot.threads.size() < kMostThreads)) {
-      snapshot.threads.push_back(thread.state);
-    }
-    snapshot.inDebugger =
-        Hint(snapshot.inDebugger.guess() || isInDebugger(thread.state.stack).guess());
-  }
-  snapshot.workers = inspection.workers;
-  addSourceLines(snapshot);
   if (withActivity) {
     settleHolds(inspection, snapshot);
   }
-  snapshot.othersMayCall = !inspection.knowsAllThreads;
+  snapshot.othersMayCall |= !inspection.knowsAllThreads;
   for (const Inspection::Thread& thread : inspection.threads) {
+    ThreadState state = thread.state;
     const auto holdsIt = [&](const Wait& wait) {
-      return wait.holdWithHints() != Hold::None && wait.call.thread == thread.state.id;
+      return wait.hold != Hold::None && wait.call.thread == state.id;
     };
-    if (thread.mayCall && std::none_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt)) {
-      snapshot.othersMayCall = true;
+    state.mayCall =
+        thread.mayCall && std::none_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt);
+    snapshot.othersMayCall |= state.mayCall;
+    snapshot.inDebugger |= isInDebugger(state.stack);
+    if (state.main || state.id != 0 ||
+        (!state.stack.empty() && snapshot.threads.size() < kMostThreads)) {
+      snapshot.threads.push_back(std::move(state));
     }
   }
+  snapshot.workers = inspection.workers;
+  addSourceLines(snapshot);
 }
 
 } // namespace watchdog

@@ -80,6 +80,7 @@ LaneState LaneScanner::state() const {
       .label = lane->info.label,
       .members = lane->members,
       .traits = lane->info.traits,
+      .numbered = lane->info.numbered,
       .closed = lane->closed,
       .failed = lane->hasFailed(),
       .met = met_,

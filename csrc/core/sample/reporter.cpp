@@ -4,6 +4,7 @@
 
 #include "core/base/detached.h"
 #include "core/sample/inspector.h"
+#include "core/sample/source_lines.h"
 
 namespace watchdog {
 namespace {
@@ -15,7 +16,7 @@ void shortenThreads(Snapshot& snapshot) {
       snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
   for (ThreadState& thread : snapshot.threads) {
     const auto holdsIt = [&](const Wait& wait) {
-      return wait.isCall() && wait.holdWithHints() != Hold::None && wait.call.thread == thread.id &&
+      return wait.isCall() && wait.hold != Hold::None && wait.call.thread == thread.id &&
              wait.age >= kSettledAfter;
     };
     if (std::any_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt)) {
@@ -54,21 +55,11 @@ std::optional<Status> Reporter::due(Millis now) {
   return isDue ? std::optional(routine(now)) : std::nullopt;
 }
 
-void Reporter::recheckDebugger() {
-  const auto look = [&host = host_] {
-    const auto stacks = host.stacks();
-    return std::any_of(stacks.begin(), stacks.end(), [](const auto& each) {
-      return isInDebugger(each.stack).guess();
-    });
-  };
-  inDebugger_ = askBounded("watchdog-look", 200, look).value_or(true);
-}
-
 Status Reporter::wrap(Snapshot snapshot, Millis now) {
   sentAt_ = now;
   sentNews_ = sampler_.news();
   sentProgress_ = sampler_.progress();
-  snapshot.inDebugger = Hint(inDebugger_);
+  snapshot.inDebugger = inDebugger_;
   if (inDebugger_) {
     for (const Wait& wait : sampler_.waits()) {
       sampler_.restartClock(wait.id, now);
@@ -78,9 +69,7 @@ Status Reporter::wrap(Snapshot snapshot, Millis now) {
 }
 
 Status Reporter::routine(Millis now) {
-  if (inDebugger_) {
-    recheckDebugger();
-  }
+  inDebugger_ = inDebugger_ && isStillInDebugger(host_);
   const Life life = sampler_.standing().life;
   if (life == Life::Running || life == Life::Disabled) {
     return wrap(sampler_.snapshot(nullptr, false), now);
@@ -105,15 +94,17 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
     const auto& waits = sampler_.waits();
     const bool fetches = std::any_of(
         waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
-    inspection = inspect(host_, sampler_.threads(), withActivity, withActivity && fetches);
+    inspection =
+        inspect(host_, sampler_.threads(), sampler_.lanes(), withActivity, withActivity && fetches);
     sampler_.catchUpWithDevices();
   }
   const Millis now = readClock();
   sampler_.sample(now);
   Snapshot snapshot = sampler_.snapshot(&inquiry, isWitness);
   if (inspection) {
+    snapshot.othersMayCall = sampler_.mayBeInCallback();
     addInspection(*inspection, withActivity, snapshot);
-    inDebugger_ = snapshot.inDebugger.guess();
+    inDebugger_ = snapshot.inDebugger;
     if (!isWitness) {
       shortenThreads(snapshot);
     }

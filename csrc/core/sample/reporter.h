@@ -30,7 +30,6 @@ class Reporter {
   };
 
   Status wrap(Snapshot snapshot, Millis now);
-  void recheckDebugger();
 
   Sampler& sampler_;
   Host& host_;

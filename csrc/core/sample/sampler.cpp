@@ -51,6 +51,15 @@ LaneScanner* Sampler::scannerOf(Ticket ticket) const {
   return nullptr;
 }
 
+Lane* Sampler::laneWithId(LaneId id) const {
+  for (const auto& scanner : scanners_) {
+    if (scanner->lane->info.id == id) {
+      return scanner->lane.get();
+    }
+  }
+  return nullptr;
+}
+
 // Only the oldest open collective of a lane is a wait, and it stands for those after it.
 WaitId Sampler::waitBehind(Ticket ticket) const {
   const LaneScanner* scanner = ticket ? scannerOf(ticket) : nullptr;
@@ -84,7 +93,10 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   wait.started = !lane.has(Trait::OrderedByStream) || record->has(kStarted) || blind_;
   wait.onSideStream = record->has(kOnSideStream);
   wait.replayed = record->has(kReplayed);
-  wait.launching = lane.has(Trait::OrderedByStream) && !record->has(kEntered);
+  wait.launching = lane.has(Trait::OrderedByStream) ? !record->has(kEntered)
+                                                    : !ticket.isTransfer() && lane.isHeldUp();
+  wait.hasFuture = lane.openFutures > 0 && !ticket.isTransfer();
+  wait.catchable = lane.has(Trait::DeadlineCanBeCaught) || record->has(kTimedOnlyInWait);
   wait.connecting = record->has(kConnecting) && wait.launching;
   wait.onOtherGpu = record->has(kOnOtherGpu);
   wait.behind = wait.started ? 0 : waitBehind(record->behind);
@@ -99,6 +111,7 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
       !wait.replayed && !wait.launching && !awaitsWait && !record->signature.timed;
   const Millis torchTimeout = torchIsOurs ? lane.torchTimeout.load() : kNever;
   wait.limit = wait.torchLimit ? torchTimeout : standing_.settings.timeout;
+  wait.groupTimeout = wait.torchLimit ? lane.torchTimeout.load() : wait.limit;
   return &wait;
 }
 
@@ -152,6 +165,10 @@ void Sampler::collectRegions(const ThreadRecord& thread) {
     wait.hold = isSection || region.kind == WaitKind::Loader ? Hold::None : Hold::Certain;
     wait.limit = isSection ? region.limit : standing_.settings.timeout;
     wait.torchLimit = !isSection && wait.limit == kNever;
+    const Lane* lane = laneWithId(region.lane);
+    wait.groupTimeout = wait.torchLimit && lane != nullptr ? lane->torchTimeout.load()
+                                                           : std::min(wait.limit, region.limit);
+    wait.catchable = region.kind == WaitKind::NewGroup;
     wait.error = region.error;
     wait.name = region.name;
     wait.note = region.note;
@@ -171,7 +188,7 @@ void Sampler::applySections(Millis now) {
       const Wait& wait = waits_[other];
       const bool isInner = wait.kind == WaitKind::Section && other >= at;
       if (wait.call.thread == section.call.thread && !isInner && wait.limit < section.limit) {
-        restartClock(wait.id, now);
+        restartClock(wait.id, now, section.limit);
       }
     }
   }
@@ -188,7 +205,7 @@ bool Sampler::isWorthReporting(const Wait& wait) const {
 
 void Sampler::runClocks(Millis now) {
   for (const Wait& wait : waits_) {
-    clocks_.try_emplace(wait.id, Clock{now, now}).first->second.turn = turn_;
+    clocks_.try_emplace(wait.id, Clock{now, now, stopped_}).first->second.turn = turn_;
   }
   std::erase_if(clocks_, [&](const auto& each) { return each.second.turn != turn_; });
   applySections(now);
@@ -201,7 +218,7 @@ void Sampler::runClocks(Millis now) {
     const LaneScanner* scanner = wait.kind == WaitKind::Collective ? scannerOf({wait.id}) : nullptr;
     if (scanner != nullptr && scanner->lane->has(Trait::TimesEachMessage) &&
         scanner->oldestPending() != 0 && scanner->oldestPending() < Ticket{wait.id}.index()) {
-      clock.countsFrom = now;
+      restartClock(wait.id, now);
     }
     // The oldest call may have ended unseen, and must not fall due before the one that is stuck.
     if (blind_ && scanner != nullptr && scanner->lane->has(Trait::OrderedByStream)) {
@@ -211,14 +228,16 @@ void Sampler::runClocks(Millis now) {
           !scanner->lane->read(oldest).value_or(Record{}).has(kReplayed)) {
         clock.firstSeen = earlier->second.firstSeen;
         clock.countsFrom = earlier->second.countsFrom;
+        clock.stoppedBefore = earlier->second.stoppedBefore;
       }
     }
-    // Torch's clock for a call starts once it has connected.
+    // Torch's clock for a call starts once it has connected, or a thread has taken it up.
     if (std::exchange(clock.launching, wait.launching) && !wait.launching && wait.torchLimit) {
-      clock.countsFrom = now;
+      restartClock(wait.id, now);
     }
     wait.age = now - clock.firstSeen;
     wait.counted = now - clock.countsFrom;
+    wait.stopped = stopped_ - clock.stoppedBefore;
     if (!wait.error.empty() && wait.isCall() &&
         !scannerOf(Ticket{wait.id})->lane->has(Trait::NoticesLostPeer)) {
       clock.errorSince = std::min(clock.errorSince, now);
@@ -229,8 +248,22 @@ void Sampler::runClocks(Millis now) {
       // The ages at which a rule may begin to apply.
       const int stage = int{wait.age >= 100} + int{wait.age >= 500} + int{wait.age >= 1000} +
                         int{wait.counted >= standing_.settings.warnAfter} +
-                        (8 * int{wait.isOverdue()});
+                        (8 * int{wait.isOverdue()}) +
+                        (16 * int{wait.counted + wait.stopped >= wait.limit});
       news_ = mix(mix(mix(news_, wait.id), stage), wait.error.size() + (wait.started ? 1 : 0));
+    }
+  }
+}
+
+void Sampler::publishGrants() {
+  for (const auto& scanner : scanners_) {
+    Millis granted = 0;
+    for (const Wait& wait : waits_) {
+      granted =
+          std::max(granted, wait.lane == scanner->lane->info.id ? clocks_[wait.id].granted : 0);
+    }
+    if (scanner->lane->granted != granted) {
+      scanner->lane->granted = granted;
     }
   }
 }
@@ -263,6 +296,7 @@ void Sampler::sample(Millis now) {
     }
   }
   runClocks(now);
+  publishGrants();
 }
 
 void Sampler::catchUpWithDevices() const {
@@ -277,9 +311,11 @@ void Sampler::catchUpWithDevices() const {
   }
 }
 
-void Sampler::restartClock(WaitId wait, Millis now) {
+void Sampler::restartClock(WaitId wait, Millis now, Millis granted) {
   if (const auto clock = clocks_.find(wait); clock != clocks_.end()) {
     clock->second.countsFrom = now;
+    clock->second.stoppedBefore = stopped_;
+    clock->second.granted = std::max(clock->second.granted, granted);
   }
 }
 
@@ -287,6 +323,20 @@ void Sampler::mute(WaitId wait) {
   if (const auto clock = clocks_.find(wait); clock != clocks_.end()) {
     clock->second.muted = true;
   }
+}
+
+// An open future that belongs to no pending call is past its end.
+bool Sampler::mayBeInCallback() const {
+  return std::any_of(scanners_.begin(), scanners_.end(), [](const auto& scanner) {
+    const Lane& lane = *scanner->lane;
+    int pending = 0;
+    for (uint64_t index = scanner->oldestPending(); index != 0 && index <= lane.ring.newest();
+         ++index) {
+      const auto record = lane.ring.read(index);
+      pending += record && record->isPending() && record->has(kAwaited) ? 1 : 0;
+    }
+    return lane.openFutures > pending;
+  });
 }
 
 bool Sampler::hasNewCall() const {

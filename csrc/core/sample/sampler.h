@@ -21,6 +21,10 @@ class Sampler {
   void setWorldSize(Rank worldSize) {
     worldSize_ = worldSize;
   }
+  void noteSuspensions(const AwakeClock& clock) {
+    stopped_ = clock.stopped();
+    awakeFor_ = clock.awakeFor();
+  }
   void sample(Millis now);
   // Marks lag behind a device, and an abort takes with it every group that seems busy. So this goes
   // before a sample that decides on one. It waits a bounded time for CUDA.
@@ -47,18 +51,23 @@ class Sampler {
   Snapshot lastWords();
   std::vector<Digest> takeDigests();
 
-  void restartClock(WaitId wait, Millis now);
+  void restartClock(WaitId wait, Millis now, Millis granted = 0);
   // A verdict has dealt with these, so they are reported no more.
   void mute(WaitId wait);
   bool isOpen(WaitId wait) const {
     return clocks_.contains(wait);
   }
 
+  // Whether a future's callbacks are running, or are about to.
+  bool mayBeInCallback() const;
   const std::vector<Wait>& waits() const {
     return waits_;
   }
   const std::vector<std::shared_ptr<ThreadRecord>>& threads() const {
     return threads_;
+  }
+  Lanes lanes() const {
+    return recorder_.lanes();
   }
   const Recorder::Standing& standing() const {
     return standing_;
@@ -68,6 +77,8 @@ class Sampler {
   struct Clock {
     Millis firstSeen = 0;
     Millis countsFrom = 0;
+    Millis stoppedBefore = 0; // all suspensions until then
+    Millis granted = 0;
     Millis errorSince = kNever;
     uint64_t turn = 0;
     bool muted = false;
@@ -76,6 +87,7 @@ class Sampler {
 
   void refresh();
   LaneScanner* scannerOf(Ticket ticket) const;
+  Lane* laneWithId(LaneId id) const;
   void collectCalls(LaneScanner& scanner);
   Wait* addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnded = false);
   WaitId waitBehind(Ticket ticket) const;
@@ -83,6 +95,7 @@ class Sampler {
   void collectRegions(const ThreadRecord& thread);
   void applySections(Millis now);
   void runClocks(Millis now);
+  void publishGrants();
   bool isWorthReporting(const Wait& wait) const;
   LaneState describeLane(
       LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
@@ -102,6 +115,8 @@ class Sampler {
   bool waiting_ = false;
   bool blind_ = false; // CUDA does not answer, so the marks of device calls are stale
   Millis now_ = 0;
+  Millis stopped_ = 0;
+  Millis awakeFor_ = kNever;
   std::optional<Millis> trainingSince_;
   int64_t waitedBefore_ = 0;
 };

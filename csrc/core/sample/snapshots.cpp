@@ -102,10 +102,14 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
       .raises = settings.raises,
       .late = standing_.late,
       .countsSplits = standing_.countsSplits,
+      .closedNumbered = standing_.closedNumbered,
+      .failedWaits = recorder_.failedWaits,
+      .awakeFor = awakeFor_,
       .warnAfter = settings.warnAfter,
       .rescueTime = settings.rescueTime,
       .gpuClaim = standing_.gpuClaim,
       .formed = standing_.formed,
+      .forgotten = standing_.forgotten,
       .crash = standing_.crash};
   std::copy_if(
       waits_.begin(), waits_.end(), std::back_inserter(snapshot.waits),
@@ -115,6 +119,7 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
   int64_t waited = 0;
   for (const auto& scanner : scanners_) {
     snapshot.lanes.push_back(describeLane(*scanner, snapshot, inquiry, isWitness));
+    snapshot.closedNumbered |= snapshot.lanes.back().numbered && snapshot.lanes.back().closed;
     waited += scanner->lane->waited.nanos();
   }
   if (!trainingSince_ || waited < waitedBefore_) {

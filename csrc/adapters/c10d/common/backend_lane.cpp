@@ -37,6 +37,7 @@ void BackendLane::raiseIfFailed(const Signature& call, SiteId site) const {
 
 std::exception_ptr BackendLane::explained(
     const std::exception_ptr& error, Ticket ticket, const Signature& call, SiteId site) {
+  ++recorder->failedWaits;
   const GilReleased released;
   const auto incident = mayBeAPeersFault(error)
                             ? awaitCause(*recorder, *this, ticket, call, textOf(error))

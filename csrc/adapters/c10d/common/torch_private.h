@@ -59,6 +59,9 @@
 
 namespace watchdog::torch_private {
 
+// Without this operator, a wait in item() is not seen.
+constexpr const char* kReadScalar = "aten::_local_scalar_dense";
+
 using Milliseconds = std::chrono::milliseconds;
 using Instant = std::chrono::steady_clock::time_point;
 
@@ -81,6 +84,7 @@ using WorkPtr = c10::intrusive_ptr<Backend::AsyncWork>;
 WATCHDOG_PRIVATE(Gloo, collectiveCount, Backend, it.collectiveCounter_, uint64_t)
 WATCHDOG_PRIVATE(Gloo, callCount, Backend, it.seq_, uint64_t)
 WATCHDOG_PRIVATE(Gloo, timeout, Backend, it.options_->timeout, Milliseconds)
+WATCHDOG_PRIVATE(Gloo, threadCount, Backend, it.threads_.size(), size_t)
 WATCHDOG_PRIVATE(Gloo, deviceCount, Backend, it.contexts_.size(), size_t)
 WATCHDOG_PRIVATE(Gloo, queueMutex, Backend, it.workMutex_, std::mutex&)
 WATCHDOG_PRIVATE(Gloo, queued, Backend, it.workQueue_, const std::deque<WorkPtr>&)

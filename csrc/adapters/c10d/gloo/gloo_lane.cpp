@@ -2,6 +2,7 @@
 #include "adapters/c10d/gloo/gloo_lane.h"
 
 #include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/gloo/dead_mans_switch.h"
 #include "adapters/c10d/gloo/gloo_crash.h"
 #include "adapters/c10d/gloo/proxy_work.h"
 #include "core/base/text.h"
@@ -18,6 +19,7 @@ std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& 
 GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
     : BackendLane(std::move(origin)), backend_(backend) {
   torchTimeout = gloo::timeout(backend).count();
+  workerThreads = static_cast<int>(gloo::threadCount(backend));
   // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
   if (gloo::callCount(backend) != gloo::collectiveCount(backend)) {
     transfers.loseCount();
@@ -59,6 +61,7 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
   try {
     call.proceed();
   } catch (const std::exception&) {
+    ++recorder->failedWaits;
     finish(batch, beganNanos);
     if (const auto incident = collectiveFailure();
         incident && !isDeparture(incident->verdict.report.cause)) {
@@ -79,7 +82,10 @@ WorkPtr GlooLane::run(Invocation& call) {
   }
   const bool keeps = keepsDeadline();
   if (keeps && !catchesCrashes_.load(std::memory_order_relaxed)) [[unlikely]] {
-    hasMovedDeadlines_ = catchesCrashes_ = true;
+    if (!hasMovedDeadlines_.exchange(true)) {
+      DeadMansSwitch::cover(std::static_pointer_cast<GlooLane>(shared_from_this()));
+    }
+    catchesCrashes_ = true;
     catchGlooCrashes(recorder);
   }
   const bool moved = keeps && !signature.timed && call.setTimeout(kMovedTimeout);
@@ -113,7 +119,10 @@ WorkPtr GlooLane::run(Invocation& call) {
 
 void GlooLane::finishWith(c10::ivalue::Future& future, Batch batch, int64_t beganNanos) {
   future.addCallback(
-      [lane = shared_from_this(), batch, beganNanos](c10::ivalue::Future&) {
+      [lane = shared_from_this(), batch, beganNanos](c10::ivalue::Future& done) {
+        if (done.hasError()) {
+          ++lane->recorder->failedWaits;
+        }
         lane->finish(batch, beganNanos);
       },
       false);
@@ -130,6 +139,16 @@ void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beg
       work->getFuture()->addCallback([shares](c10::ivalue::Future&) {}, false);
     }
   }
+}
+
+Ticket GlooLane::callAwaitedAt(uintptr_t address) {
+  const std::lock_guard lock(sleepersMutex_);
+  for (const Sleeper& sleeper : sleepers_) {
+    if (address - reinterpret_cast<uintptr_t>(sleeper.future) < sizeof(c10::ivalue::Future)) {
+      return sleeper.ticket;
+    }
+  }
+  return {};
 }
 
 GlooLane::Sleepers::iterator GlooLane::addSleeper(Sleeper sleeper) {

@@ -26,6 +26,11 @@ class GlooLane final : public BackendLane {
   void release() override;
   void retire() override;
   void standDown() override;
+  Ticket callAwaitedAt(uintptr_t address) override;
+  // For the dead man's switch. The first changes whenever the lane's oldest wait does, and is 0
+  // if no clock of Gloo's would be running. The second does what Gloo's timeout would.
+  uint64_t oldestWait();
+  void timeOut();
   bool isWedged() const {
     return glooWedges() != earlierWedges_;
   }
@@ -36,6 +41,8 @@ class GlooLane final : public BackendLane {
     Signature call;
     std::function<void(const std::shared_ptr<Incident>&)> free;
     Millis movedSince = kNever; // when a wait began whose deadline we keep
+    const c10::ivalue::Future* future = nullptr;
+    Ticket ticket; // of that future's call
   };
   using Sleepers = std::list<Sleeper>;
   Sleepers::iterator addSleeper(Sleeper sleeper);

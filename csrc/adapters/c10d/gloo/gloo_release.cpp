@@ -127,6 +127,25 @@ void GlooLane::standDown() {
   }
 }
 
+uint64_t GlooLane::oldestWait() {
+  uint64_t key = 0;
+  for (uint64_t index = ring.oldest(); index <= ring.newest() && key == 0 && !isHeldUp(); ++index) {
+    key = isPending(Ticket::of(info.number, false, index)) ? index : 0;
+  }
+  const std::lock_guard lock(sleepersMutex_);
+  const auto moved = std::find_if(sleepers_.begin(), sleepers_.end(), [](const Sleeper& each) {
+    return each.movedSince != kNever;
+  });
+  return key != 0 || moved == sleepers_.end() ? key : mix(0, moved->movedSince);
+}
+
+void GlooLane::timeOut() {
+  passesErrors = true; // nobody is there to find their cause
+  if (const GlooPtr backend = asGloo(lockBackend())) {
+    springTraps(setTraps(*backend));
+  }
+}
+
 // Does what Gloo's timeout would have done, for the calls in flight whose deadline we moved.
 void GlooLane::keepTime(const std::vector<WorkPtr>& traps) {
   const uint64_t last = ring.newest();
@@ -135,6 +154,7 @@ void GlooLane::keepTime(const std::vector<WorkPtr>& traps) {
     for (; index <= last && !isPending(Ticket::of(info.number, false, index)); ++index) {
       since = steadyMillis();
     }
+    since = isHeldUp() ? steadyMillis() : since;
     Millis oldest = index <= last ? since : kNever;
     {
       const std::lock_guard lock(sleepersMutex_);

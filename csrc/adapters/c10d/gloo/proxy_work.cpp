@@ -87,6 +87,7 @@ std::exception_ptr ProxyWork::onError(std::chrono::milliseconds timeout, Millis 
   const bool callerGaveUp =
       timeout != kNoTimeout && steadyMillis() - waitedFrom >= timeout.count() - 1;
   if (callerGaveUp && !lane_->failureOf(facts_.call)) {
+    ++lane_->recorder->failedWaits;
     // A collective goes on after that. A transfer takes its connections down with it.
     isTransfer(facts_.call.op) ? settle() : follow();
     return std::current_exception();
@@ -138,7 +139,8 @@ c10::intrusive_ptr<Future> ProxyWork::getFuture() {
     return future_;
   }
   follow();
-  lane_->mark(facts_.batch, kAwaited);
+  ++lane_->openFutures;
+  lane_->mark({facts_.batch.first, 1}, kAwaited);
   const auto relay = std::make_shared<Relay>(inner->createInstance(inner->elementType()));
   future_ = relay->future;
   lock.unlock(); // what follows may let go of the GIL
@@ -146,9 +148,15 @@ c10::intrusive_ptr<Future> ProxyWork::getFuture() {
                      recorder = lane_->recorder.get()](const std::shared_ptr<Incident>& incident) {
     relay->fail(raiseOf(*recorder, incident, 0));
   };
-  const auto sleeper = lane_->addSleeper({facts_.call, fail});
+  const auto sleeper =
+      lane_->addSleeper({facts_.call, fail, kNever, relay->future.get(), facts_.batch.first});
   const auto pass = [relay, sleeper, fail, lane = lane_, ticket = facts_.batch.first,
                      call = facts_.call](Future& done) {
+    ++lane->callbacks;
+    const auto leave = c10::make_scope_exit([&] {
+      --lane->callbacks;
+      --lane->openFutures;
+    });
     lane->removeSleeper(sleeper);
     if (done.hasError()) {
       relay->fail(lane->explained(done.exception_ptr(), ticket, call, 0));

@@ -18,6 +18,10 @@ class Groups {
   void watch(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
   std::vector<std::shared_ptr<Lane>> lanesOf(const c10d::ProcessGroup& group);
 
+  Recorder& recorder() const {
+    return *recorder_;
+  }
+
   struct Entry {
     WeakGroup group; // also keeps its address from being used again
     const c10d::Backend* backend = nullptr;

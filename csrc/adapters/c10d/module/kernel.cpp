@@ -1,9 +1,13 @@
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 
 #include "adapters/c10d/common/torch_private.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/module/kernel.h"
 #include "core/base/fault.h"
+#ifdef WATCHDOG_NCCL
+#include "adapters/c10d/nccl/device.h"
+#endif
 
 namespace watchdog {
 namespace {
@@ -98,6 +102,40 @@ class Kernel final : public c10::OperatorKernel {
   const OpLayout layout_;
 };
 
+#ifdef WATCHDOG_NCCL
+// Stands in front of what item(), bool() and float() come to. On a GPU, that waits for the stream.
+class ReadKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(
+      const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto groups =
+        keys.highestBackendKey() == c10::BackendComponent::CUDABit ? currentGroups() : nullptr;
+    ThreadRecord* thread = groups ? &groups->recorder().thread() : nullptr;
+    if (thread != nullptr) {
+      thread->readsBehind =
+          lastCallOn(c10::cuda::getCurrentCUDAStream(stack->back().toTensor().device().index()))
+              .bits;
+    }
+    const auto leave = c10::make_scope_exit([&] {
+      if (thread != nullptr) {
+        thread->readsBehind = 0;
+      }
+    });
+    op.redispatchBoxed(keys & kAfterUs, stack);
+  }
+};
+#endif
+
+// Never undone: see setIntercepting.
+template <typename Functor>
+void registerKernel(const c10::OperatorName& name, std::unique_ptr<Functor> functor) {
+  auto kernel = c10::KernelFunction::makeFromBoxedKernel(
+      c10::BoxedKernel::makeFromFunctor(std::move(functor)));
+  new c10::RegistrationHandleRAII(
+      c10::Dispatcher::singleton().registerImpl(
+          name, kKey, std::move(kernel), std::nullopt, nullptr, "collective-watchdog"));
+}
+
 std::vector<c10::OperatorHandle> registerKernels() {
   std::vector<c10::OperatorHandle> operators;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
@@ -105,14 +143,17 @@ std::vector<c10::OperatorHandle> registerKernels() {
     const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
     const auto layout = op ? OpLayout::of(op->schema()) : std::nullopt;
     if (op && layout) {
-      auto kernel = c10::KernelFunction::makeFromBoxedKernel(
-          c10::BoxedKernel::makeFromFunctor(std::make_unique<Kernel>(*layout)));
-      // Never undone: see setIntercepting.
-      new c10::RegistrationHandleRAII(dispatcher.registerImpl(
-          name, kKey, std::move(kernel), std::nullopt, nullptr, "collective-watchdog"));
+      registerKernel(name, std::make_unique<Kernel>(*layout));
       operators.push_back(*op);
     }
   }
+#ifdef WATCHDOG_NCCL
+  if (const auto read = dispatcher.findSchema({torch_private::kReadScalar, ""});
+      read && !read->hasKernelForDispatchKey(kKey)) {
+    registerKernel(read->operator_name(), std::make_unique<ReadKernel>());
+    operators.push_back(*read);
+  }
+#endif
   return operators;
 }
 

@@ -20,7 +20,7 @@ constexpr size_t kProgressWords = 16'384;
 
 // What all captures share, for any thread.
 struct Captures {
-  std::mutex mutex; // a leaf
+  std::mutex mutex; // only leaves follow it, but it is held while the first capture is prepared
   std::map<uint64_t, std::shared_ptr<GraphPlan>> open;
   bool prepared = false;
   WriteValue writeValue = nullptr;

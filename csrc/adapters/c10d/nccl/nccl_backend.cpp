@@ -19,7 +19,6 @@ Millis NcclBackend::ageOf(std::chrono::steady_clock::time_point start) {
 }
 
 void NcclBackend::renewLease(Millis age, std::chrono::milliseconds& timeout) {
-  constexpr Millis kLease = 5000;
   if (timeout.count() < age + kLease) {
     timeout = std::chrono::milliseconds(age + kLease);
   }

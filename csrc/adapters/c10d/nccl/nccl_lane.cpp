@@ -86,7 +86,8 @@ bool NcclLane::place(Request& request, bool hasPairCommunicator) {
 
 void NcclLane::admit(const Signature& call, SiteId site) {
   if (recorder->devicesPaused.load(std::memory_order_acquire)) [[unlikely]] {
-    pollUntil(kNever, [&] { return !recorder->devicesPaused || !recorder->active; });
+    pollUntil(
+        kNever, [&] { return !recorder->devicesPaused || !recorder->active || isMonitorLost(); });
   }
   raiseIfFailed(call, site);
 }

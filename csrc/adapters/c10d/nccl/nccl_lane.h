@@ -95,6 +95,7 @@ class NcclLane final : public BackendLane {
       SiteId site);
   // Whether torch's deadlines may be moved: we have one, and our monitor is there to keep it.
   bool replacesDeadline() const;
+  bool isMonitorLost() const;
   // Runs a function of the backend's that may wait for NCCL on the host.
   template <typename Launch>
   WorkPtr launch(const Launch& inBackend);

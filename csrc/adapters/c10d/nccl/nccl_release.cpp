@@ -9,7 +9,7 @@
 namespace watchdog {
 namespace {
 
-constexpr Millis kMonitorIsLostAfter = 10'000;
+constexpr Millis kShortestLoss = 1500;
 constexpr Millis kUnseenCallIsLateAfter = 1500; // nccl2 keeps a call for a second after its end
 constexpr Millis kAbortTime = 3000;
 constexpr Millis kShutdownTimeAfterVerdict = 2000;
@@ -18,8 +18,14 @@ constexpr Millis kShutdownTimeAfterVerdict = 2000;
 
 bool NcclLane::replacesDeadline() const {
   const bool hasDeadline = torchTimeout != kNever || recorder->givenTimeout != kNever;
-  return hasDeadline && keepsDeadline() &&
-         steadyMillis() - recorder->monitorSeenAt < kMonitorIsLostAfter;
+  return hasDeadline && keepsDeadline() && !isMonitorLost();
+}
+
+// The dead man's switch: the poller then stops renewing torch's deadlines, which run out by
+// themselves.
+bool NcclLane::isMonitorLost() const {
+  return steadyMillis() - recorder->monitorSeenAt >=
+         std::max(kShortestLoss, recorder->lastGrant(*this) - NcclBackend::kLease);
 }
 
 // A failed backend stays silent for good.
@@ -220,7 +226,10 @@ bool NcclLane::tend() {
   if (oldest && torchsOldest && read(oldest).value_or(Record{}).signature.op == Op::Barrier) {
     mark({oldest, 1}, kEntered); // it does not return when its set-up is over
   }
-  const bool isConnecting = renews && launches_ > 0 && !torchsOldest;
+  // Torch takes such time back as the call ends, but keeps no list of calls under a blocking wait.
+  const bool isConnecting = renews && !quirks.blocksInWait && launches_ > 0 && !torchsOldest &&
+                            oldest &&
+                            !read(oldest).value_or(Record{.marks = kEntered}).has(kEntered);
   const Millis now = steadyMillis();
   if (const Millis before = std::exchange(launchSeenAt_, isConnecting ? now : kNever);
       isConnecting && before != kNever) {

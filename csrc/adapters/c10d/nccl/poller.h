@@ -29,7 +29,7 @@ class Poller : public std::enable_shared_from_this<Poller> {
   bool tendLanes();
 
   const std::shared_ptr<Recorder> recorder_;
-  std::mutex mutex_; // a leaf, for the next three; never held during a CUDA call
+  std::mutex mutex_; // a leaf, for the next three and for starting the thread
   std::vector<std::shared_ptr<Flight>> arrivals_;
   std::vector<std::shared_ptr<NcclLane>> lanes_;
   bool running_ = false;

@@ -43,6 +43,7 @@ bool StreamWork::wait(std::chrono::milliseconds timeout) {
   try {
     completed = inner_->wait(timeout);
   } catch (const std::exception&) {
+    ++lane().recorder->failedWaits;
     const bool isCallersOwn = timed && !lane().hasFailed();
     std::rethrow_exception(
         isCallersOwn ? std::current_exception()

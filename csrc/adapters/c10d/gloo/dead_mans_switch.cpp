@@ -1,0 +1,79 @@
+#include "adapters/c10d/gloo/dead_mans_switch.h"
+
+#include <pthread.h>
+
+#include "core/base/detached.h"
+#include "core/base/fault.h"
+
+namespace watchdog {
+namespace {
+
+constexpr const char* kSwitchName = "watchdog-switch";
+constexpr Millis kCheckEvery = 250;
+constexpr Millis kLongestPauseOfMonitor = 1000; // as when it inspects the threads
+
+DeadMansSwitch* switchOfProcess = [] {
+  pthread_atfork(nullptr, nullptr, [] { switchOfProcess = new DeadMansSwitch; });
+  return new DeadMansSwitch; // never freed: its thread outlives static destructors
+}();
+
+} // namespace
+
+void DeadMansSwitch::cover(const std::shared_ptr<GlooLane>& lane) {
+  DeadMansSwitch& own = *switchOfProcess;
+  const std::lock_guard lock(own.mutex_);
+  own.arrivals_.push_back({lane});
+  try {
+    if (!own.running_) {
+      startDetached(kSwitchName, [&own] { own.run(); });
+      own.running_ = true;
+    }
+  } catch (const std::system_error& error) {
+    reportFault(kSwitchName, error.what());
+  }
+}
+
+bool DeadMansSwitch::check(Covered& covered, Millis now) {
+  const auto lane = covered.lane.lock();
+  if (!lane || lane->recorder->monitorHasEnded) {
+    return false;
+  }
+  const Millis seenAt = lane->recorder->monitorSeenAt;
+  if (std::exchange(covered.monitorSeenAt, seenAt) != seenAt) {
+    covered = {lane, seenAt, 0, now};
+    return true;
+  }
+  const uint64_t oldest = lane->oldestWait();
+  const uint64_t before = std::exchange(covered.oldestWait, oldest);
+  if (oldest == 0 || before != oldest) {
+    covered.since = now;
+  } else if (
+      now - covered.since >= std::max(lane->recorder->lastGrant(*lane), kLongestPauseOfMonitor)) {
+    try {
+      startDetached("watchdog-timer", [lane] { lane->timeOut(); }); // it may block
+    } catch (const std::system_error&) {
+      lane->timeOut(); // no thread is to be had
+    }
+    return false;
+  }
+  return true;
+}
+
+void DeadMansSwitch::run() {
+  std::vector<Covered> all;
+  for (AwakeClock clock;; sleepFor(kCheckEvery)) {
+    {
+      const std::lock_guard lock(mutex_);
+      all.insert(all.end(), arrivals_.begin(), arrivals_.end());
+      arrivals_.clear();
+      if (all.empty()) {
+        running_ = false;
+        return;
+      }
+    }
+    const Millis now = clock.advance(steadyMillis());
+    std::erase_if(all, [&](Covered& each) { return !check(each, now); });
+  }
+}
+
+} // namespace watchdog
