@@ -40,7 +40,7 @@ configure-core = cmake -S . -B $(1) -GNinja --log-level=WARNING -DWATCHDOG_CORE_
 	-DWATCHDOG_SANITIZE=$(2) -DWATCHDOG_CATCH2_DIR="$(CURDIR)/build/catch2/include"
 
 .PHONY: help setup setup-all native demo standin core test test-core test-nccl test-gpu gpu-check \
-	sanitize fuzz lint lint-python lint-cpp format bench wheel clean
+	differential sanitize fuzz lint lint-python lint-cpp format bench wheel clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -82,6 +82,9 @@ test: $(call needs,test) test-core native ## Run all tests that need no GPU
 
 test-nccl: $(call needs,test) native standin ## Run only the NCCL tests, over the stand-in
 	$(PYTHON) -m pytest tests -m nccl -n $(TEST_WORKERS) $(PYTEST_ARGS)
+
+differential: $(call needs,test) native standin ## Compare 5,000 generated programs with stock torch
+	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m differential $(DIFFERENTIAL_ARGS)
 
 gpu-check: $(call needs,test) ## Check the watchdog on this machine's GPUs, and print a table
 	$(PYTHON) tests/gpu_check $(CHECK_ARGS)

@@ -55,8 +55,15 @@ def nccl(gloo, pytestconfig):
 
 @pytest.fixture(scope="session")
 def launchers():
+    """Gives the one Launcher of a backend."""
     started = {}
-    yield started
+
+    def of(backend):
+        if backend not in started:
+            started[backend] = Launcher(backend)
+        return started[backend]
+
+    yield of
     for launcher in started.values():
         launcher.close()
 
@@ -67,12 +74,9 @@ def runner(launchers, tmp_path):
     numbers = itertools.count()
 
     def on(backend):
-        if backend not in launchers:
-            launchers[backend] = Launcher(backend)
-
         def run(job, *arguments, **keywords):
             run.folder = tmp_path / f"job{next(numbers)}"
-            return launchers[backend].run(job, run.folder, *arguments, **keywords)
+            return launchers(backend).run(job, run.folder, *arguments, **keywords)
 
         run.backend = backend
         return run

@@ -562,4 +562,10 @@ TEST_CASE("The straggler is the rank that waits least, by a margin", "[diagnose]
   }
 }
 
+TEST_CASE("No rule can get the permission to read a hint", "[diagnose]") {
+  STATIC_REQUIRE_FALSE(std::is_default_constructible_v<AfterTheRules>);
+  STATIC_REQUIRE_FALSE(std::is_aggregate_v<AfterTheRules>);
+  STATIC_REQUIRE_FALSE(std::is_convertible_v<Hint<bool>, bool>);
+}
+
 } // namespace watchdog::staged

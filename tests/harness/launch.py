@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,6 +99,7 @@ class Launcher:
     def __init__(self, backend, preload=()):
         """`preload` names slow modules to import once, before the ranks are forked."""
         self.backend = backend
+        self._asking = threading.Lock()
         self._zygote = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("zygote.py"), *preload],
             env=backend.environment(),
@@ -159,8 +161,9 @@ class Launcher:
         }
 
     def _ask(self, **request):
-        print(json.dumps(request), file=self._zygote.stdin, flush=True)
-        return json.loads(self._zygote.stdout.readline())
+        with self._asking:
+            print(json.dumps(request), file=self._zygote.stdin, flush=True)
+            return json.loads(self._zygote.stdout.readline())
 
     def _wait(self, pids, codes, deadline):
         while True:

@@ -23,6 +23,7 @@ def check_sum(group=None):
 
     total = ones()
     dist.all_reduce(total, group=group)
+    total[0].item()  # A wait for the GPU that the watchdog can observe.
     assert total.tolist() == [dist.get_world_size(group)] * 4
 
 

@@ -1,16 +1,13 @@
 """Ranks that wait for each other, and cycles that only look final."""
 
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
-import watchdog
 from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
-from harness.order import hang, meet, wait_for_log
 
 UNBUFFERED = 100_000  # A send of this many floats waits for its receive on every backend.
 
@@ -49,7 +46,7 @@ def test_a_ring_in_which_everyone_sends_first_is_printed(run):
         values = ones(UNBUFFERED)
         dist.send(values, (rank + 1) % 3)
         dist.recv(values, (rank - 1) % 3)
-        values.cpu()
+        values[0].item()
 
     says = [
         "rank 0 waits in send for rank 1",
@@ -64,7 +61,7 @@ def test_a_receive_against_a_collective_takes_the_ranks_behind_it_along(run):
         connect_ring(rank)
         values = ones()
         dist.all_reduce(values) if rank else dist.recv(values, 2)
-        values.cpu()
+        values[0].item()
 
     assert_verdict(run(job), "DeadlockError", op="recv", says=["all_reduce"])
 
@@ -84,69 +81,6 @@ def test_waiting_on_futures_is_a_cycle_too(run_gloo):
     assert_verdict(run_gloo(job, 2, enable={"timeout": 2}), "DeadlockError", group="data")
 
 
-def test_an_idle_pool_and_a_daemon_thread_do_not_delay_the_proof(run_gloo):
-    def job(rank):
-        pool = ThreadPoolExecutor()
-        pool.submit(int).result()
-        threading.Thread(target=hang, daemon=True).start()
-        dist.recv(ones(), 1 - rank)
-
-    assert_verdict(run_gloo(job, 2), "DeadlockError")
-
-
-def test_a_cycle_that_a_thread_may_break_is_a_warning_and_then_ends(run_gloo):
-    def job(rank):
-        def send_later():
-            wait_for_log("seem to wait for each other")
-            dist.send(ones(), 1)
-
-        if rank == 0:
-            threading.Thread(target=send_later).start()
-        dist.recv(ones(), 1 - rank)
-        if rank == 1:
-            dist.send(ones(), 0)
-        warm_up()
-        assert watchdog.last_report() is None
-
-    assert_healthy(run_gloo(job, 2))
-
-
-def test_a_cycle_that_the_thread_never_breaks_raises_at_the_timeout(run_gloo):
-    def job(rank):
-        over = threading.Event()
-        threading.Thread(target=over.wait).start()
-        meet("ready")
-        began = time.monotonic()
-        try:
-            dist.recv(ones(), 1 - rank)
-        finally:
-            print("waited", time.monotonic() - began > 1)
-            over.set()
-
-    ranks = run_gloo(job, 2, enable={"timeout": 2})
-    assert_verdict(ranks, "DeadlockError")
-    assert all("waited True" in rank.log for rank in ranks)
-
-
-def test_a_daemon_thread_that_has_made_a_collective_may_still_break_a_cycle(run_gloo):
-    def job(rank):
-        side, ready = dist.new_group(), threading.Event()
-
-        def serve():
-            check_sum(side)
-            ready.set()
-            wait_for_log("seem to wait for each other")
-            dist.send(ones(), 1 - rank)
-
-        server = threading.Thread(target=serve, daemon=True)
-        server.start()
-        ready.wait()
-        dist.recv(ones(), 1 - rank)
-        server.join()
-
-    assert_healthy(run_gloo(job, 2))
-
-
 def test_a_cycle_with_a_timed_wait_in_it_is_no_proof(run_gloo):
     def job(rank):
         groups = two_groups()
@@ -160,3 +94,38 @@ def test_a_cycle_with_a_timed_wait_in_it_is_no_proof(run_gloo):
         first.wait()
 
     assert_healthy(run_gloo(job, 2))
+
+
+def test_a_cycle_with_a_shorter_timeout_in_it_may_be_caught(run_gloo):
+    def job(rank):
+        side = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.recv(ones(), 1, side)
+        check_sum()
+
+    ranks = run_gloo(job, 2)
+    assert_healthy(ranks)
+    assert "such as rank 0's timeout of 2" in ranks[0].log + ranks[1].log
+
+
+def test_a_wait_in_synchronize_is_proof(run_nccl):
+    def job(rank):
+        dist.all_reduce(ones(), group=two_groups()[rank])
+        torch.cuda.synchronize()
+
+    assert_verdict(run_nccl(job, 2), "DeadlockError", group="data")
+
+
+def test_a_line_that_reads_a_cpu_tensor_is_no_wait_for_the_gpu(run_nccl):
+    def job(rank):
+        groups, count, gate = two_groups(), torch.ones(1), threading.Lock()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = ones()
+            dist.all_reduce(ones(), group=groups[rank], async_op=True).wait()
+        gate.acquire()
+        gate.acquire(timeout=count.item() + count.tolist()[0] + 1)
+        dist.all_reduce(late, group=groups[1 - rank])
+        torch.cuda.synchronize()
+
+    assert_healthy(run_nccl(job, 2))

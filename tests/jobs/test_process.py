@@ -110,3 +110,18 @@ def test_a_verdict_is_raised_in_the_thread_that_trains(run):
             wait_for_log("caught in the thread", 2)
 
     assert_healthy(run(job, 2))
+
+
+def test_files_that_have_got_our_descriptors_are_left_alone(run_gloo):
+    def job(rank):
+        os.closerange(3, 256)
+        files = [os.open(f"data{rank}.{number}", os.O_RDWR | os.O_CREAT) for number in range(12)]
+        dist.init_process_group("gloo")
+        warm_up()
+        watchdog.enable()
+        warm_up()
+        watchdog.disable()
+        return [os.fstat(file).st_size for file in files]
+
+    ranks = run_gloo(job, 2, init=None)
+    assert [(rank.code, rank.value) for rank in ranks] == [(0, [0] * 12)] * 2

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones
-from harness.order import hang, wait_for_log
+from harness.order import hang, post, wait_for, wait_for_log
 
 
 def group_with_timeout(seconds):
@@ -148,3 +148,40 @@ def test_torch_still_times_out_when_no_thread_can_be_started(run_gloo):
             os._exit(7)
 
     assert run_gloo(job, 2, gone=[1])[0].code == 7
+
+
+def test_a_transfer_keeps_the_timeout_that_its_group_was_made_with(run_gloo):
+    def job(rank):
+        group = group_with_timeout(0.5)
+        time.sleep(2 * rank)
+        dist.send(ones(), 0, group) if rank else dist.recv(ones(), 1, group)
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_a_job_that_has_caught_an_error_gets_no_second_one_while_it_saves(run_gloo):
+    def job(rank):
+        probe = dist.new_group()
+        check_sum(probe)
+        if rank == 2:
+            return
+        with pytest.raises(RuntimeError):
+            dist.monitored_barrier(probe, timedelta(seconds=3))
+        time.sleep(3)
+
+    assert_healthy(run_gloo(job))
+
+
+def test_a_call_has_no_deadline_while_callbacks_hold_gloos_threads(run_gloo):
+    def job(rank):
+        group = group_with_timeout(1.5)
+        wait_for("queued") if rank else None
+        works = [dist.all_reduce(ones(), group=group, async_op=True) for _ in range(2)]
+        held = [work.get_future().then(lambda _: wait_for("rested")) for work in works * (1 - rank)]
+        post("queued")
+        threading.Timer(3, post, ["rested"]).start()
+        wait_for("rested") if rank else None
+        check_sum(group)
+        torch.futures.wait_all(held)
+
+    assert_healthy(run_gloo(job, 2))

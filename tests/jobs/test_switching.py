@@ -80,12 +80,12 @@ SWITCHES = {
 def test_a_call_in_flight_still_times_out_once_we_stand_down(run_gloo, switch, op):
     def job(rank):
         warm_up()
+        group = dist.new_group(timeout=timedelta(seconds=2))
         if rank == 1:
             hang()
-        distributed_c10d._set_pg_timeout(timedelta(seconds=1))
         watchdog.enable(timeout=600)
         threading.Timer(0.3, SWITCHES[switch]).start()
-        check_sum() if op == "sum" else dist.recv(ones(), 1)
+        check_sum(group) if op == "sum" else dist.recv(ones(), 1, group)
 
     waiter = run_gloo(job, 2, gone=[1])[0]
     assert waiter.error == "RuntimeError"

@@ -77,6 +77,33 @@ def test_warn_mode_aborts_nothing_at_our_timeout_or_after_wrong_values(run):
     assert_healthy(run(job, 2, enable={"action": "warn", "timeout": 0.5}))
 
 
+def test_warn_mode_tells_of_a_mismatch_once_and_then_of_a_later_stall(run_gloo):
+    def job(rank):
+        dist.all_reduce(ones(), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
+        wait_for_log("called all_reduce")
+        check_sum()
+        if rank == 1:
+            wait_for_log("rank 1 is st", 3)
+        check_sum()
+
+    ranks = run_gloo(job, 2, enable={"action": "warn", "warn_after": 0.7})
+    assert_healthy(ranks)
+    assert sum(rank.log.count("watchdog: rank 0 called all_reduce") for rank in ranks) == 1
+
+
+def test_a_wait_that_failed_is_not_said_to_go_on(run_gloo):
+    def job(rank):
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Timed out"):
+                check_sum(group)
+        wait_for_log("the wait ended")
+
+    ranks = run_gloo(job, 2, enable={"action": "warn", "warn_after": 0.5})
+    assert_healthy(ranks)
+    assert "with an error" in ranks[0].log + ranks[1].log
+
+
 def test_warn_mode_leaves_gloos_own_crash_alone(run_gloo):
     def job(rank):
         warm_up()

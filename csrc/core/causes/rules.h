@@ -10,10 +10,9 @@ namespace watchdog {
 // A rule is pure. It returns nothing, or a Finding with:
 //   cause      its row
 //   urgency    Urgency::Proof raises at once, so no healthy job may ever meet such a rule
-//   key        a mix() of what stays the same while it lasts: a verdict needs one key twice in a
-//   row involved   never empty: the waiters of its meetings, from WaitGraph::involve, and each
-//   suspect
-//              as Role::Missing. These raise, unless they have left.
+//   key        a mix() of what stays the same while it lasts: a verdict needs it twice running
+//   involved   never empty, and these raise unless they have left: the waiters of its meetings,
+//              from WaitGraph::involve, and each suspect as Role::Missing
 //   suspects   if some can be singled out
 //   stuck      the call that the report names: chooseStuckCall picks one from `involved`
 // It sees a wait once that has lasted 15 ms.

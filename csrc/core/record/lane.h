@@ -107,6 +107,9 @@ class Lane {
     return info.traits.has(trait);
   }
   bool hasPendingCalls() const;
+  Millis torchTimeoutOf(bool isTransfer) const {
+    return isTransfer && transferTimeout ? *transferTimeout : torchTimeout.load();
+  }
   // All of the backend's threads are in callbacks, so it cannot begin a call.
   bool isHeldUp() const {
     return callbacks >= workerThreads;
@@ -126,6 +129,7 @@ class Lane {
   Splits splits;
   WaitedTime waited;
   std::atomic<Millis> torchTimeout{kNever};
+  std::optional<Millis> transferTimeout; // if it is another; set before the lane is shared
   std::atomic<Millis> granted{0}; // the longest that a section has allowed one of its waits
   std::atomic<int> workerThreads{INT32_MAX};
   std::atomic<int> callbacks{0}; // of futures, running now

@@ -222,9 +222,9 @@ void Recorder::setIncidentInScope(std::shared_ptr<Incident> incident) {
   incidentInScope_.swap(incident);
 }
 
-Millis Recorder::lastGrant(const Lane& lane) const {
+Millis Recorder::lastGrant(const Lane& lane, bool isTransfer) const {
   const Millis given = givenTimeout;
-  return std::max(lane.granted.load(), given != kNever ? given : lane.torchTimeout.load());
+  return std::max(lane.granted.load(), given != kNever ? given : lane.torchTimeoutOf(isTransfer));
 }
 
 void Recorder::wakeMonitor() const {

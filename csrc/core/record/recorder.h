@@ -86,7 +86,7 @@ class Recorder {
   void setIncidentInScope(std::shared_ptr<Incident> incident);
 
   // For how long the lane's waits may go on without a sign of the monitor's life.
-  Millis lastGrant(const Lane& lane) const;
+  Millis lastGrant(const Lane& lane, bool isTransfer) const;
 
   void wakeMonitor() const;
   int wakeDescriptor() const {

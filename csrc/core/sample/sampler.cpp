@@ -109,9 +109,9 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   const bool awaitsWait = record->has(kTimedOnlyInWait) && !record->has(kWaitedForOnHost);
   const bool torchIsOurs =
       !wait.replayed && !wait.launching && !awaitsWait && !record->signature.timed;
-  const Millis torchTimeout = torchIsOurs ? lane.torchTimeout.load() : kNever;
-  wait.limit = wait.torchLimit ? torchTimeout : standing_.settings.timeout;
-  wait.groupTimeout = wait.torchLimit ? lane.torchTimeout.load() : wait.limit;
+  wait.groupTimeout =
+      wait.torchLimit ? lane.torchTimeoutOf(ticket.isTransfer()) : standing_.settings.timeout;
+  wait.limit = wait.torchLimit && !torchIsOurs ? kNever : wait.groupTimeout;
   return &wait;
 }
 

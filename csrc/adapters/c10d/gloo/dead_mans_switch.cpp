@@ -43,12 +43,12 @@ bool DeadMansSwitch::check(Covered& covered, Millis now) {
     covered = {lane, seenAt, 0, now};
     return true;
   }
-  const uint64_t oldest = lane->oldestWait();
+  const auto [oldest, isTransfer] = lane->oldestWait();
   const uint64_t before = std::exchange(covered.oldestWait, oldest);
   if (oldest == 0 || before != oldest) {
     covered.since = now;
   } else if (
-      now - covered.since >= std::max(lane->recorder->lastGrant(*lane), kLongestPauseOfMonitor)) {
+      now - covered.since >= std::max(lane->recorder->lastGrant(*lane, isTransfer), kLongestPauseOfMonitor)) {
     try {
       startDetached("watchdog-timer", [lane] { lane->timeOut(); }); // it may block
     } catch (const std::system_error&) {

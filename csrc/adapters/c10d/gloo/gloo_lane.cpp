@@ -18,7 +18,8 @@ std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& 
 
 GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
     : BackendLane(std::move(origin)), backend_(backend) {
-  torchTimeout = gloo::timeout(backend).count();
+  // Transfers keep the timeout under which the connections were made, whatever is set later.
+  transferTimeout = torchTimeout = gloo::timeout(backend).count();
   workerThreads = static_cast<int>(gloo::threadCount(backend));
   // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
   if (gloo::callCount(backend) != gloo::collectiveCount(backend)) {

@@ -27,10 +27,13 @@ class GlooLane final : public BackendLane {
   void retire() override;
   void standDown() override;
   Ticket callAwaitedAt(uintptr_t address) override;
-  // For the dead man's switch. The first changes whenever the lane's oldest wait does, and is 0
-  // if no clock of Gloo's would be running. The second does what Gloo's timeout would.
-  uint64_t oldestWait();
-  void timeOut();
+  // For the dead man's switch.
+  struct OldestWait {
+    uint64_t key = 0; // changes whenever the wait does; 0 if no clock of Gloo's would be running
+    bool isTransfer = false;
+  };
+  OldestWait oldestWait();
+  void timeOut(); // as Gloo would
   bool isWedged() const {
     return glooWedges() != earlierWedges_;
   }
@@ -57,6 +60,7 @@ class GlooLane final : public BackendLane {
   WorkPtr enter(Invocation& call, Batch batch);
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
+  Millis transfersWaitSince();
   void keepTime(const std::vector<WorkPtr>& traps);
   using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
   static Works unfinishedWorks(c10d::ProcessGroupGloo& backend);

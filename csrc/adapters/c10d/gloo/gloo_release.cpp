@@ -127,16 +127,23 @@ void GlooLane::standDown() {
   }
 }
 
-uint64_t GlooLane::oldestWait() {
-  uint64_t key = 0;
-  for (uint64_t index = ring.oldest(); index <= ring.newest() && key == 0 && !isHeldUp(); ++index) {
-    key = isPending(Ticket::of(info.number, false, index)) ? index : 0;
+GlooLane::OldestWait GlooLane::oldestWait() {
+  for (uint64_t index = ring.oldest(); index <= ring.newest() && !isHeldUp(); ++index) {
+    if (isPending(Ticket::of(info.number, false, index))) {
+      return {.key = index};
+    }
   }
+  const Millis since = transfersWaitSince();
+  return since != kNever ? OldestWait{.key = mix(0, since), .isTransfer = true} : OldestWait{};
+}
+
+Millis GlooLane::transfersWaitSince() {
   const std::lock_guard lock(sleepersMutex_);
-  const auto moved = std::find_if(sleepers_.begin(), sleepers_.end(), [](const Sleeper& each) {
-    return each.movedSince != kNever;
-  });
-  return key != 0 || moved == sleepers_.end() ? key : mix(0, moved->movedSince);
+  Millis oldest = kNever;
+  for (const Sleeper& sleeper : sleepers_) {
+    oldest = std::min(oldest, sleeper.movedSince);
+  }
+  return oldest;
 }
 
 void GlooLane::timeOut() {
@@ -155,17 +162,12 @@ void GlooLane::keepTime(const std::vector<WorkPtr>& traps) {
       since = steadyMillis();
     }
     since = isHeldUp() ? steadyMillis() : since;
-    Millis oldest = index <= last ? since : kNever;
-    {
-      const std::lock_guard lock(sleepersMutex_);
-      for (const Sleeper& sleeper : sleepers_) {
-        oldest = std::min(oldest, sleeper.movedSince);
-      }
-    }
-    if (oldest == kNever || hasFailed()) {
+    const Millis due = std::min(
+        index <= last ? since + torchTimeout : kNever, transfersWaitSince() + torchTimeoutOf(true));
+    if (due >= kNever || hasFailed()) {
       return;
     }
-    if (steadyMillis() - oldest > torchTimeout) {
+    if (steadyMillis() > due) {
       springTraps(traps);
       return;
     }

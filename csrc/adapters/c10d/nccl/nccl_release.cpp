@@ -25,7 +25,7 @@ bool NcclLane::replacesDeadline() const {
 // themselves.
 bool NcclLane::isMonitorLost() const {
   return steadyMillis() - recorder->monitorSeenAt >=
-         std::max(kShortestLoss, recorder->lastGrant(*this) - NcclBackend::kLease);
+         std::max(kShortestLoss, recorder->lastGrant(*this, false) - NcclBackend::kLease);
 }
 
 // A failed backend stays silent for good.

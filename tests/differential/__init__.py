@@ -1,0 +1,1 @@
+"""Runs generated programs with and without the watchdog. Stock torch is the judge."""

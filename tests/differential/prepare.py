@@ -1,0 +1,43 @@
+"""Makes a program's outcome independent of timing, as far as torch allows."""
+
+# These fail on every caller if one member is absent, whenever each arrives.
+_NEED_ALL = ("all_reduce", "all_gather", "barrier", "transfer")
+
+
+def prepare(program):
+    """The events to run. At a "meet", ranks end what they began, and wait for each other unseen."""
+    events, gone = [], set()
+    spoilt = {}  # by group: the ops that have failed on it
+    for number, event in enumerate(program["events"]):
+        if event["do"] == "call":
+            events += _call(event | {"number": number}, program, gone, spoilt)
+        elif event["do"] == "remake" and not gone:
+            spoilt.pop(event["group"], None)
+            events += [_meet(range(program["ranks"])), event]
+        elif event["do"] == "leave":
+            gone.add(event["rank"])
+            events.append(event)
+        elif event["do"] == "enable":
+            events.append(event)
+    return [*events, _meet(set(range(program["ranks"])) - gone)]
+
+
+def _call(event, program, gone, spoilt):
+    group, op = program["groups"][event["group"]], event["op"]
+    present = [part for part in event["parts"] if part["rank"] not in gone]
+    fails = sum(part["how"] != "absent" for part in present) < len(event["parts"])
+    if not group["timeout"]:
+        return [] if fails else [event]
+    earlier = spoilt.get(event["group"], set())
+    # Every collective of a failed group raises with us, and transfers are best given their own.
+    if earlier and op != "all_reduce" and earlier | {op} != {"transfer"}:
+        return []
+    if fails:
+        spoilt[event["group"]] = earlier | {op}
+    if fails and not earlier and op in _NEED_ALL:
+        return [event]  # Without a meeting, it can be part of a cycle.
+    return [_meet(set(group["members"]) - gone), event | {"is_on_time": True}]
+
+
+def _meet(ranks):
+    return {"do": "meet", "ranks": sorted(ranks)}

@@ -1,0 +1,38 @@
+"""Makes a program that shows a difference as small as it can."""
+
+import copy
+
+
+def shrink(judge, difference):
+    for _ in range(2):  # What is left may allow more.
+        for simplify in (_without_event, _with_plain_part, _without_late):
+            place = 0
+            while (smaller := simplify(copy.deepcopy(difference.program), place)) is not None:
+                found = smaller != difference.program and judge.differences([smaller])
+                if found:
+                    (difference,) = found
+                else:
+                    place += 1
+    return difference
+
+
+def _without_event(program, place):
+    if place >= len(program["events"]):
+        return None
+    del program["events"][-1 - place]
+    return program
+
+
+def _with_plain_part(program, place):
+    parts = [part for event in program["events"] for part in event.get("parts", ())]
+    if place >= len(parts):
+        return None
+    parts[place].update(how="sync", delay=0)
+    return program
+
+
+def _without_late(program, place):
+    if place >= len(program["late"]):
+        return None
+    del program["late"][place]
+    return program
