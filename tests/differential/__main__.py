@@ -9,12 +9,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import Backend, Launcher
-from watchdog._build import load_native
-
 from differential.generate import generate
 from differential.judge import Judge, jobs_of
 from differential.shrink import shrink
+from harness import Backend, Launcher
+from watchdog._build import load_native
 
 
 def run(backend, options, say):

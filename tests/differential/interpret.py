@@ -15,10 +15,9 @@ import torch
 import torch.distributed as dist
 
 import watchdog
+from differential.prepare import prepare
 from harness import folder
 from harness.order import post, wait_for
-
-from differential.prepare import prepare
 
 LONGEST_PROGRAM = 20
 
@@ -139,14 +138,20 @@ class _Rank:
             call.end()
             return
         self.unfinished.append(({number}, call.end))
-        if call.work and event["op"] != "transfer" and not self.program["groups"][number]["timeout"]:
+        if (
+            call.work
+            and event["op"] != "transfer"
+            and not self.program["groups"][number]["timeout"]
+        ):
             self.gate = call.work, number
 
     def hand_over(self, call, how, delay, number):
         def task(delay=delay):
             time.sleep(delay)
             # On the default stream it would queue behind the main thread's calls.
-            with torch.cuda.stream(torch.cuda.Stream()) if self.on_gpu else contextlib.nullcontext():
+            with (
+                torch.cuda.stream(torch.cuda.Stream()) if self.on_gpu else contextlib.nullcontext()
+            ):
                 call.begin(is_async=False)
                 call.end()
 
@@ -204,13 +209,15 @@ class _Call:
         values = torch.full([self.event["size"]], own).to(self.device)
         self.results = [values]
         if op == "transfer":
-            plain, later = (dist.send, dist.isend) if self.rank == ranks[0] else (dist.recv, dist.irecv)
+            plain, later = (
+                (dist.send, dist.isend) if self.rank == ranks[0] else (dist.recv, dist.irecv)
+            )
             peer = ranks[self.rank == ranks[0]]
             if options["async_op"]:
                 return later(values, peer, self.group)
             plain(values, peer, self.group)
         elif op == "monitored_barrier":
-            dist.monitored_barrier(self.group)
+            dist.monitored_barrier(self.group, timedelta(seconds=self.event["timeout"]))
         elif op == "barrier":
             return dist.barrier(**options)
         elif op == "broadcast":

@@ -24,7 +24,9 @@ class Run:
     groups_were_slow: bool
 
     def results(self):
-        return [own and {number: it.get("value") for number, it in own.items()} for own in self.calls]
+        return [
+            own and {number: it.get("value") for number, it in own.items()} for own in self.calls
+        ]
 
     def is_whole(self):
         return None not in self.calls
@@ -33,10 +35,8 @@ class Run:
         """The machine has brought a call near its deadline, so its outcome proves nothing."""
         for event in prepare(program):
             began = [it["began"] for it in self._outcomes(event) if "began" in it]
-            if event.get("is_on_time") and began:
-                timeout = program["groups"][event["group"]]["timeout"]
-                if max(began) - min(began) > 0.7 * timeout:
-                    return True
+            if "timeout" in event and began and max(began) - min(began) > 0.7 * event["timeout"]:
+                return True
         return self.groups_were_slow
 
     def late_errors(self, program):

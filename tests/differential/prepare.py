@@ -36,7 +36,7 @@ def _call(event, program, gone, spoilt):
         spoilt[event["group"]] = earlier | {op}
     if fails and not earlier and op in _NEED_ALL:
         return [event]  # Without a meeting, it can be part of a cycle.
-    return [_meet(set(group["members"]) - gone), event | {"is_on_time": True}]
+    return [_meet(set(group["members"]) - gone), event | {"timeout": group["timeout"]}]
 
 
 def _meet(ranks):

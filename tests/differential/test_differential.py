@@ -17,7 +17,9 @@ def differences(launchers, tmp_path):
     def find(backend, programs):
         judge = Judge(launchers(backend), tmp_path)
         with ThreadPoolExecutor(2) as pool:
-            found = [str(it) for job in pool.map(judge.differences, jobs_of(programs)) for it in job]
+            found = [
+                str(it) for job in pool.map(judge.differences, jobs_of(programs)) for it in job
+            ]
         assert len(judge.void) <= len(programs) // 4
         return found
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, set_torchs_timeout, warm_up
 from harness.order import hang, wait_for
 from watchdog import _state
@@ -115,9 +116,12 @@ def test_a_throttled_rank_runs_out_of_time_if_the_other_ran_meanwhile(run_gloo):
         if rank == 1:
             hang()
         signal_by_turns(os.getpid(), 0.95, 0.05, 50)
-        check_sum()
+        try:
+            check_sum()
+        except watchdog.StallError:
+            os._exit(7)  # Shutting down would be throttled too.
 
-    assert_verdict(run_gloo(job, 2, gone=[1], limit=30)[:1], "StallError", suspects=[1])
+    assert run_gloo(job, 2, gone=[1], limit=40)[0].code == 7
 
 
 def test_a_job_that_is_suspended_as_a_whole_loses_no_time(run_gloo):

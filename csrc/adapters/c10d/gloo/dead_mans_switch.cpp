@@ -48,7 +48,8 @@ bool DeadMansSwitch::check(Covered& covered, Millis now) {
   if (oldest == 0 || before != oldest) {
     covered.since = now;
   } else if (
-      now - covered.since >= std::max(lane->recorder->lastGrant(*lane, isTransfer), kLongestPauseOfMonitor)) {
+      now - covered.since >=
+      std::max(lane->recorder->lastGrant(*lane, isTransfer), kLongestPauseOfMonitor)) {
     try {
       startDetached("watchdog-timer", [lane] { lane->timeOut(); }); // it may block
     } catch (const std::system_error&) {

@@ -10,11 +10,14 @@ namespace {
 
 using c10::ivalue::Future;
 
-// A call that the backend finished is good, unless the verdict says that the ranks disagreed or
-// that all of them must raise.
-std::shared_ptr<Incident> failureDespiteSuccess(const Lane& lane, const Signature& call) {
+// A call that the backend finished is good, unless the verdict says that the ranks disagreed, or
+// came first and says that all of them must raise.
+std::shared_ptr<Incident> failureDespiteSuccess(
+    const Lane& lane, const Signature& call, bool hadEnded) {
   auto incident = lane.failureOf(call);
-  return incident && !isDeparture(incident->verdict.report.cause) ? incident : nullptr;
+  const bool isGood = !incident || incident->verdict.survivable ||
+                      (hadEnded && incident->verdict.report.cause != Cause::Mismatch);
+  return isGood ? nullptr : incident;
 }
 
 // The future that the caller gets. Gloo aborts the process if its own is completed by another.
@@ -68,8 +71,12 @@ bool ProxyWork::waitForTransfer(std::chrono::milliseconds timeout) {
        moved ? steadyMillis() : kNever});
   const auto leave = c10::make_scope_exit([&] { lane_->removeSleeper(sleeper); });
   // After addSleeper, so that a release cannot pass between this check and the wait.
-  if (lane_->failureOf(facts_.call)) {
-    return false;
+  if (const auto incident = lane_->failureOf(facts_.call)) {
+    // It may have ended long ago. Only a wait tells, and after a timeout that is short, because the
+    // connection is closed.
+    const Verdict& verdict = incident->verdict;
+    return verdict.survivable && !isDeparture(verdict.report.cause) &&
+           inner_->wait(std::chrono::seconds(1));
   }
   if (moved && !lane_->keepsDeadline()) {
     lane_->standDown(); // disable() came before this wait was there to see
@@ -105,7 +112,8 @@ bool ProxyWork::wait(std::chrono::milliseconds timeout) {
   const Millis waitedFrom = timed ? steadyMillis() : 0;
   const Blocked blocked(thread, facts_.batch.first, timed);
   bool completed = false;
-  if (lane_->hasFailed() && !isTransfer(facts_.call.op) && lane_->isPending(facts_.batch.first)) {
+  const bool hasFailed = lane_->hasFailed() && !isTransfer(facts_.call.op);
+  if (hasFailed && lane_->isPending(facts_.batch.first)) {
     lane_->raiseIfFailed(facts_.call, facts_.site); // it may have been queued after the release
   }
   try {
@@ -114,8 +122,8 @@ bool ProxyWork::wait(std::chrono::milliseconds timeout) {
     std::rethrow_exception(onError(timeout, waitedFrom));
   }
   settle();
-  if (const auto incident =
-          completed ? failureDespiteSuccess(*lane_, facts_.call) : lane_->failureOf(facts_.call)) {
+  if (const auto incident = completed ? failureDespiteSuccess(*lane_, facts_.call, hasFailed)
+                                      : lane_->failureOf(facts_.call)) {
     std::rethrow_exception(raiseOf(*lane_->recorder, incident, facts_.site));
   }
   leaveRegistry();
@@ -160,7 +168,7 @@ c10::intrusive_ptr<Future> ProxyWork::getFuture() {
     lane->removeSleeper(sleeper);
     if (done.hasError()) {
       relay->fail(lane->explained(done.exception_ptr(), ticket, call, 0));
-    } else if (const auto incident = failureDespiteSuccess(*lane, call)) {
+    } else if (const auto incident = failureDespiteSuccess(*lane, call, false)) {
       fail(incident);
     } else if (!relay->claimed.exchange(true)) {
       relay->future->markCompleted(done.constValue(), done.storages());

@@ -29,7 +29,9 @@ class ProxyWork final : public ForwardingWork {
   void blockCurrentStream() override;
 #if WATCHDOG_WORK_HAS_TIMEOUT
   std::chrono::milliseconds getTimeout() const override {
-    return facts_.moved ? std::chrono::milliseconds(lane_->torchTimeoutOf(isTransfer(facts_.call.op))) : inner_->getTimeout();
+    return facts_.moved
+               ? std::chrono::milliseconds(lane_->torchTimeoutOf(isTransfer(facts_.call.op)))
+               : inner_->getTimeout();
   }
 #endif
 
