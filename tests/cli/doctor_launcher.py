@@ -54,9 +54,9 @@ class Launcher:
 
 def job(size, address="127.0.0.1", **variables):
     """The variables of each rank."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    from harness import free_port  # It is not on the path of this file as a program.
+
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": str(free_port())}
     shared["GLOO_SOCKET_IFNAME"] = "lo"
     return [shared | {"RANK": str(rank)} | variables for rank in range(size)]
 

@@ -57,6 +57,7 @@ def test_a_large_job_has_few_series_and_the_straggler_is_among_them(metrics, scr
 
 
 def test_hangs_count_from_zero_and_from_before_the_export(metrics, scrape):
+    metrics.expect_causes(["mismatch", "lost"])
     metrics.count_hang("mismatch")
     metrics.export(lambda: None)
     metrics.count_hang("mismatch")

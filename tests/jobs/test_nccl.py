@@ -211,7 +211,7 @@ def test_a_cpu_tensor_against_a_gpu_tensor_in_a_mixed_group_ends_the_job(run_ncc
         warm_up()
         values = torch.ones(4) if rank else ones()
         dist.all_reduce(values)
-        values.tolist()
+        values[0].item()
 
     ranks = run_nccl(job, ranks=2, init={"backend": "cpu:gloo,cuda:nccl"})
     assert_verdict(ranks, "DeadlockError", seq=4, op="all_reduce")

@@ -255,7 +255,7 @@ def test_a_rank_that_destroys_a_group_with_a_stuck_call_raises(run_nccl):
     def job(rank):
         set_torchs_timeout(2)
         time.sleep(600 * rank)
-        dist.all_reduce(ones(), async_op=True)
+        dist.all_reduce(ones(), async_op=True).wait()
         dist.destroy_process_group()
         os._exit(99)
 

@@ -35,7 +35,7 @@ def two_groups(rank):
         check_sum(group)
     values = ones()
     dist.all_reduce(values, group=groups[rank])
-    values.tolist()
+    values[0].item()
 
 
 def absent(rank):

@@ -97,11 +97,9 @@ def test_a_wait_that_failed_is_not_said_to_go_on(run_gloo):
         if rank == 0:
             with pytest.raises(RuntimeError, match="Timed out"):
                 check_sum(group)
-        wait_for_log("the wait ended")
+        wait_for_log("with an error")
 
-    ranks = run_gloo(job, 2, enable={"action": "warn", "warn_after": 0.5})
-    assert_healthy(ranks)
-    assert "with an error" in ranks[0].log + ranks[1].log
+    assert_healthy(run_gloo(job, 2, enable={"action": "warn", "warn_after": 0.5}))
 
 
 def test_warn_mode_leaves_gloos_own_crash_alone(run_gloo):

@@ -93,6 +93,11 @@ std::string whatMayBreak(const Job& job, const Finding& finding) {
       }
     }
   }
+  for (const Involved& link : finding.cycle) {
+    if (link.wait->hold == Hold::Likely && link.wait->kind == WaitKind::Collective) {
+      return cat("Rank ", link.rank, " is not seen to wait for its call, so it may still go on.");
+    }
+  }
   const auto [first, last] =
       std::minmax_element(finding.cycle.begin(), finding.cycle.end(), sooner);
   return first->wait->catchable && sooner(*first, *last)
