@@ -125,7 +125,7 @@ END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
 LOADERS = Feature("DataLoaders are not watched")
 NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
 
-# Stacks are searched for these. The extension has the second name in csrc/core/model/torch_frames.h.
+# Stacks are searched for these. The second name also stands in csrc/core/model/torch_frames.h.
 _FRAMES = Feature("a stack inside backward() or a DataLoader worker is not recognised")
 _FRAMES.name("autograd.graph._engine_run_backward")
 _FRAMES.name("utils.data._utils.worker._worker_loop")

@@ -286,7 +286,7 @@ class SimulatedRank {
     for (const SiteId site : sites) {
       snapshot.sites.push_back({site, stackAt(site, isWitness && site == waitSite)});
     }
-    snapshot.threads.push_back({1, "MainThread", true, Activity::Running});
+    snapshot.threads.push_back({1, "MainThread", true, false, Activity::Running});
     if (isWitness || wait == nullptr || wait->age < 1000) {
       snapshot.threads[0].stack = stackAt(waitSite, true);
     }
