@@ -9,6 +9,7 @@ import random
 
 COLLECTIVES = ("all_reduce", "barrier", "all_gather", "broadcast", "empty_all_reduce")
 HELPERS = ("daemon", "thread", "pool", "timer", "callback")
+SIZES = (4, 4, 4, 50_000)
 SHORT_TIMEOUTS = (1.0, 1.0, 2.0)
 # Longer than a cycle takes to be proved, and well short of any deadline.
 PROOF_TIME = {"gloo": 0.3, "nccl": 1.3}
@@ -69,7 +70,7 @@ class _Draw:
         parts = [self.part(rank) for rank in callers]  # The first is the root, or the sender.
         if group["timeout"] and self.chance(0.3):
             self.source.choice(parts)["how"] = "absent"
-        size = self.source.choice((4, 4, 4, 50_000))
+        size = self.source.choice(SIZES)
         return {"do": "call", "op": op, "group": number, "size": size, "parts": parts}
 
     def part(self, rank):

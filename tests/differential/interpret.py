@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import itertools
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import watchdog
+from differential.generate import COLLECTIVES, SIZES
 from differential.prepare import prepare
 from harness import folder
 from harness.order import post, wait_for
@@ -69,6 +71,7 @@ class _Rank:
             backend = "nccl" if self.on_gpu else "gloo"
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=size)
             self.groups[self.key(0)] = dist.group.WORLD
+            self.connect(0)
         for number in range(1, len(self.program["groups"])):
             if self.key(number) not in self.groups:
                 self.meet(f"group{number}", range(size))
@@ -110,6 +113,24 @@ class _Rank:
                 post(f"{self.index}.crowded")
             raise
         self.groups[self.key(number)] = group
+        self.connect(number)
+
+    def connect(self, number):
+        """NCCL connects in the first call of each kind, and other threads' calls wait for that."""
+        members, group = self.program["groups"][number]["members"], self.groups[self.key(number)]
+        calls = [(op, members) for op in COLLECTIVES]
+        calls += [("transfer", pair) for pair in itertools.permutations(members, 2)]
+        for (op, ranks), size in itertools.product(calls, set(SIZES)):
+            if self.on_gpu and self.rank in ranks:
+                event = {
+                    "number": 0,
+                    "op": op,
+                    "size": size,
+                    "parts": [{"rank": it} for it in ranks],
+                }
+                call = _Call(event, self.rank, group, self.on_gpu)
+                call.begin(is_async=False)
+                call.end()
 
     def key(self, number):
         return number, *self.program["groups"][number]["members"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from differential.interpret import LONGEST_PROGRAM, run_programs
 from differential.prepare import prepare
 
-MOST_IN_ONE_JOB = 20
+MOST_IN_ONE_JOB = 100
 # Torch's own outcome can hang on a race, as between an error and a peer's last message.
 TRIES_FOR_TORCH = 6
 SLACK = 2.0
