@@ -70,6 +70,8 @@ class _Draw:
         parts = [self.part(rank) for rank in callers]  # The first is the root, or the sender.
         if group["timeout"] and self.chance(0.3):
             self.source.choice(parts)["how"] = "absent"
+        elif group["timeout"] and op == "transfer" and self.chance(0.2):
+            op = "both_receive"
         size = self.source.choice(SIZES)
         return {"do": "call", "op": op, "group": number, "size": size, "parts": parts}
 
@@ -83,4 +85,5 @@ class _Draw:
         return {"do": "remake", "group": self.source.randrange(1, len(self.groups))}
 
     def enable(self):
-        return {"do": "enable", "rank": self.source.choice(self.ranks), "anew": self.chance(0.7)}
+        off, on = self.source.choices(((True, True), (False, True), (True, False)), (6, 3, 1))[0]
+        return {"do": "enable", "rank": self.source.choice(self.ranks), "off": off, "on": on}

@@ -22,6 +22,7 @@ from harness import folder
 from harness.order import post, wait_for
 
 LONGEST_PROGRAM = 20
+TRANSFERS = ("transfer", "both_receive")
 
 
 def run_programs(rank, programs, is_watched):
@@ -56,7 +57,7 @@ class _Rank:
             elif event["do"] == "remake":
                 self.remake(event["group"])
             elif event["do"] == "enable" and event["rank"] == self.rank:
-                self.switch(off=event["anew"], on=True)
+                self.switch(off=event["off"], on=event["on"])
             elif event["do"] == "leave" and event["rank"] == self.rank:
                 leaves_by = event["by"]
                 break
@@ -161,7 +162,7 @@ class _Rank:
         self.unfinished.append(({number}, call.end))
         if (
             call.work
-            and event["op"] != "transfer"
+            and event["op"] not in TRANSFERS
             and not self.program["groups"][number]["timeout"]
         ):
             self.gate = call.work, number
@@ -169,9 +170,11 @@ class _Rank:
     def hand_over(self, call, how, delay, number):
         def task(delay=delay):
             time.sleep(delay)
-            # On the default stream it would queue behind the main thread's calls.
+            # It must not queue behind the main thread's calls, whose streams have normal priority.
             with (
-                torch.cuda.stream(torch.cuda.Stream()) if self.on_gpu else contextlib.nullcontext()
+                torch.cuda.stream(torch.cuda.Stream(priority=-1))
+                if self.on_gpu
+                else contextlib.nullcontext()
             ):
                 call.begin(is_async=False)
                 call.end()
@@ -229,10 +232,9 @@ class _Call:
         own = (self.event["number"] + 1) * 10.0**self.rank
         values = torch.full([self.event["size"]], own).to(self.device)
         self.results = [values]
-        if op == "transfer":
-            plain, later = (
-                (dist.send, dist.isend) if self.rank == ranks[0] else (dist.recv, dist.irecv)
-            )
+        if op in TRANSFERS:
+            sends = op == "transfer" and self.rank == ranks[0]
+            plain, later = (dist.send, dist.isend) if sends else (dist.recv, dist.irecv)
             peer = ranks[self.rank == ranks[0]]
             if options["async_op"]:
                 return later(values, peer, self.group)

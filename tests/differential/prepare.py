@@ -26,6 +26,8 @@ def _call(event, program, gone, spoilt):
     group, op = program["groups"][event["group"]], event["op"]
     present = [part for part in event["parts"] if part["rank"] not in gone]
     fails = sum(part["how"] != "absent" for part in present) < len(event["parts"])
+    if op == "both_receive":
+        fails, op = True, "transfer"
     if not group["timeout"]:
         return [] if fails else [event]
     earlier = spoilt.get(event["group"], set())

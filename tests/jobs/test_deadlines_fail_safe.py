@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, set_torchs_timeout, warm_up
-from harness.order import hang, wait_for
+from harness.order import hang, meet, post, wait_for, wait_for_log
 from watchdog import _state
 
 # Stops one thread until this process ends.
@@ -80,6 +81,83 @@ def test_a_wait_on_gloo_ends_although_stderr_is_full(run_gloo, harm, call):
     assert waiter.code == 7
 
 
+def test_a_receive_ends_beside_running_collectives_when_the_monitor_is_frozen(run_gloo):
+    def job(rank):
+        def listen():
+            with pytest.raises(RuntimeError):
+                dist.recv(ones(), 1, group)
+            os._exit(7)
+
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        warm_up(group)
+        if rank == 0:
+            freeze_the_monitor()
+            threading.Thread(target=listen).start()
+        with contextlib.suppress(RuntimeError):
+            while True:
+                check_sum(group)
+                dist.barrier(group)
+                time.sleep(0.01)
+        hang()
+
+    waiter = run_gloo(job, 2, gone=[1], limit=30)[0]
+    skip_unless_traced(waiter)
+    assert waiter.code == 7
+
+
+def after_a_departure(rank):
+    """A group whose collectives have failed, and whose transfers go on."""
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    warm_up(group)
+    meet()
+    if rank == 2:
+        os._exit(0)
+    with pytest.raises(watchdog.PeerError):
+        check_sum(group)
+    return group
+
+
+def test_disable_gives_back_the_deadline_of_a_transfer_that_outlasts_a_departure(run_gloo):
+    def job(rank):
+        group = after_a_departure(rank)
+        if rank == 1:
+            hang()
+        threading.Timer(0.5, watchdog.disable).start()
+        with pytest.raises(RuntimeError):
+            dist.recv(ones(), 1, group)
+
+    assert_healthy(run_gloo(job, gone=[1], limit=30)[:1])
+
+
+def test_a_fault_spares_the_transfers_that_outlast_a_departure(run_gloo):
+    def job(rank):
+        group = after_a_departure(rank)
+        if rank == 0:
+            _state.native.inject_fault("watchdog")
+            wait_for_log("internal error")
+            time.sleep(1)
+        post(f"ready{rank}")
+        wait_for("ready0", "ready1")
+        (dist.recv if rank else dist.send)(ones(), 1 - rank, group)
+        post(f"sent{rank}")
+        wait_for("sent0", "sent1")
+
+    assert [rank.code for rank in run_gloo(job)] == [0, 0, 0]
+
+
+def test_a_timeout_of_a_calls_own_outlasts_its_groups(run_gloo):
+    def job(rank):
+        group, long = dist.new_group(timeout=timedelta(seconds=1.5)), timedelta(seconds=30)
+        warm_up(group)
+        time.sleep(3 * rank)
+        (dist.isend if rank else dist.irecv)(ones(), 1 - rank, group).wait(long)
+        threading.Timer(0.5, watchdog.disable).start()
+        time.sleep(3 * rank)
+        dist.monitored_barrier(group, long)
+
+    assert_healthy(run_gloo(job, 2))
+
+
 def test_torchs_watchdog_ends_a_wait_on_nccl_when_the_monitor_is_frozen(run_nccl):
     def job(rank):
         warm_up()
@@ -110,15 +188,18 @@ def signal_by_turns(pids, stopped, running, times):
     subprocess.Popen(["sh", "-c", f"for _ in $(seq {times}); do {turn}; done; touch turns.event"])
 
 
-def test_a_throttled_rank_runs_out_of_time_if_the_other_ran_meanwhile(run_gloo):
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_throttled_rank_runs_out_of_time_if_the_other_ran_meanwhile(run_gloo, is_watched):
     def job(rank):
         set_torchs_timeout(4)
+        if rank == 1 and not is_watched:
+            watchdog.disable()
         if rank == 1:
             hang()
         signal_by_turns(os.getpid(), 0.95, 0.05, 50)
         try:
             check_sum()
-        except watchdog.StallError:
+        except watchdog.HangError:
             os._exit(7)  # Shutting down would be throttled too.
 
     assert run_gloo(job, 2, gone=[1], limit=40)[0].code == 7

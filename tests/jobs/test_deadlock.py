@@ -1,13 +1,16 @@
 """Ranks that wait for each other, and cycles that only look final."""
 
 import threading
+import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import watchdog
 from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
+from harness.order import post, wait_for, wait_for_log
 
 UNBUFFERED = 100_000  # A send of this many floats waits for its receive on every backend.
 
@@ -107,6 +110,65 @@ def test_a_cycle_with_a_shorter_timeout_in_it_may_be_caught(run_gloo):
     ranks = run_gloo(job, 2)
     assert_healthy(ranks)
     assert "such as rank 0's timeout of 2" in ranks[0].log + ranks[1].log
+
+
+def test_a_cycle_that_a_rank_with_a_longer_timeout_waits_for_may_be_caught(run_gloo):
+    def job(rank):
+        side = dist.new_group([0, 1], timeout=timedelta(seconds=3))
+        if rank < 2:
+            wait_for("waiting")
+            with pytest.raises(RuntimeError):
+                dist.recv(ones(), 1 - rank, side)
+        work = dist.all_reduce(ones(), async_op=True)
+        post("waiting")
+        work.wait()
+
+    assert_healthy(run_gloo(job))
+
+
+def test_a_cycle_in_which_one_wait_has_a_head_start_may_be_caught(run_gloo):
+    def job(rank):
+        side, main = (dist.new_group(timeout=timedelta(seconds=4)) for _ in range(2))
+        check_sum()
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.recv(ones(), 1, side)
+        time.sleep(2 * rank)
+        check_sum(main)
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_a_callback_from_before_enable_may_break_a_cycle(run_gloo):
+    def job(rank):
+        pair = dist.new_group([0, 2])
+        if rank == 0:
+            future = dist.all_reduce(ones(), group=pair, async_op=True).get_future()
+            future.then(lambda _: dist.send(ones(), 1))
+        watchdog.enable()
+        if rank == 2:
+            wait_for_log("seem to wait for each other")
+            dist.all_reduce(ones(), group=pair)
+        else:
+            dist.recv(ones(), 1 - rank)
+        if rank == 1:
+            dist.send(ones(), 0)
+        check_sum()
+
+    assert_healthy(run_gloo(job, enable=None))
+
+
+def test_listeners_beside_busy_main_threads_are_no_news(run_gloo):
+    def job(rank):
+        listener = threading.Thread(target=dist.recv, args=(ones(), 1 - rank))
+        listener.start()
+        time.sleep(2.5)
+        dist.send(ones(), 1 - rank)
+        listener.join()
+
+    ranks = run_gloo(job, 2)
+    assert_healthy(ranks)
+    assert "wait for each other" not in ranks[0].log + ranks[1].log
 
 
 def test_a_wait_in_synchronize_is_proof(run_nccl):

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 
 #include "core/base/hash.h"
 #include "core/causes/rules.h"
@@ -17,11 +18,28 @@ struct Node {
   const Waiter* waiter = nullptr; // for the link from a thread to one of its meetings
 };
 
+// How long the waits last that a verdict would end. One that ends sooner may be caught.
+struct Horizon {
+  Millis timeout = 0;
+  Millis timeLeft = 0;
+
+  void extendTo(const Wait& wait) {
+    timeout = std::max(timeout, wait.groupTimeout);
+    timeLeft = std::max(timeLeft, wait.groupTimeout - wait.counted);
+  }
+  // Ranks never arrive together, so only a head start that a job could count on is one.
+  bool outlasts(const Wait& wait) const {
+    const Millis headStart = timeLeft - (wait.groupTimeout - wait.counted);
+    return wait.groupTimeout < timeout || (wait.torchLimit && headStart > wait.groupTimeout / 4);
+  }
+  bool operator==(const Horizon&) const = default;
+};
+
 // Finds the waits that only other stuck waits could end. It lives for one diagnosis.
 class CycleSearch {
  public:
   // A proof counts on no wait that may be caught sooner than `horizon`.
-  CycleSearch(const WaitGraph& graph, bool proof, Millis horizon)
+  CycleSearch(const WaitGraph& graph, bool proof, Horizon horizon)
       : graph_(graph), proof_(proof), horizon_(horizon) {
     nodes_.resize(graph.meetings.size() + graph.waitsOf.size());
     for (size_t at = 0; at < graph.meetings.size(); ++at) {
@@ -110,7 +128,7 @@ class CycleSearch {
       if (isNew) {
         thread->second = addNode(nodeOf(rank));
       }
-      const bool givesUp = wait.timed || (wait.catchable && wait.groupTimeout < horizon_);
+      const bool givesUp = wait.timed || (wait.catchable && horizon_.outlasts(wait));
       if (!proof_ || (wait.hold == Hold::Certain && !givesUp)) {
         const size_t link = addNode(thread->second);
         nodes_[link].waiter = &waiter;
@@ -121,7 +139,7 @@ class CycleSearch {
     for (const Waiter& waiter : graph_.waitsOf[rank]) {
       if (proof_ && !threads.empty() && waiter.wait->hasFuture) {
         const size_t callback = addNode(nodeOf(rank));
-        if (waiter.wait->groupTimeout >= horizon_) {
+        if (!horizon_.outlasts(*waiter.wait)) {
           addEdge(callback, waiter.meeting);
         }
       }
@@ -165,19 +183,29 @@ class CycleSearch {
 
   const WaitGraph& graph_;
   bool proof_;
-  Millis horizon_;
+  Horizon horizon_;
   std::vector<Node> nodes_;
 };
 
-// A wait with a shorter timeout than another of its cycle may be caught, and the job then goes on.
+std::vector<size_t> meetingsHeldUpBy(const WaitGraph& graph, const std::vector<Waiter>& cycle) {
+  std::vector<size_t> meetings(cycle.size());
+  std::transform(cycle.begin(), cycle.end(), meetings.begin(), std::mem_fn(&Waiter::meeting));
+  return graph.upstream({}, meetings);
+}
+
 std::vector<Waiter> searchForCycle(const WaitGraph& graph, bool proof) {
-  for (Millis horizon = 0; !graph.meetings.empty();) {
+  for (Horizon horizon; !graph.meetings.empty();) {
     std::vector<Waiter> cycle = CycleSearch(graph, proof, horizon).cycle();
-    const Millis before = horizon;
-    for (const Waiter& link : cycle) {
-      horizon = std::max(horizon, link.wait->groupTimeout);
+    if (!proof || cycle.empty()) {
+      return cycle;
     }
-    if (!proof || horizon == before) {
+    const Horizon before = horizon;
+    for (const size_t meeting : meetingsHeldUpBy(graph, cycle)) {
+      for (const Waiter& waiter : graph.meetings[meeting].waiters) {
+        horizon.extendTo(*waiter.wait);
+      }
+    }
+    if (horizon == before) {
       return cycle;
     }
   }
@@ -192,16 +220,14 @@ std::optional<Finding> findCycle(const WaitGraph& graph, bool proof) {
   const auto lower = [](const Waiter& one, const Waiter& other) { return one.rank < other.rank; };
   std::rotate(cycle.begin(), std::min_element(cycle.begin(), cycle.end(), lower), cycle.end());
   Finding finding{.cause = Cause::Deadlock, .urgency = Urgency::Proof};
-  std::vector<size_t> meetings;
   for (size_t step = 0; step < cycle.size(); ++step) {
     const auto& [rank, wait, meeting] = cycle[step];
     const auto next =
         std::make_shared<const RankSet>(std::vector{cycle[(step + 1) % cycle.size()].rank});
     finding.cycle.push_back({rank, Role::Waiter, wait, &wait->call, wait->lane, next});
     finding.key = mix(mix(finding.key, rank), wait->id);
-    meetings.push_back(meeting);
   }
-  for (const size_t meeting : graph.upstream({}, meetings)) {
+  for (const size_t meeting : meetingsHeldUpBy(graph, cycle)) {
     graph.involve(meeting, finding);
   }
   finding.stuck = finding.cycle.front();

@@ -234,6 +234,17 @@ std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<A
   return describeChain(graph, *endless);
 }
 
+// Listeners in the background wait for each other all day, while the main threads work.
+bool passesABusyRank(const Job& job, const Finding& finding) {
+  const auto isBusy = [](const ThreadState& thread) {
+    return thread.main && thread.mayCall && thread.activity != Activity::OnLock;
+  };
+  return std::any_of(finding.cycle.begin(), finding.cycle.end(), [&](const Involved& link) {
+    const auto& threads = job[link.rank].snapshot.threads;
+    return std::any_of(threads.begin(), threads.end(), isBusy);
+  });
+}
+
 std::optional<Finding> findOverdue(const WaitGraph& graph) {
   std::vector<Alarm> alarms = findAlarms(graph).raised;
   if (alarms.empty()) {
@@ -264,7 +275,11 @@ std::optional<Finding> findLongWait(const WaitGraph& graph) {
           !overdue || overdue->urgency < Urgency::Due ? findUncheckedCall(graph) : std::nullopt) {
     return unchecked;
   }
-  return overdue ? std::move(overdue) : findUnprovenCycle(graph);
+  if (overdue) {
+    return overdue;
+  }
+  std::optional<Finding> cycle = findUnprovenCycle(graph);
+  return cycle && !passesABusyRank(graph.job, *cycle) ? std::move(cycle) : std::nullopt;
 }
 
 } // namespace watchdog

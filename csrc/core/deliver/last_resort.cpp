@@ -75,10 +75,11 @@ void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backend
     exitWithReport(verdict.report, "this rank caught the error and is stuck in the same place");
   }
   addSourceLines(look);
-  deviceWaits_ =
-      !backendsReleased && seemsToWaitForDevice(look.threads[0].stack).guess(AfterTheRules())
-          ? deviceWaits_ + 1
-          : 0;
+  const bool isStill = std::exchange(lastStack_, stackKey(stack)) == stackKey(stack);
+  deviceWaits_ = !backendsReleased && isStill &&
+                         seemsToWaitForDevice(look.threads[0].stack).guess(AfterTheRules())
+                     ? deviceWaits_ + 1
+                     : 0;
   if (deviceWaits_ >= (kGiveUpAt - kLookFrom) / kLookEvery / 2) {
     exitWithReport(verdict.report, "NCCL's abort does not return and this rank waits for its GPU");
   }

@@ -36,6 +36,7 @@ class LastResort {
   bool inSetUp_ = false;
   std::optional<uint64_t> progress_;
   Millis nextLook_ = 0;
+  uint64_t lastStack_ = 0;
   int deviceWaits_ = 0;
   Millis dyingSince_ = kNever;
 };

@@ -66,9 +66,11 @@ bool hasJustFilled(const Meeting& meeting, const Alarm& alarm, Millis warnAfter)
           wait.counted >= wait.limit);
 }
 
-// For how long all the ranks that are missing are known to have run without a stop.
+// For how long all the ranks that are missing are known to have run without a stop. Where we know
+// nothing of them, torch's own clock holds, which never stops.
 Millis missingRanksRan(const Job& job, const Meeting& meeting) {
-  Millis ran = meeting.missing.empty() ? 0 : kNever;
+  const bool isTorchs = !meeting.unknown.empty() && meeting.wait().torchLimit;
+  Millis ran = meeting.missing.empty() && !isTorchs ? 0 : kNever;
   for (const Rank rank : meeting.missing) {
     ran = std::min(ran, job[rank].isActive() ? job[rank].snapshot.awakeFor : 0);
   }

@@ -147,6 +147,11 @@ void Sampler::collectBlocked(const ThreadRecord& thread) {
   if (Wait* wait = scanner != nullptr ? addCall(*scanner, ticket) : nullptr) {
     wait->hold = Hold::Certain;
     wait->timed = thread.waitIsTimed.load(std::memory_order_relaxed);
+    // Such a transfer has no deadline but that of its wait.
+    if (wait->timed && wait->torchLimit && ticket.isTransfer() &&
+        !scanner->lane->has(Trait::OrderedByStream)) {
+      wait->limit = kNever;
+    }
     wait->call.thread = thread.actsAs != 0 ? thread.actsAs.load() : thread.id;
   }
 }

@@ -33,6 +33,11 @@ void DeadMansSwitch::cover(const std::shared_ptr<GlooLane>& lane) {
   }
 }
 
+Millis DeadMansSwitch::Clock::advance(uint64_t current, Millis now) {
+  since = std::exchange(wait, current) != current || current == 0 ? now : since;
+  return now - since;
+}
+
 bool DeadMansSwitch::check(Covered& covered, Millis now) {
   const auto lane = covered.lane.lock();
   if (!lane || lane->recorder->monitorHasEnded) {
@@ -40,16 +45,16 @@ bool DeadMansSwitch::check(Covered& covered, Millis now) {
   }
   const Millis seenAt = lane->recorder->monitorSeenAt;
   if (std::exchange(covered.monitorSeenAt, seenAt) != seenAt) {
-    covered = {lane, seenAt, 0, now};
+    covered = {lane, seenAt};
     return true;
   }
-  const auto [oldest, isTransfer] = lane->oldestWait();
-  const uint64_t before = std::exchange(covered.oldestWait, oldest);
-  if (oldest == 0 || before != oldest) {
-    covered.since = now;
-  } else if (
-      now - covered.since >=
-      std::max(lane->recorder->lastGrant(*lane, isTransfer), kLongestPauseOfMonitor)) {
+  const auto isLate = [&](Clock& clock, uint64_t wait, bool isTransfer) {
+    return clock.advance(wait, now) >=
+           std::max(lane->recorder->lastGrant(*lane, isTransfer), kLongestPauseOfMonitor);
+  };
+  const Millis transferSince = lane->transfersWaitSince();
+  if (isLate(covered.collective, lane->isHeldUp() ? 0 : lane->oldestMovedCall(0), false) ||
+      isLate(covered.transfer, transferSince != kNever ? transferSince : 0, true)) {
     try {
       startDetached("watchdog-timer", [lane] { lane->timeOut(); }); // it may block
     } catch (const std::system_error&) {

@@ -17,11 +17,17 @@ class DeadMansSwitch {
   static void cover(const std::shared_ptr<GlooLane>& lane);
 
  private:
+  // How long one wait has lasted while the monitor gave no sign of life.
+  struct Clock {
+    uint64_t wait = 0; // changes whenever the wait does; 0 for none
+    Millis since = 0;
+    Millis advance(uint64_t current, Millis now);
+  };
   struct Covered {
     std::weak_ptr<GlooLane> lane;
     Millis monitorSeenAt = 0;
-    uint64_t oldestWait = 0;
-    Millis since = 0; // both have been as they are
+    Clock collective;
+    Clock transfer;
   };
   // Returns false once the lane needs it no more.
   static bool check(Covered& covered, Millis now);

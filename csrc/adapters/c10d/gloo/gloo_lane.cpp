@@ -13,7 +13,13 @@ namespace gloo = torch_private::gloo;
 
 std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& backend) {
   origin.info.base = gloo::collectiveCount(backend);
-  return std::make_shared<GlooLane>(std::move(origin), backend);
+  auto lane = std::make_shared<GlooLane>(std::move(origin), backend);
+  // A call from before we watched may have callbacks, which run before this one.
+  for (const auto& work : unfinishedWorks(backend)) {
+    ++lane->openFutures;
+    work->getFuture()->addCallback([lane](c10::ivalue::Future&) { --lane->openFutures; }, false);
+  }
+  return lane;
 }
 
 GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)

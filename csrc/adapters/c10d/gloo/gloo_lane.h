@@ -27,12 +27,9 @@ class GlooLane final : public BackendLane {
   void retire() override;
   void standDown() override;
   Ticket callAwaitedAt(uintptr_t address) override;
-  // For the dead man's switch.
-  struct OldestWait {
-    uint64_t key = 0; // changes whenever the wait does; 0 if no clock of Gloo's would be running
-    bool isTransfer = false;
-  };
-  OldestWait oldestWait();
+  // For those who keep time in the monitor's place. The ring's index from `from` on, or 0.
+  uint64_t oldestMovedCall(uint64_t from) const;
+  Millis transfersWaitSince(); // kNever if none does
   void timeOut(); // as Gloo would
   bool isWedged() const {
     return glooWedges() != earlierWedges_;
@@ -60,7 +57,7 @@ class GlooLane final : public BackendLane {
   WorkPtr enter(Invocation& call, Batch batch);
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
-  Millis transfersWaitSince();
+  bool hasFailedForTransfers() const;
   void keepTime(const std::vector<WorkPtr>& traps);
   using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
   static Works unfinishedWorks(c10d::ProcessGroupGloo& backend);

@@ -7,6 +7,7 @@
 #include "adapters/c10d/gloo/gloo_crash.h"
 #include "adapters/c10d/gloo/gloo_lane.h"
 #include "core/base/detached.h"
+#include "core/base/fault.h"
 
 namespace watchdog {
 
@@ -61,9 +62,13 @@ GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend) {
   return works;
 }
 
+// After a departure, transfers between the live ranks go on.
+bool GlooLane::hasFailedForTransfers() const {
+  return hasFailed() && failureOf({.op = Op::Send, .peer = info.self});
+}
+
 void GlooLane::release() {
   const GlooPtr backend = asGloo(lockBackend());
-  const auto incident = collectiveFailure();
   Sleepers sleepers;
   {
     const std::lock_guard lock(sleepersMutex_);
@@ -77,9 +82,7 @@ void GlooLane::release() {
       sleeper.free(own);
     }
   }
-  // After a departure, transfers between the live ranks go on.
-  const bool failsTransfers = incident && failureOf({.op = Op::Send, .peer = info.self});
-  if (backend && failsTransfers && !isWedged()) {
+  if (backend && hasFailedForTransfers() && !isWedged()) {
     springTraps(setTraps(*backend));
   }
 }
@@ -94,7 +97,9 @@ void GlooLane::retire() {
   if (!backend) {
     return;
   }
-  if (!isWedged()) {
+  if (hasFaulted() && !hasFailedForTransfers()) {
+    standDown(); // it is we who leave, and the job may still use the group
+  } else if (!isWedged()) {
     springTraps(setTraps(*backend));
   }
   // Its destructor would wait for ever for a thread that cannot finish.
@@ -109,7 +114,8 @@ void GlooLane::standDown() {
     const std::lock_guard lock(sleepersMutex_);
     return !sleepers_.empty();
   };
-  const GlooPtr backend = hasMovedDeadlines_ && !hasFailed() && (hasPendingCalls() || hasSleepers())
+  const GlooPtr backend = hasMovedDeadlines_ && !hasFailedForTransfers() && !isWedged() &&
+                                  (hasPendingCalls() || hasSleepers())
                               ? asGloo(lockBackend())
                               : nullptr;
   if (backend && !isKeepingTime_.exchange(true)) {
@@ -127,14 +133,15 @@ void GlooLane::standDown() {
   }
 }
 
-GlooLane::OldestWait GlooLane::oldestWait() {
-  for (uint64_t index = ring.oldest(); index <= ring.newest() && !isHeldUp(); ++index) {
-    if (isPending(Ticket::of(info.number, false, index))) {
-      return {.key = index};
+uint64_t GlooLane::oldestMovedCall(uint64_t from) const {
+  for (uint64_t index = std::max(from, ring.oldest()); index <= ring.newest() && !hasFailed();
+       ++index) {
+    if (const auto record = ring.read(index);
+        record && record->isPending() && !record->signature.timed) {
+      return index;
     }
   }
-  const Millis since = transfersWaitSince();
-  return since != kNever ? OldestWait{.key = mix(0, since), .isTransfer = true} : OldestWait{};
+  return 0;
 }
 
 Millis GlooLane::transfersWaitSince() {
@@ -156,15 +163,14 @@ void GlooLane::timeOut() {
 // Does what Gloo's timeout would have done, for the calls in flight whose deadline we moved.
 void GlooLane::keepTime(const std::vector<WorkPtr>& traps) {
   const uint64_t last = ring.newest();
-  uint64_t index = ring.oldest();
+  uint64_t index = oldestMovedCall(0);
   for (Millis since = steadyMillis();; sleepFor(20)) {
-    for (; index <= last && !isPending(Ticket::of(info.number, false, index)); ++index) {
-      since = steadyMillis();
-    }
-    since = isHeldUp() ? steadyMillis() : since;
+    const uint64_t before = std::exchange(index, index != 0 ? oldestMovedCall(index) : 0);
+    since = index != before || isHeldUp() ? steadyMillis() : since;
     const Millis due = std::min(
-        index <= last ? since + torchTimeout : kNever, transfersWaitSince() + torchTimeoutOf(true));
-    if (due >= kNever || hasFailed()) {
+        index != 0 && index <= last ? since + torchTimeout : kNever,
+        transfersWaitSince() + torchTimeoutOf(true));
+    if (due >= kNever || hasFailedForTransfers()) {
       return;
     }
     if (steadyMillis() > due) {
