@@ -28,7 +28,8 @@ def _call(event, program, gone, spoilt):
     fails = sum(part["how"] != "absent" for part in present) < len(event["parts"])
     if op == "both_receive":
         fails, op = True, "transfer"
-    if not group["timeout"]:
+    # An empty call completes alone, and what follows it is then a true mismatch.
+    if not group["timeout"] or (fails and op == "empty_all_reduce"):
         return [] if fails else [event]
     earlier = spoilt.get(event["group"], set())
     # Every collective of a failed group raises with us, and transfers are best given their own.
@@ -38,7 +39,9 @@ def _call(event, program, gone, spoilt):
         spoilt[event["group"]] = earlier | {op}
     if fails and not earlier and op in _NEED_ALL:
         return [event]  # Without a meeting, it can be part of a cycle.
-    return [_meet(set(group["members"]) - gone), event | {"timeout": group["timeout"]}]
+    # Who gets a broadcast through must not depend on when an absent rank leaves.
+    meeting = _meet(set(group["members"]) - gone)
+    return [meeting, event | {"timeout": group["timeout"]}, *[meeting] * fails]
 
 
 def _meet(ranks):
