@@ -64,7 +64,7 @@ void overwrite(char* address, const Value& value) {
   if (mprotect(address - offset, offset + sizeof(value), PROT_READ | PROT_WRITE | PROT_EXEC) != 0) {
     giveUp("its code cannot be made writable");
   }
-  std::memcpy(address, &value, sizeof(value));
+  std::memcpy(address, static_cast<const void*>(&value), sizeof(value));
   __builtin___clear_cache(address, address + sizeof(value));
 }
 
