@@ -173,7 +173,7 @@ void Sampler::collectRegions(const ThreadRecord& thread) {
     const Lane* lane = laneWithId(region.lane);
     wait.groupTimeout = wait.torchLimit && lane != nullptr ? lane->torchTimeout.load()
                                                            : std::min(wait.limit, region.limit);
-    wait.catchable = region.kind == WaitKind::NewGroup;
+    wait.catchable = region.kind == WaitKind::NewGroup && !region.splits; // a split never gives up
     wait.error = region.error;
     wait.name = region.name;
     wait.note = region.note;
