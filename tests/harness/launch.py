@@ -142,6 +142,8 @@ class Launcher:
             ended = dict(codes)
         finally:
             for pid in pids:
+                if pid in codes and Path(f"/proc/{pid}").exists():
+                    continue  # The rank's group is empty, and its number is another process's now.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
             self._wait(pids, codes, time.monotonic() + 30)
