@@ -114,6 +114,7 @@ struct Finding {
   std::vector<Rank> scope;
   std::vector<Rank> spared;
   std::vector<Rank> cutOff; // whose connections are closed, if the others' stay open
+  std::vector<LaneCutOff> cutOffByLane;
   std::vector<LaneId> lanes;
   bool forestallsDump = false; // one of those lanes would have written one at its timeout
   bool abortIsShared = false; // some fail only because they share resources with another

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "core/diagnose/follow_up.h"
@@ -29,6 +30,32 @@ std::vector<Rank> ranksThatTimeOut(const Finding& finding) {
     }
   }
   return ranks;
+}
+
+// Left alone, a cycle ends when its waits time out, and each closes only its own rank's connections
+// in its own group. A job that catches the error can still use the others.
+std::vector<LaneCutOff> ranksThatWouldTimeOut(const Job& job, const Finding& finding) {
+  std::map<LaneId, std::set<Rank>> byLane;
+  // The unawaited transfers come second: those with a peer that closes need no more than that.
+  for (const bool takesUnawaited : {false, true}) {
+    for (const Involved& each : finding.involved) {
+      const LaneState* lane = laneOf(job, each);
+      if (each.role != Role::Waiter || lane == nullptr || !lane->has(Trait::CanReleaseWaiter)) {
+        continue;
+      }
+      std::set<Rank>& ranks = byLane[each.lane];
+      if (each.wait->kind != WaitKind::Transfer || each.wait->hold != Hold::None ||
+          (takesUnawaited && !ranks.contains(each.call->signature.peer))) {
+        ranks.insert(each.rank);
+      }
+    }
+  }
+  std::vector<LaneCutOff> cutOff;
+  cutOff.reserve(byLane.size());
+  for (const auto& [lane, ranks] : byLane) {
+    cutOff.push_back({lane, RankSet({ranks.begin(), ranks.end()})});
+  }
+  return cutOff;
 }
 
 // Whoever waits on a lane that fails, or for a rank in a mismatch, is part of the hang.
@@ -125,6 +152,9 @@ void setScope(const WaitGraph& graph, Finding& finding) {
   }
   if (survivable && isDeparture(finding.cause)) {
     finding.cutOff.insert(finding.cutOff.end(), finding.suspects.begin(), finding.suspects.end());
+  }
+  if (finding.cause == Cause::Deadlock && !survivable) {
+    finding.cutOffByLane = ranksThatWouldTimeOut(graph.job, finding);
   }
   const RankSet cutOff(finding.cutOff);
   const auto timesOut = [&](const Involved& each) {

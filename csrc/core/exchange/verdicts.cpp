@@ -73,6 +73,9 @@ void Verdicts::issue(const Finding& finding, Millis now) {
       .lanes = finding.lanes,
       .survivable = finding.survivable,
       .forestallsDump = finding.forestallsDump};
+  if (finding.lanes.size() <= kMostLanesForAll) {
+    verdict.cutOffByLane = finding.cutOffByLane; // or else those groups fail whole
+  }
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;
     verdict.speaker = kNoRank;

@@ -80,6 +80,13 @@ struct Report {
       summaries)
 };
 
+// The members that close their connections in one failed group, if the others keep theirs.
+struct LaneCutOff {
+  LaneId lane = 0;
+  RankSet ranks;
+  WATCHDOG_FIELDS(lane, ranks)
+};
+
 // A report, and what each rank must do about it.
 struct Verdict {
   uint64_t id = 0;
@@ -87,6 +94,7 @@ struct Verdict {
   RankSet scope; // these raise
   RankSet spared; // these raise only if the error ends a rank in scope
   RankSet cutOff; // have left or timed out; on Gloo, transfers between other ranks go on
+  std::vector<LaneCutOff> cutOffByLane; // in place of that, after a cycle
   std::vector<LaneId> lanes;
   bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
   bool forestallsDump = false; // which a backend would have written at its own timeout
@@ -94,6 +102,14 @@ struct Verdict {
   Millis releaseWithin = 0; // should the coordinator never say so
   Millis age = 0; // when it is repeated for a rank that joins
 
+  const RankSet& cutOffIn(LaneId lane) const {
+    for (const LaneCutOff& each : cutOffByLane) {
+      if (each.lane == lane) {
+        return each.ranks;
+      }
+    }
+    return cutOff;
+  }
   // As for a call that was refused: every rank may carry on with every group.
   bool breaksNothing() const {
     return survivable && lanes.empty() && cutOff.empty();
@@ -108,6 +124,7 @@ struct Verdict {
       scope,
       spared,
       cutOff,
+      cutOffByLane,
       survivable,
       forestallsDump,
       speaker,

@@ -62,7 +62,7 @@ GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend) {
   return works;
 }
 
-// After a departure, transfers between the live ranks go on.
+// Transfers between the ranks that a verdict has not cut off go on.
 bool GlooLane::hasFailedForTransfers() const {
   return hasFailed() && failureOf({.op = Op::Send, .peer = info.self});
 }
