@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--backend", choices=("gloo", "nccl"), action="append")
     parser.add_argument("--programs", type=int, default=5000)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=3 * os.cpu_count(), help="at a time")
+    parser.add_argument("--jobs", type=int, default=6, help="at a time; each needs about 1.5 GB")
     parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
     options, out = parser.parse_args(), sys.stdout
 

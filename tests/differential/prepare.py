@@ -26,6 +26,8 @@ def _call(event, program, gone, spoilt):
     group, op = program["groups"][event["group"]], event["op"]
     present = [part for part in event["parts"] if part["rank"] not in gone]
     fails = sum(part["how"] != "absent" for part in present) < len(event["parts"])
+    # Their deadlines are close, and decide which of the two stays connected to a third member.
+    is_race = op == "both_receive" and len(group["members"]) > 2
     if op == "both_receive":
         fails, op = True, "transfer"
     # An empty call completes alone, and what follows it is then a true mismatch.
@@ -36,7 +38,7 @@ def _call(event, program, gone, spoilt):
     if earlier and op != "all_reduce" and earlier | {op} != {"transfer"}:
         return []
     if fails:
-        spoilt[event["group"]] = earlier | {op}
+        spoilt[event["group"]] = earlier | {"both_receive" if is_race else op}
     if fails and not earlier and op in _NEED_ALL:
         return [event]  # Without a meeting, it can be part of a cycle.
     # Who gets a broadcast through must not depend on when an absent rank leaves.

@@ -185,3 +185,28 @@ def test_a_call_has_no_deadline_while_callbacks_hold_gloos_threads(run_gloo):
         torch.futures.wait_all(held)
 
     assert_healthy(run_gloo(job, 2))
+
+
+@pytest.mark.parametrize("other_thread", [False, True], ids=["proved", "timed_out"])
+def test_of_two_ranks_that_wait_for_each_other_the_later_keeps_its_connections(
+    run_gloo, other_thread
+):
+    def job(rank):
+        group = dist.new_group(timeout=timedelta(seconds=4))
+        if other_thread:
+            threading.Thread(target=hang, daemon=True).start()
+        check_sum()
+        if rank == 0:
+            threading.Timer(0.4, post, ["late"]).start()
+        if rank < 2:
+            wait_for("late") if rank else None
+            with pytest.raises(watchdog.DeadlockError):
+                dist.recv(ones(), 1 - rank, group)
+            post(f"caught{rank}")
+        wait_for("caught0", "caught1")
+        value = ones() * rank
+        if rank > 0:
+            (dist.send if rank == 1 else dist.recv)(value, 3 - rank, group)
+        return value[0].item()
+
+    assert [rank.value for rank in run_gloo(job)] == [0, 1, 1]

@@ -18,6 +18,11 @@ bool isSurvivable(const Job& job, const Finding& finding) {
   return lane == nullptr || lane->has(Trait::DeadlineCanBeCaught);
 }
 
+// A transfer fails, and so never times out, once this rank has closed its connections.
+Rank peerOf(const Involved& waiter) {
+  return waiter.wait->kind == WaitKind::Transfer ? waiter.call->signature.peer : kNoRank;
+}
+
 // A rank that times out closes its connections in that group. Those that are about to count too, or
 // they would get a report of their own.
 std::vector<Rank> ranksThatTimeOut(const Finding& finding) {
@@ -25,6 +30,7 @@ std::vector<Rank> ranksThatTimeOut(const Finding& finding) {
   std::vector<Rank> ranks{finding.trigger.rank};
   for (const Involved& each : finding.involved) {
     if (each.role == Role::Waiter && each.lane == finding.trigger.wait->lane &&
+        peerOf(each) != finding.trigger.rank &&
         each.wait->counted + std::min(kAboutTo, each.wait->limit / 4) >= each.wait->limit) {
       ranks.push_back(each.rank);
     }
@@ -32,22 +38,25 @@ std::vector<Rank> ranksThatTimeOut(const Finding& finding) {
   return ranks;
 }
 
-// Left alone, a cycle ends when its waits time out, and each closes only its own rank's connections
-// in its own group. A job that catches the error can still use the others.
+// Left alone, a cycle's waits time out in turn, and each closes only its own rank's connections in
+// its own group. A job that catches the error can still use the others.
 std::vector<LaneCutOff> ranksThatWouldTimeOut(const Job& job, const Finding& finding) {
+  std::vector<Involved> waiters = finding.involved;
+  std::erase_if(waiters, [&](const Involved& each) {
+    const LaneState* lane = laneOf(job, each);
+    return each.role != Role::Waiter || lane == nullptr || !lane->has(Trait::CanReleaseWaiter);
+  });
+  const auto timeLeft = [](const Wait& wait) {
+    const bool hasClock = wait.kind != WaitKind::Transfer || wait.hold != Hold::None;
+    return hasClock ? wait.groupTimeout - wait.counted : kNever;
+  };
+  std::stable_sort(waiters.begin(), waiters.end(), [&](const Involved& one, const Involved& other) {
+    return timeLeft(*one.wait) < timeLeft(*other.wait);
+  });
   std::map<LaneId, std::set<Rank>> byLane;
-  // The unawaited transfers come second: those with a peer that closes need no more than that.
-  for (const bool takesUnawaited : {false, true}) {
-    for (const Involved& each : finding.involved) {
-      const LaneState* lane = laneOf(job, each);
-      if (each.role != Role::Waiter || lane == nullptr || !lane->has(Trait::CanReleaseWaiter)) {
-        continue;
-      }
-      std::set<Rank>& ranks = byLane[each.lane];
-      if (each.wait->kind != WaitKind::Transfer || each.wait->hold != Hold::None ||
-          (takesUnawaited && !ranks.contains(each.call->signature.peer))) {
-        ranks.insert(each.rank);
-      }
+  for (const Involved& each : waiters) {
+    if (!byLane[each.lane].contains(peerOf(each))) {
+      byLane[each.lane].insert(each.rank);
     }
   }
   std::vector<LaneCutOff> cutOff;

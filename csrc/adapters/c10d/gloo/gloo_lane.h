@@ -31,6 +31,8 @@ class GlooLane final : public BackendLane {
   uint64_t oldestMovedCall(uint64_t from) const;
   Millis transfersWaitSince(); // kNever if none does
   void timeOut(); // as Gloo would
+  // Gloo closes its connections before it raises, so that no peer gets a message that has failed.
+  void awaitClosing() const;
   bool isWedged() const {
     return glooWedges() != earlierWedges_;
   }
@@ -67,6 +69,7 @@ class GlooLane final : public BackendLane {
   std::atomic<bool> hasMovedDeadlines_{false};
   std::atomic<bool> catchesCrashes_{false};
   std::atomic<bool> isKeepingTime_{false};
+  std::atomic<bool> hasClosed_{false}; // or has tried to
   std::mutex sleepersMutex_; // a leaf: sleepers are woken and freed outside it
   Sleepers sleepers_;
 };

@@ -1,5 +1,6 @@
 // The half of GlooLane that frees its waiters. Gloo's own abort() and shutdown() do nothing.
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <climits>
@@ -82,9 +83,17 @@ void GlooLane::release() {
       sleeper.free(own);
     }
   }
-  if (backend && hasFailedForTransfers() && !isWedged()) {
+  if (!hasFailedForTransfers()) {
+    return;
+  }
+  const auto note = c10::make_scope_exit([&] { hasClosed_ = true; });
+  if (backend && !isWedged()) {
     springTraps(setTraps(*backend));
   }
+}
+
+void GlooLane::awaitClosing() const {
+  pollUntil(200, [&] { return hasClosed_ || !hasFailedForTransfers(); });
 }
 
 void GlooLane::retire() {

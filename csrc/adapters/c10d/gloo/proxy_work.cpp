@@ -124,7 +124,11 @@ bool ProxyWork::wait(std::chrono::milliseconds timeout) {
   settle();
   if (const auto incident = completed ? failureDespiteSuccess(*lane_, facts_.call, hasFailed)
                                       : lane_->failureOf(facts_.call)) {
-    std::rethrow_exception(raiseOf(*lane_->recorder, incident, facts_.site));
+    const auto error = raiseOf(*lane_->recorder, incident, facts_.site);
+    if (facts_.call.op == Op::Send) {
+      lane_->awaitClosing();
+    }
+    std::rethrow_exception(error);
   }
   leaveRegistry();
   return completed;
