@@ -13,6 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 _T = TypeVar("_T")
 _PR_SET_PDEATHSIG = 1
+_CLOSE_ON_EXEC = 1
 _UNBUFFERED = 2
 _LOG_BYTES = 1 << 16
 _REAPING_TIME = 2
@@ -46,7 +47,8 @@ class Child(Generic[_T]):
     def __init__(self, function: Callable[[], _T], limit: float) -> None:
         self._limit = limit
         self._deadline = time.monotonic() + limit
-        self._log = os.memfd_create("log")
+        # The Pythons of conda and uv have no os.memfd_create.
+        self._log = ctypes.CDLL(None).memfd_create(b"log", _CLOSE_ON_EXEC)
         self._messages, sender = Pipe(duplex=False)
         parent = os.getpid()
         self._pid = os.fork()
