@@ -20,18 +20,19 @@ def work(rank):
     for _ in range(5):
         dist.all_reduce(torch.ones(1))
     if rank == 2:
-        print(os.getpid(), flush=True)
+        print(os.getpid(), file=out, flush=True)
         be_late()
     dist.barrier()
     try:
         dist.all_reduce(torch.ones(1)) if rank == 0 else dist.barrier()
     except watchdog.MismatchError as error:
         if rank == 0:
-            print(error.report.to_dict()["path"], flush=True)
+            print(error.report.to_dict()["path"], file=out, flush=True)
 
 
 if __name__ == "__main__":
-    stdin = os.dup(0)
+    stdin, out = os.dup(0), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # The Gloo of torch 2.9 greets there.
     ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r]) for r in range(3)]
     for process in ranks:
         process.start()

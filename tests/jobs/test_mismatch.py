@@ -109,6 +109,19 @@ def test_a_receive_buffer_that_is_too_short_is_a_mismatch(run):
     assert_verdict(run(job, 2), "MismatchError", seq=1, says=says)
 
 
+def test_nccl_may_send_an_int64_into_a_float32(run_nccl):
+    def job(rank):
+        warm_up()
+        for _ in range(2):
+            # Queued behind a slow kernel, the send is in view for long enough to be compared.
+            torch.cuda._sleep(10**9)
+            dist.recv(ones(1), 0) if rank else dist.send(ones(1).long(), 1)
+            torch.cuda.synchronize()
+        check_sum()
+
+    assert_healthy(run_nccl(job, 2))
+
+
 def test_without_a_majority_nobody_is_suspected_and_the_op_is_the_lowest_ranks(run_gloo):
     def job(rank):
         dist.all_reduce(ones()) if rank else dist.barrier()

@@ -1,5 +1,6 @@
 """The Work that a watched call returns behaves as torch's own."""
 
+import contextlib
 import weakref
 
 import pytest
@@ -94,7 +95,8 @@ def test_functional_and_compiled_collectives_leave_the_registry_empty(run_gloo):
 def test_meta_tensors_are_not_counted_and_inference_mode_is(run):
     def job(rank):
         if rank == 0:
-            dist.all_reduce(torch.ones(4, device="meta"))
+            with contextlib.suppress(NotImplementedError):  # Torch 2.9 has no kernel for it.
+                dist.all_reduce(torch.ones(4, device="meta"))
         with torch.inference_mode():
             warm_up()
             dist.all_reduce(ones()) if rank else dist.broadcast(ones(), 0)

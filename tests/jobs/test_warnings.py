@@ -85,6 +85,7 @@ def test_warn_mode_tells_of_a_mismatch_once_and_then_of_a_later_stall(run_gloo):
         if rank == 1:
             wait_for_log("rank 1 is st", 3)
         check_sum()
+        time.sleep(2 * rank)  # Rank 1 becomes the coordinator.
 
     ranks = run_gloo(job, 2, enable={"action": "warn", "warn_after": 0.7})
     assert_healthy(ranks)

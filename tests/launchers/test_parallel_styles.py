@@ -65,6 +65,11 @@ def test_fsdp2_with_a_rank_that_skips_backward(run):
     assert_verdict(run(job), "MismatchError", suspects=[1], says=[at_line(job, "loss.backward")])
 
 
+needs_pipelines = pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="its pipelines send 8 bytes into 4, and Gloo aborts"
+)
+
+
 def pipeline_step(rank, layer):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
@@ -75,6 +80,7 @@ def pipeline_step(rank, layer):
     return lambda: schedule.step(*inputs, **target)
 
 
+@needs_pipelines
 def test_a_pipeline_trains(run):
     def job(rank):
         layer = nn.Linear(4, 4)
@@ -89,6 +95,7 @@ def test_a_pipeline_trains(run):
     assert all(rank.value for rank in ranks)
 
 
+@needs_pipelines
 def test_a_pipeline_whose_middle_stage_stops_a_step_early(run):
     def job(rank):
         step = pipeline_step(rank, nn.Linear(4, 4))

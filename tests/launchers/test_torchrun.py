@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+import torch.distributed as dist
+
 from harness import free_port
 from harness.launch import ROOT
 
@@ -57,6 +60,7 @@ def test_the_summary_has_the_verdict_of_a_rank_that_had_to_exit(shell):
     assert "watchdog.StallError" in failure_summary(log)
 
 
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="needs Store.list_keys")
 def test_each_restart_has_a_clean_start_and_a_verdict_of_its_own(shell):
     script = """
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -142,6 +142,14 @@ bool isNews(const WaitGraph& graph, LaneId lane, uint64_t slot) {
          std::any_of(graph.meetings.begin(), graph.meetings.end(), isStuckThere);
 }
 
+// Within a host, NCCL finishes a transfer of one word whatever its sizes. Torch 2.9's pipelines
+// count on it: they connect by sending an int64 into a float32.
+bool overflows(const Meeting& meeting, const Signature& send, const Signature& receive) {
+  constexpr int64_t kWord = 8;
+  const bool fitsOneWord = receive.bytes > 0 && send.bytes <= kWord;
+  return send.bytes > receive.bytes && !(fitsOneWord && meeting.has(Trait::ComparesNothing));
+}
+
 std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
   for (const Meeting& meeting : graph.meetings) {
     if (meeting.wait().kind != WaitKind::Transfer || !meeting.exact) {
@@ -159,7 +167,7 @@ std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
     if (!sends) {
       std::swap(sender, receiver);
     }
-    if (sender.call->signature.bytes > receiver.call->signature.bytes) {
+    if (overflows(meeting, sender.call->signature, receiver.call->signature)) {
       return Finding{
           .cause = Cause::Mismatch,
           .variant = Variant::ShortBuffer,

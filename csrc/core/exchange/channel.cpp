@@ -192,7 +192,7 @@ void Channel::stepDown() {
 
 void Channel::onCoordinatorSays(Message message, Millis now) {
   if (auto* handover = std::get_if<Handover>(&message)) {
-    coordinator_->roster.inherit(std::move(*handover));
+    coordinator_->inherit(std::move(*handover), now);
     return;
   }
   if (const auto* verdict = std::get_if<Verdict>(&message)) {

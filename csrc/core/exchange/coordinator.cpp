@@ -57,6 +57,13 @@ std::string warningOf(const Job& job, const Finding* finding) {
 
 Coordinator::Coordinator(Transport& transport, const Identity& self) : roster(transport, self) {}
 
+void Coordinator::inherit(Handover handover, Millis now) {
+  for (const Focus& each : handover.warnedOf) {
+    toldMismatches_.note(each.lane, each.last, now);
+  }
+  roster.inherit(std::move(handover));
+}
+
 void Coordinator::onJoined(PeerId peer, Millis now) {
   const Rank rank = roster.onHeard(peer, now);
   roster.send(rank, roster.pulse()); // it must know the heirs, should we die before the next one
@@ -207,6 +214,7 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
   if (const auto at = finding.focus();
       at && finding.cause == Cause::Mismatch && urgencyOf(finding) < Urgency::Due) {
     toldMismatches_.note(at->lane, at->last, now);
+    roster.tellHeirs(Handover{.warnedOf = {*at}});
   }
   if (finding.cause == Cause::Mismatch) {
     digests_.ignore(finding.stuck.lane);

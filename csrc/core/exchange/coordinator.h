@@ -23,6 +23,7 @@ class Coordinator {
   // Call once the roster has admitted the peer, and it has been welcomed.
   void onJoined(PeerId peer, Millis now);
   void onMessage(PeerId peer, Message message, Millis now);
+  void inherit(Handover handover, Millis now);
   void tick(Millis now);
   // Whether it has something to do before the next routine tick.
   bool isBusy() const;

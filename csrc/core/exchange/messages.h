@@ -91,7 +91,8 @@ struct Pulse {
   WATCHDOG_FIELDS(heirs)
 };
 
-// What an heir could not learn by itself: who had joined, and the last words of those who left.
+// What an heir could not learn by itself: who had joined, the last words of those who left, and
+// the mismatches that have been warned of.
 struct Handover {
   struct Entry {
     Identity identity;
@@ -99,7 +100,8 @@ struct Handover {
     WATCHDOG_FIELDS(identity, lastWords)
   };
   std::vector<Entry> entries;
-  WATCHDOG_FIELDS(entries)
+  std::vector<Focus> warnedOf;
+  WATCHDOG_FIELDS(entries, warnedOf)
 };
 
 enum class Depth : uint8_t {

@@ -320,6 +320,13 @@ bool Roster::isConnected(Rank rank) const {
   return rank >= 0 && rank < job_.size() && seats_[rank].peer.has_value();
 }
 
+void Roster::tellHeirs(const Message& message) {
+  const Packet packet = encode(message);
+  for (const Rank heir : heirs_) {
+    send(heir, packet);
+  }
+}
+
 bool Roster::isHeir(Rank rank) const {
   return std::find(heirs_.begin(), heirs_.end(), rank) != heirs_.end();
 }

@@ -51,6 +51,7 @@ class Roster {
   void send(Rank rank, const Message& message);
   void send(Rank rank, const Packet& packet);
   void broadcast(const Message& message);
+  void tellHeirs(const Message& message);
   bool isConnected(Rank rank) const;
   bool hasAbsentees() const {
     return !absent_.empty();
