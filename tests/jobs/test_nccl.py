@@ -213,7 +213,9 @@ def test_a_cpu_tensor_against_a_gpu_tensor_in_a_mixed_group_ends_the_job(run_ncc
         dist.all_reduce(values)
         values[0].item()
 
-    ranks = run_nccl(job, ranks=2, init={"backend": "cpu:gloo,cuda:nccl"})
+    # The time that set-up takes must not make NCCL's timeout look longer than Gloo's.
+    slow = {"REAL_NCCL_SLOW_INIT": "1"}
+    ranks = run_nccl(job, ranks=2, init={"backend": "cpu:gloo,cuda:nccl"}, env=slow)
     assert_verdict(ranks, "DeadlockError", seq=4, op="all_reduce")
 
 

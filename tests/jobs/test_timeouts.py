@@ -80,6 +80,7 @@ def test_our_timeout_holds_where_it_is_longer_than_torchs(run):
         _set_pg_timeout(timedelta(seconds=0.5))
         time.sleep(2 * rank)
         warm_up()
+        _set_pg_timeout(timedelta(seconds=60))  # It also limits torch's own abort at exit.
 
     assert_healthy(run(job, 2, enable={"timeout": 60}))
 

@@ -57,8 +57,7 @@ class LegacyBackend final : public NcclBackend {
 
   Millis timeout(Millis /*asked*/) const override {
     const bool givesUp = original_.handling != c10d::NoHandling || legacy::blocksInWait(backend_);
-    return givesUp ? (legacy::options(backend_).timeout + legacy::extraTimeout(backend_)).count()
-                   : kNever;
+    return givesUp ? legacy::options(backend_).timeout.count() + jobsExtraTimeout() : kNever;
   }
 
   bool isFailure(const std::exception& error) const override {
@@ -97,6 +96,7 @@ class LegacyBackend final : public NcclBackend {
   }
 
   std::optional<Millis> visitCalls(bool renew) override {
+    excused_ = std::min<Millis>(excused_, legacy::extraTimeout(backend_).count()); // taken back
     const std::unique_lock lock(legacy::worksMutex(backend_), std::try_to_lock);
     if (!lock || legacy::works(backend_).empty()) {
       return std::nullopt;
@@ -111,6 +111,7 @@ class LegacyBackend final : public NcclBackend {
 
   // Its clock starts before the launch, but its timeout is set after it.
   void excuseLaunch(Millis time) override {
+    excused_ += time;
     backend_.addEphemeralTimeout(std::chrono::milliseconds(time));
   }
 
@@ -157,6 +158,10 @@ class LegacyBackend final : public NcclBackend {
   }
 
  private:
+  Millis jobsExtraTimeout() const {
+    return std::max<Millis>(0, legacy::extraTimeout(backend_).count() - excused_);
+  }
+
   struct Settings {
     c10d::ErrorHandlingMode handling;
     int dumpTime;
@@ -177,6 +182,7 @@ class LegacyBackend final : public NcclBackend {
   }
 
   legacy::Backend& backend_;
+  std::atomic<Millis> excused_{0}; // our part of torch's extra timeout; only the poller writes it
   const Settings original_;
 };
 
