@@ -49,10 +49,11 @@ if(WATCHDOG_SANITIZE)
   add_compile_options(-g1 -fno-omit-frame-pointer)
 endif()
 
-# Users wait for this build, so only the code that records a call and reads its stack gets -O2. In
-# the adapter, that would add seconds and make no call measurably faster.
+# Users wait for this build, so only the code that records a call and reads its stack gets -O2. The
+# adapter gets its inlining alone, which makes a call as fast and takes seconds less to compile.
 set(hot -O2)
 set(cold -O1)
+set(inlined -O1 -finline-functions $<$<CXX_COMPILER_ID:GNU>:-finline-small-functions> -fno-plt)
 
 function(find_sources result)
   list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/")
@@ -131,8 +132,8 @@ if(WATCHDOG_TORCH_DIR)
   else()
     list(FILTER module_sources EXCLUDE REGEX "nccl_bindings.cpp$")
   endif()
-  add_part(c10d_backends SOURCES ${backend_sources} OPTIONS ${cold} ${backend_options} USES uses_torch)
-  add_part(c10d_module SOURCES ${module_sources} OPTIONS ${cold} USES uses_torch)
+  add_part(c10d_backends SOURCES ${backend_sources} OPTIONS ${inlined} ${backend_options} USES uses_torch)
+  add_part(c10d_module SOURCES ${module_sources} OPTIONS ${inlined} USES uses_torch)
   if(NOT WATCHDOG_CORE_LIBRARY)
     set(core_library core)
   endif()

@@ -51,7 +51,7 @@ def _build(target: Target, tools: Tools, *, force: bool, verbose: bool) -> None:
     core_target = target.core if isinstance(target, AdapterTarget) else target
     found_core = None if force or core_target is target else cache.find(core_target)
     what = "the native extension's adapter" if found_core else "the native extension"
-    _say(f"building {what} for {target} (once, up to a minute)")
+    _say(f"building {what} for {target} (once, about a minute)")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="collective-watchdog-") as name:
         folder = Path(name)

@@ -110,7 +110,7 @@ def _extension(target: AdapterTarget, may_build: bool) -> Iterator[Finding]:
         yield Finding(Level.NOTE, "the extension is not built yet", advice)
         return
     if not built:
-        yield Finding(Level.NOTE, "building the extension (once, up to a minute)")
+        yield Finding(Level.NOTE, "building the extension (once, about a minute)")
     yield _bounded("the extension", _load, _CHECK_TIME if built else _BUILD_TIME)
 
 
