@@ -122,7 +122,7 @@ lint-python: $(call needs,lint bench) native
 lint-cpp: $(call needs,lint) $(CATCH2)
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(PYTHON) -m watchdog._build --dev build/tidy --unity --configure-only
-	$(TIDY) -p build/tidy -extra-arg=-faccess-control
+	$(TIDY) -p build/tidy -extra-arg=-faccess-control -extra-arg=-Wno-ignored-optimization-argument
 	$(call configure-core,build/core)
 	$(TIDY) -p build/core '/(tests|bench)/(core|fuzz|native)/(?!main\.cpp)'
 	printf '#include "$(CURDIR)/%s"\n' tests/standin/*.cpp > build/tidy/standin.cpp

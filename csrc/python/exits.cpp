@@ -75,7 +75,11 @@ void prepareToExit() {
   }
   {
     const GilReleased released;
-    awaitTraceDumps();
+    awaitTraceDumps([](uint64_t thread) {
+      const PyGILState_STATE gil = PyGILState_Ensure();
+      PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
+      PyGILState_Release(gil);
+    });
   }
   PythonHost::instance().close();
 }

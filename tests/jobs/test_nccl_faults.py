@@ -296,3 +296,22 @@ def test_a_dump_that_fails_does_not_cost_the_exception(run_nccl, trouble):
     env = {"HOME": "/dev/null", "XDG_CACHE_HOME": "/dev/null/cache"} if trouble == "no home" else {}
     ranks = run_nccl(job, ranks=2, enable={"timeout": 2}, env=env)
     assert [rank.error for rank in ranks] == ["StallError"] * 2
+
+
+def test_a_dump_whose_import_outlasts_the_job_does_not_crash_its_exit(run_nccl):
+    def job(rank):
+        usual = torch.__getattr__
+
+        def import_for_ever(name):
+            while name == "_inductor":
+                time.sleep(0.001)
+            return usual(name)
+
+        warm_up()
+        del torch._inductor
+        torch.__getattr__ = import_for_ever
+        with pytest.raises(dist.DistError):
+            dist.barrier() if rank else check_sum()
+            warm_up()
+
+    assert_healthy(run_nccl(job, ranks=2, env={"TORCH_NCCL_DUMP_ON_TIMEOUT": "1"}))

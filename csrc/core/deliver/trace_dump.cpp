@@ -1,5 +1,6 @@
 #include "core/deliver/trace_dump.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include "core/base/detached.h"
@@ -11,6 +12,7 @@ constexpr Millis kReadingTime = 40;
 constexpr Millis kLongestDump = 15'000; // as torch allows its own
 
 std::atomic<int> dumpingProcess{0}; // a pid, because a fork inherits it
+std::atomic<uint64_t> importingThread{0};
 
 } // namespace
 
@@ -19,20 +21,34 @@ std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bo
   if (dumpingProcess.exchange(getpid()) == getpid()) {
     return nullptr;
   }
-  const std::shared_ptr<void> dumping(nullptr, [](void*) { dumpingProcess = 0; });
+  const std::shared_ptr<void> dumping(nullptr, [](void*) {
+    importingThread = 0;
+    dumpingProcess = 0;
+  });
   auto isRead = std::make_shared<std::atomic<bool>>(false);
   startDetached("watchdog-dump", [lane = std::move(lane), withStacks, isRead, dumping] {
     // The launcher may end this rank before the dump with stacks is written.
     if (lane->dumpAsAtTimeout(false) && withStacks) {
-      runBounded("watchdog-dump", kReadingTime, [lane, dumping] { lane->dumpAsAtTimeout(true); });
+      runBounded("watchdog-dump", kReadingTime, [lane, dumping] {
+        importingThread = pthread_self();
+        lane->dumpAsAtTimeout(true);
+      });
     }
     *isRead = true;
   });
   return isRead;
 }
 
-void awaitTraceDumps() {
-  pollUntil(kLongestDump, [] { return dumpingProcess != getpid(); });
+void awaitTraceDumps(const std::function<void(uint64_t)>& interrupt) {
+  constexpr Millis kInterruptEvery = 200; // a module may swallow the exception
+  const auto isOver = [] { return dumpingProcess != getpid(); };
+  pollUntil(kLongestDump, isOver);
+  for (Millis spent = 0; spent < kLongestDump && !isOver(); spent += kInterruptEvery) {
+    if (const uint64_t thread = importingThread) {
+      interrupt(thread);
+    }
+    pollUntil(kInterruptEvery, isOver);
+  }
 }
 
 } // namespace watchdog

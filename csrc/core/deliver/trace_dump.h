@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 
 #include "core/record/lane.h"
@@ -12,7 +13,8 @@ namespace watchdog {
 std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bool withStacks);
 
 // For stacks, torch imports a large part of itself, which takes seconds and would crash a Python
-// that is shutting down. This waits for a bounded time.
-void awaitTraceDumps();
+// that is shutting down. This waits for a bounded time, and in its second half keeps calling
+// `interrupt` with the ident of the thread that imports.
+void awaitTraceDumps(const std::function<void(uint64_t)>& interrupt);
 
 } // namespace watchdog
