@@ -81,6 +81,17 @@ def test_a_rank_that_swallows_the_error_exits_and_one_that_handles_it_is_left_al
         assert "watchdog.StallError: rank 2 is stuck" in rank.log
 
 
+def test_a_stalled_rank_that_handles_its_interruption_is_left_alone(run_gloo):
+    def job(rank):
+        warm_up()
+        with pytest.raises(watchdog.StallError):
+            hang() if rank else check_sum()
+        time.sleep(6.5)  # The last resort reads its stack from the fifth second on.
+
+    spoil_freed_memory = {"GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}
+    assert_healthy(run_gloo(job, 2, enable={"timeout": 1.5}, env=spoil_freed_memory))
+
+
 def test_a_job_that_survives_gloos_timeout_survives_ours(run_gloo):
     def job(rank):
         probe = dist.new_group(timeout=timedelta(seconds=1.5))

@@ -65,8 +65,7 @@ void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backend
     return;
   }
   nextLook_ = spent + kLookEvery;
-  Snapshot look{.threads = {{.stack = mainStack(host_)}}};
-  const Stack& stack = look.threads[0].stack;
+  const Stack stack = mainStack(host_);
   if (isInDebugger(stack)) {
     return;
   }
@@ -74,6 +73,7 @@ void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backend
       userPlace(stack) == userPlace(recorder_->sites.stack(interruptedAt))) {
     exitWithReport(verdict.report, "this rank caught the error and is stuck in the same place");
   }
+  Snapshot look{.threads = {{.stack = stack}}};
   addSourceLines(look);
   const bool isStill = std::exchange(lastStack_, stackKey(stack)) == stackKey(stack);
   deviceWaits_ = !backendsReleased && isStill &&
