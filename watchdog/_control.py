@@ -27,6 +27,7 @@ os.register_at_fork(after_in_child=_replace_lock)
 def enable(
     *,
     timeout: Duration | None = None,
+    timeout_scope: Literal["default", "all"] | None = None,
     warn_after: Duration | None = None,
     action: Literal["raise", "warn"] | None = None,
     report_dir: str | os.PathLike[str] | None = None,
@@ -43,6 +44,8 @@ def enable(
     Args:
         timeout: How long a wait may last when no fault can be proved. By default, exactly as long
             as torch would let it.
+        timeout_scope: With "all", `timeout` also applies to waits in the store, where jobs may
+            idle on purpose.
         warn_after: When a wait is first logged, with its diagnosis. The default is 30 seconds.
         action: "raise", the default, or "warn" to only ever report.
         report_dir: The folder for each incident's JSON file. The default is a temporary one.
@@ -55,6 +58,7 @@ def enable(
         return
     settings = read_settings(
         timeout=timeout,
+        timeout_scope=timeout_scope,
         warn_after=warn_after,
         action=action,
         report_dir=report_dir,

@@ -11,10 +11,20 @@ from types import FrameType
 
 from . import _errors as errors
 from . import _known_code, _state
+from ._background import background, cached_line
 from ._hooks import cuda
 from ._threads import list_threads
 
-__all__ = ["errors", "log", "must_be_forced", "rescue", "set_signal_handler", "threads"]
+__all__ = [
+    "background",
+    "cached_line",
+    "errors",
+    "log",
+    "must_be_forced",
+    "rescue",
+    "set_signal_handler",
+    "threads",
+]
 
 # Ignored by default, so one that arrives late does no harm, and no framework uses it.
 _SIGNAL = signal.SIGURG

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 
 from . import _errors, _host, _known_code, _metrics, _state, _torch_private
-from ._hooks import cuda, exits, groups, loader, shutdown
+from ._hooks import cuda, exceptions, exits, groups, models, progress, shutdown, store
 from ._hooks.patches import Patches
 from ._settings import Settings
 
@@ -35,7 +35,10 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
         groups.install(_patches, _restart_after_fork)
         shutdown.install(_patches)
         exits.install(_patches)
-        loader.install(_patches)
+        exceptions.install(_patches)
+        progress.install(_patches)
+        models.install(_patches)
+        store.install(_patches)
         cuda.install(_patches)
     if not was_running:
         groups.watch_existing()
@@ -51,11 +54,7 @@ def switch_off() -> None:
 
 
 def _report_missing_names() -> None:
-    by_cost: dict[str, list[str]] = {}
-    for name, cost in _state.native.missing_torch_names() + _torch_private.missing_names():
-        by_cost.setdefault(cost, []).append(name)
-    for cost, names in by_cost.items():
-        _state.logger.warning("watchdog: this torch lacks %s, so %s", " and ".join(names), cost)
+    _state.report_missing(_state.native.missing_torch_names() + _torch_private.missing_names())
 
 
 def _start(settings: Settings) -> None:
@@ -68,6 +67,7 @@ def _start(settings: Settings) -> None:
         settings.warn_after,
         settings.on_hang_timeout if settings.on_hang else 0,
         settings.raises,
+        settings.timeout_scope == "all",
         os.fsencode(settings.report_dir),
     )
 

@@ -19,6 +19,7 @@ _Value = TypeVar("_Value")
 @dataclass(frozen=True)
 class Settings:
     timeout: float  # seconds; infinite: keep to torch's deadlines
+    timeout_scope: str
     warn_after: float
     action: str
     report_dir: str
@@ -46,8 +47,9 @@ def read_settings(**arguments: Any) -> Settings:
         raise TypeError(f"on_hang must be callable, not {on_hang!r}")
     return Settings(
         timeout=choose("timeout", seconds, math.inf),
+        timeout_scope=choose("timeout_scope", _one_of("default", "all"), "default"),
         warn_after=choose("warn_after", seconds, 30.0),
-        action=choose("action", _action, "raise"),
+        action=choose("action", _one_of("raise", "warn"), "raise"),
         report_dir=choose("report_dir", _folder, "") or _default_folder(),
         on_hang=on_hang,
         on_hang_timeout=choose("on_hang_timeout", _finite_seconds, 60.0),
@@ -89,10 +91,14 @@ def _finite_seconds(name: str, value: object) -> float:
     return number
 
 
-def _action(name: str, value: object) -> str:
-    if value not in ("raise", "warn"):
-        raise ValueError(f"{name} must be 'raise' or 'warn', not {value!r}")
-    return str(value)
+def _one_of(*choices: str) -> Callable[[str, object], str]:
+    def check(name: str, value: object) -> str:
+        word = value.lower() if isinstance(value, _Text) else value
+        if word not in choices:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+        return str(word)
+
+    return check
 
 
 def _switch(name: str, value: object) -> bool:

@@ -32,6 +32,15 @@ def is_running() -> bool:
     return native is not None and bool(native.is_running())
 
 
+def report_missing(names_and_costs: list[tuple[str, str]]) -> None:
+    """Logs one line for each feature that this torch lacks a private name for."""
+    by_cost: dict[str, list[str]] = {}
+    for name, cost in names_and_costs:
+        by_cost.setdefault(cost, []).append(name)
+    for cost, names in by_cost.items():
+        logger.warning("watchdog: this torch lacks %s, so %s", " and ".join(names), cost)
+
+
 def note_report(report_json: str) -> Report:
     """Parses and counts a verdict once, however often it is raised."""
     if (report := _reports.get(report_json)) is None:

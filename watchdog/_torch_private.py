@@ -5,8 +5,11 @@ Each belongs to a feature. If this torch lacks a name, that feature is off and o
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
@@ -101,7 +104,7 @@ _LATE_TRANSFERS = Feature(
 )
 _RECORDER_HOOKS = _LATE_TRANSFERS.name(f"{_C10D}._world.pg_flight_recorder_hooks")
 
-BACKWARD = Feature("a call in backward() on a GPU is shown without its line", _HAS_NCCL)
+BACKWARD = Feature("backward passes are not counted, and a call in one on a GPU has no line")
 RUN_BACKWARD = BACKWARD.name("autograd._engine_run_backward")
 
 COALESCING = Feature("the end of a coalescing block is not watched", _HAS_NCCL)
@@ -125,7 +128,20 @@ END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
 LOADERS = Feature("DataLoaders are not watched")
 NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
 
-# Stacks are searched for these. The second name also stands in csrc/core/model/torch_frames.h.
+DDP = Feature("the parameters that DDP's calls are for are not named")
+SET_UP_DDP = DDP.name("nn.parallel.DistributedDataParallel._ddp_init_helper")
+_FIRST_BUCKET_BYTES = DDP.name("distributed._DEFAULT_FIRST_BUCKET_BYTES")
+
+_FSDP_COST = "the modules that FSDP's calls are for are not named"
+_FSDP = "distributed.fsdp._fully_shard"
+FSDP_MODULE_NAME = "_module_fqn"
+FSDP_START = Feature(_FSDP_COST)
+with contextlib.suppress(ImportError):
+    importlib.import_module("torch.distributed._composable_state")
+# fully_shard() calls it for each module.
+ADD_MODULE_STATE = FSDP_START.name("distributed._composable_state._insert_module_state")
+
+# Stacks are searched for these. Some also stand in csrc/core/model/torch_frames.h.
 _FRAMES = Feature("a stack inside backward() or a DataLoader worker is not recognised")
 _FRAMES.name("autograd.graph._engine_run_backward")
 _FRAMES.name("utils.data._utils.worker._worker_loop")
@@ -147,6 +163,31 @@ _HAS_RPC_AGENT = _RPC.name("distributed.rpc._is_current_rpc_agent_set")
 
 def is_rpc_running() -> bool:
     return bool(_RPC and _HAS_RPC_AGENT.get()())
+
+
+def bucket_limits(model: torch.nn.parallel.DistributedDataParallel) -> tuple[int, int]:
+    """The bytes at which DDP's first bucket is full, and each later one."""
+    later = model.bucket_bytes_cap
+    is_default = getattr(model, "bucket_bytes_cap_default", False)
+    return _FIRST_BUCKET_BYTES.get() if is_default else later, later
+
+
+def is_fsdp_loaded() -> bool:
+    return "torch.distributed.fsdp" in sys.modules
+
+
+@functools.cache
+def fsdp_names() -> tuple[Feature, list[Name]]:
+    """The methods that make a module's calls. FSDP must be loaded."""
+    # Older versions let the compiler trace those, which it cannot do through a native wrapper.
+    common = sys.modules.get(f"torch.{_FSDP}._fsdp_common")
+    feature = Feature(_FSDP_COST, not hasattr(common, "compiled_autograd_enabled"))
+    group = f"{_FSDP}._fsdp_param_group.FSDPParamGroup"
+    if (start := feature.name(f"{group}.__init__")).owner is not None and (
+        FSDP_MODULE_NAME not in start.get().__code__.co_names
+    ):
+        feature.missing.append(f"torch.{group}.{FSDP_MODULE_NAME}")
+    return feature, [feature.name(f"{group}.{each}") for each in ("unshard", "post_backward")]
 
 
 def missing_names() -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@
 #include "core/deliver/trace_dump.h"
 #include "core/host/host.h"
 #include "core/monitor/runtime.h"
-#include "python/frames.h"
+#include "python/background.h"
 #include "python/python_host.h"
 
 namespace watchdog {
@@ -31,14 +31,8 @@ void announce(const Change& change) {
   }
 }
 
-void noteCrash(
-    const std::string& type,
-    const std::string& text,
-    const std::vector<std::tuple<std::string, std::string, int>>& frames) {
-  Crash crash{printable(type, 100), printable(text, 600)};
-  for (const auto& [file, function, line] : frames) {
-    crash.stack.push_back({file, function, line, isUserFile(file)});
-  }
+void noteCrash(const std::string& type, const std::string& text, const FrameTuples& frames) {
+  const Crash crash{printable(type, 100), printable(text, 600), stackFrom(frames)};
   bool isNews = false;
   announce([&](auto& standing) {
     isNews = standing.life != Life::Crashed;

@@ -111,6 +111,23 @@ inline const RawFrame* const* innermostSlot(
   return reinterpret_cast<const RawFrame* const*>(slot);
 }
 
+// With the GIL, on the original. A new reference, or null with or without an error set.
+inline PyObject* variableOf(PyFrameObject& frame, PyObject* name) {
+#if PY_MINOR_VERSION >= 12
+  return PyFrame_GetVar(&frame, name);
+#else
+#if PY_MINOR_VERSION == 10
+  const Py_ssize_t at = PySequence_Index(frame.f_code->co_varnames, name);
+  PyObject* value = at >= 0 ? frame.f_localsplus[at] : nullptr;
+#else
+  const Py_ssize_t at = PySequence_Index(frame.f_frame->f_code->co_localsplusnames, name);
+  const bool isCleared = frame.f_frame->stacktop == 0;
+  PyObject* value = at >= 0 && !isCleared ? frame.f_frame->localsplus[at] : nullptr;
+#endif
+  return Py_XNewRef(value != nullptr && PyCell_Check(value) ? PyCell_GET(value) : value);
+#endif
+}
+
 inline bool isFinalizing() {
 #if PY_MINOR_VERSION < 13
   return _Py_IsFinalizing() != 0;

@@ -13,6 +13,7 @@
 #include "core/explain/explain.h"
 #include "core/host/host.h"
 #include "core/monitor/runtime.h"
+#include "python/background.h"
 #include "python/exits.h"
 #include "python/frames.h"
 #include "python/python_host.h"
@@ -54,13 +55,16 @@ void start(
     double warnAfter,
     double rescueTime,
     bool raises,
+    bool timesIdleWaits,
     const std::string& reportDir) {
   [[maybe_unused]] static const bool hooked = Py_AtExit(Runtime::finish) == 0;
   if (!Runtime::current()) {
     PythonHost::instance().attach(host, mainThread);
   }
   Runtime::start(
-      {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), raises, reportDir}, rank);
+      {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), raises, timesIdleWaits,
+       reportDir},
+      rank);
 }
 
 WaitId enter(
@@ -197,6 +201,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("status", status);
   module.def("wrap_fetch", wrapFetch);
   module.def("wrap_backward", wrapBackward);
+  module.def("wrap_store_wait", wrapStoreWait);
+  module.def("wrap_for_subject", wrapForSubject);
+  bindBackground(module);
   bindWorld(module);
   bindExits(module);
 }

@@ -8,6 +8,7 @@
 
 #include "core/base/detached.h"
 #include "core/host/host.h"
+#include "python/background.h"
 #include "python/frames.h"
 
 namespace py = pybind11;
@@ -162,6 +163,23 @@ std::optional<std::vector<Host::NamedThread>> PythonHost::threads() {
     }
   });
   return named;
+}
+
+Background PythonHost::background(bool withActivity) {
+  Background background;
+  withGil([&] { background = backgroundFrom(module_.attr("background")(withActivity)); });
+  return background;
+}
+
+std::vector<std::string> PythonHost::cachedLines(const Stack& frames) {
+  std::vector<std::string> lines;
+  withGil([&] {
+    for (const Frame& frame : frames) {
+      lines.push_back(
+          module_.attr("cached_line")(py::bytes(frame.file), frame.line).cast<std::string>());
+    }
+  });
+  return lines;
 }
 
 void PythonHost::log(const std::string& text, std::atomic<bool>& taken) {

@@ -32,6 +32,8 @@ class PythonHost final : public Host {
   bool isFinalizing() override;
   void signalMainThread() override;
   std::optional<std::vector<NamedThread>> threads() override;
+  Background background(bool withActivity) override;
+  std::vector<std::string> cachedLines(const Stack& frames) override;
   void log(const std::string& text, std::atomic<bool>& taken) override;
   void rescue(const std::string& reportJson) override;
   void raiseIn(

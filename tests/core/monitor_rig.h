@@ -59,6 +59,12 @@ class FakeHost : public Host {
   std::optional<std::vector<NamedThread>> threads() override {
     return std::vector<NamedThread>{{.ident = main_, .name = "MainThread"}};
   }
+  Background background(bool /*withActivity*/) override {
+    return {};
+  }
+  std::vector<std::string> cachedLines(const Stack& /*frames*/) override {
+    return {};
+  }
   void log(const std::string& text, std::atomic<bool>& taken) override {
     taken = true;
     const std::lock_guard lock(mutex_);

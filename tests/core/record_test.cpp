@@ -32,7 +32,8 @@ struct ScannedLane {
       .label = "default",
       .globalRanks = {0, 1},
       .seq = std::make_shared<std::atomic<uint64_t>>()});
-  LaneScanner scanner{lane, kSpan};
+  Sites sites;
+  LaneScanner scanner{lane, sites, kSpan};
 
   Batch call(uint64_t times, Op op = Op::AllReduce, SiteId site = 1, uint16_t marks = kDone) {
     Batch last;

@@ -1,4 +1,4 @@
-"""Coalescing blocks, CUDA graphs and autograd's device threads."""
+"""Coalescing blocks, CUDA graphs and time estimates."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ _PLAN = "_collective_watchdog_plan"
 
 
 def install(patches: Patches) -> None:
-    if private.BACKWARD:
-        patches.replace(*private.RUN_BACKWARD, _state.native.wrap_backward)
     if private.COALESCING:
         patches.wrap(*private.START_COALESCING, _start_coalescing)
         patches.wrap(*private.END_COALESCING, _end_coalescing)

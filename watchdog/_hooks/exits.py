@@ -13,9 +13,8 @@ from types import TracebackType
 from typing import Any
 
 from .. import _state
+from .._exceptions import describe
 from .patches import Patches, harmless
-
-_MOST_FRAMES = 128
 
 # In a multiprocessing child, the exception that was being handled when it chose to exit.
 _fatal: BaseException | None = None
@@ -49,18 +48,8 @@ def watch_child_process(patches: Patches) -> None:
 
 def note_crash(error: BaseException) -> None:
     with harmless("an exit hook"):
-        frames = [
-            (os.fsencode(frame.f_code.co_filename), _bytes(frame.f_code.co_name), line or 0)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        ]
-        try:
-            text = str(error)
-        except Exception:
-            text = ""
         _state.native.tell_launcher()
-        _state.native.note_crash(
-            _bytes(type(error).__name__), _bytes(text), frames[::-1][:_MOST_FRAMES]
-        )
+        _state.native.note_crash(*describe(error))
 
 
 def exception_in_flight() -> BaseException | None:
@@ -68,10 +57,6 @@ def exception_in_flight() -> BaseException | None:
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
     return None if isinstance(error, (SystemExit, GeneratorExit)) else error
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="replace")
 
 
 def _is_child_process() -> bool:

@@ -12,17 +12,25 @@ from .. import _state
 
 class Patches:
     def __init__(self) -> None:
-        self._made: list[tuple[object, str, object, object]] = []
+        self._undoers: list[Callable[[], object]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._made)
+        return bool(self._undoers)
 
     def replace(self, owner: object, name: str, make: Callable[[Any], object]) -> None:
         """Sets `owner.name` to what `make` makes of the present value."""
-        original = vars(owner)[name]
+        original = vars(owner).get(name)  # None if it is inherited.
         replacement = make(getattr(owner, name))
-        self._made.append((owner, name, original, replacement))
+
+        def put_back() -> None:
+            if vars(owner).get(name) is replacement:
+                delattr(owner, name) if original is None else setattr(owner, name, original)
+
         setattr(owner, name, replacement)
+        self.on_undo(put_back)
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self._undoers.append(undo)
 
     def wrap(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
         """Calls of `owner.name` go to `hook`, with the original as its first argument."""
@@ -39,10 +47,8 @@ class Patches:
         self.replace(owner, name, make)
 
     def undo(self) -> None:
-        for owner, name, original, replacement in reversed(self._made):
-            if vars(owner).get(name) is replacement:
-                setattr(owner, name, original)
-        self._made.clear()
+        while self._undoers:
+            self._undoers.pop()()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <unistd.h>
+
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -24,6 +27,26 @@ auto askBounded(const char* name, Millis limit, Work work) -> std::optional<decl
   }
   return std::move(*answer);
 }
+
+// Bounded questions that must not pile up behind one that is blocked, as on the GIL. It must be
+// static.
+class OneAtATime {
+ public:
+  template <typename Work>
+  auto ask(const char* name, Millis limit, Work work) -> std::optional<decltype(work())> {
+    if (asking_.exchange(getpid()) == getpid()) {
+      return std::nullopt;
+    }
+    return askBounded(name, limit, [this, work = std::move(work)] {
+      auto answer = work();
+      asking_ = 0;
+      return answer;
+    });
+  }
+
+ private:
+  std::atomic<int> asking_{0}; // holds a pid, because a fork inherits it
+};
 
 // Waits for the detached threads named watchdog-abort.
 void awaitAborts(Millis limit);

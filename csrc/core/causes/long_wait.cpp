@@ -3,6 +3,7 @@
 #include "core/base/hash.h"
 #include "core/causes/rules.h"
 #include "core/diagnose/alarms.h"
+#include "core/diagnose/group_lists.h"
 
 namespace watchdog {
 namespace {
@@ -146,6 +147,20 @@ std::optional<size_t> endOf(const WaitGraph& graph, const Chain& chain) {
   return end;
 }
 
+// Some faults of the program leave every member in a fitting call, as a fault of the network does.
+void blameProgram(const Job& job, Finding& finding) {
+  if (droppedOtherEnd(job, finding.stuck) != nullptr) {
+    const Rank peer = finding.stuck.call->signature.peer;
+    finding.cause = Cause::Stalled;
+    finding.variant = Variant::DroppedHandle;
+    finding.suspects = {peer};
+    finding.involved.push_back({.rank = peer, .role = Role::Bystander});
+  } else if (!findConflictingLists(job, finding).empty()) {
+    finding.cause = Cause::Rendezvous;
+    finding.variant = Variant::GroupMembers;
+  }
+}
+
 Finding describeChain(const WaitGraph& graph, const Chain& chain) {
   Finding finding;
   blame(graph, chain, finding);
@@ -168,6 +183,9 @@ Finding describeChain(const WaitGraph& graph, const Chain& chain) {
   } else {
     chooseStuckCall(finding);
   }
+  if (finding.cause == Cause::Transport && !finding.tainted) {
+    blameProgram(graph.job, finding);
+  }
   if (isSetUp(*finding.stuck.wait) && !isDeparture(finding.cause)) {
     finding.cause = Cause::Rendezvous;
   }
@@ -180,7 +198,8 @@ Finding describeRegion(const WaitGraph& graph, const Alarm& alarm) {
   for (Rank rank = 0; rank < graph.job.size(); ++rank) {
     const auto& waits = graph.job[rank].snapshot.waits;
     const auto like = std::find_if(waits.begin(), waits.end(), [&](const Wait& each) {
-      return each.kind == alarm.wait->kind && each.name == alarm.wait->name &&
+      return each.kind == alarm.wait->kind &&
+             (each.kind == WaitKind::Store || each.name == alarm.wait->name) &&
              each.counted >= alarm.wait->counted / 2;
     });
     const auto holds = [](const Waiter& each) { return each.wait->hold != Hold::None; };

@@ -2,6 +2,7 @@
 
 #include "core/base/text.h"
 #include "core/causes/rules.h"
+#include "core/explain/frames.h"
 #include "core/explain/phrases.h"
 
 namespace watchdog {
@@ -13,8 +14,13 @@ std::string whereItIs(const HeadlineParts& parts, const Snapshot& own) {
   }
   const ThreadState* thread = busyThread(own);
   const Wait* section = regionOf(own, WaitKind::Section);
-  const std::string place = thread != nullptr ? placeOf(thread->stack) : "";
+  const Involved& stuck = parts.finding.stuck;
+  const bool isInPackage =
+      thread != nullptr && stuck.call != nullptr &&
+      partInPackage(thread->stack, parts.job[stuck.rank].snapshot.site(stuck.call->site));
+  const std::string place = thread != nullptr ? placeOf(thread->stack, isInPackage) : "";
   std::string text = regionOf(own, WaitKind::Loader) != nullptr ? " in a DataLoader" : "";
+  text += regionOf(own, WaitKind::Store) != nullptr ? " in a wait on the store" : "";
   text += section != nullptr ? cat(" in section \"", section->name, '"') : "";
   text += place.empty() ? "" : cat(" at ", place);
   return cat(
@@ -31,6 +37,11 @@ std::string wordStall(const HeadlineParts& parts) {
     return cat(
         "the GPU of ", suspects.describe(), " is stuck in earlier work and never started ",
         nameOf(parts.job, finding.stuck), parts.number());
+  }
+  if (finding.variant == Variant::DroppedHandle) {
+    return cat(
+        suspects.describe(), " dropped the handle of its ",
+        finding.stuck.call->signature.op == Op::Recv ? "isend" : "irecv", ", and ", parts.waited());
   }
   if (suspects.empty()) {
     return cat(parts.waited(), ", and nothing is known of ", parts.unheard().describe());

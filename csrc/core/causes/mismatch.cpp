@@ -126,6 +126,23 @@ Finding describeMismatch(
   return finding;
 }
 
+// The members that a monitored barrier has missed were in another call.
+std::optional<Finding> describeFailedBarrier(
+    const WaitGraph& graph, const LaneState& lane, uint64_t slot) {
+  for (const Involved& caller : callersOf(graph.job, lane, slot)) {
+    for (const auto& [rank, wait, _] : graph.waitsOf[caller.rank]) {
+      if (wait->lane == lane.id && wait->call.slot == slot && isFailedBarrier(*wait)) {
+        Finding finding = describeMismatch(graph, lane, slot, false);
+        finding.urgency = Urgency::Due;
+        finding.awaitsMembers = false;
+        finding.trigger = {.rank = rank, .wait = wait};
+        return finding;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
 // One that has been warned of would hide all later faults, unless it is what the ranks are stuck
 // in.
 bool isNews(const WaitGraph& graph, LaneId lane, uint64_t slot) {
@@ -206,6 +223,9 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
   for (const auto& [id, check] : lanes) {
     for (const auto& [slot, met] : check.slots) {
       if (met.givesUp && met.differs) {
+        if (auto finding = describeFailedBarrier(graph, *check.lane, slot)) {
+          return finding;
+        }
         break; // the counts may have parted here
       }
       const bool unbalanced = met.callers == check.lane->members.size() && met.balance != 0;

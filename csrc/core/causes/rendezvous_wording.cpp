@@ -3,6 +3,7 @@
 
 #include "core/base/text.h"
 #include "core/causes/rules.h"
+#include "core/diagnose/group_lists.h"
 #include "core/explain/phrases.h"
 
 namespace watchdog {
@@ -23,27 +24,13 @@ std::string worldSizes(const HeadlineParts& parts) {
 }
 
 std::string groupMembers(const HeadlineParts& parts) {
-  Wait wait = *parts.finding.stuck.wait;
-  if (const LaneState* lane = laneOf(parts.job, parts.finding.stuck)) {
-    wait.name = lane->group;
-    wait.members = lane->members;
+  const std::vector<GroupList> lists = findConflictingLists(parts.job, parts.finding);
+  if (lists.empty()) {
+    return cat("the ranks called new_group for different members, and ", parts.waiting());
   }
-  const Involved& other = parts.finding.involved.back();
-  std::string theirs = "other members";
-  for (const Involved& each : parts.finding.involved) {
-    const Snapshot& own = parts.job[each.rank].snapshot;
-    const auto differs = [&](const auto& group) {
-      return group.name == wait.name && !(group.members == wait.members);
-    };
-    const auto made = std::find_if(own.formed.begin(), own.formed.end(), differs);
-    if (made != own.formed.end() || (each.wait != nullptr && differs(*each.wait))) {
-      theirs = (made != own.formed.end() ? made->members : each.wait->members).describe();
-      return cat(
-          parts.waiters.describe(), " called new_group for ", wait.members.describe(),
-          " where rank ", each.rank, " called it for ", theirs);
-    }
-  }
-  return cat("rank ", other.rank, " called new_group for ", theirs);
+  return cat(
+      lists[0].callers.describe(), " called new_group for ", lists[0].members.describe(), " where ",
+      lists[1].callers.describe(), " called it for ", lists[1].members.describe());
 }
 
 std::vector<Rank> ranksOnGpu(const Job& job, const std::string& host, const std::string& gpu) {

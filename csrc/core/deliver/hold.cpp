@@ -66,7 +66,7 @@ std::shared_ptr<Incident> thrownIncident(std::string_view message) {
   auto& [mutex, incidents] = thrown();
   const std::lock_guard lock(mutex);
   const auto found = std::find_if(incidents.begin(), incidents.end(), [&](const auto& each) {
-    return each->verdict.report.message == message;
+    return message.starts_with(each->verdict.report.message);
   });
   return found != incidents.end() ? *found : nullptr;
 }

@@ -35,7 +35,8 @@ LastResort::LastResort(
       host_(host),
       incident_(std::move(incident)) {
   for (const Wait& wait : sampler_.waits()) {
-    inSetUp_ = inSetUp_ || wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
+    inSetUp_ = inSetUp_ || wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup ||
+               (wait.kind == WaitKind::Store && wait.isOverdue());
     if (!wait.isCall() && wait.isOverdue()) {
       regions_.push_back(wait.id);
     }

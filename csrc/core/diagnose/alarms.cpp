@@ -166,6 +166,32 @@ void checkRegions(const WaitGraph& graph, Rank rank, std::vector<Alarm>& alarms)
   }
 }
 
+// Some ranks may idle in the store while others work. When all wait there, nobody sets a key.
+void checkStore(const Job& job, std::vector<Alarm>& alarms) {
+  Millis granted = 0;
+  bool allWait = true;
+  std::optional<Alarm> longest;
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    const Snapshot& own = job[rank].snapshot;
+    const Wait* wait = job[rank].isActive() ? regionOf(own, WaitKind::Store) : nullptr;
+    granted = std::max(granted, own.inDebugger ? kNever : longestSection(own));
+    allWait = allWait && job[rank].identity.worldSize == job.size() && wait != nullptr &&
+              wait->counted >= std::max(own.warnAfter, longestSection(own));
+    if (wait != nullptr && (!longest || wait->counted > longest->wait->counted)) {
+      longest = {Urgency::Warning, rank, wait, {}};
+    }
+  }
+  if (!longest || job[longest->rank].identity.worldSize < 2) {
+    return;
+  }
+  if (longest->wait->isOverdue() && longest->wait->counted >= granted) {
+    longest->urgency = Urgency::Due;
+  }
+  if (allWait || longest->urgency == Urgency::Due) {
+    alarms.push_back(*longest);
+  }
+}
+
 } // namespace
 
 Alarms findAlarms(const WaitGraph& graph) {
@@ -179,6 +205,7 @@ Alarms findAlarms(const WaitGraph& graph) {
       checkRegions(graph, rank, alarms.raised);
     }
   }
+  checkStore(graph.job, alarms.raised);
   for (Alarm& alarm : alarms.raised) {
     if (alarm.meeting && extensions[*alarm.meeting].debugger &&
         alarm.wait->kind == WaitKind::Section) {

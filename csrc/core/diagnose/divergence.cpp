@@ -17,15 +17,14 @@ struct Passes {
   }
 };
 
-// By the user's own frames: inside a library, a root and the others take different paths.
-std::map<uint64_t, Passes> passesOf(const Snapshot& snapshot, LaneId lane) {
+std::map<uint64_t, Passes> passesOf(const Snapshot& snapshot, LaneId lane, bool withPackages) {
   std::map<uint64_t, Passes> passes;
   const LaneState* own = snapshot.lane(lane);
   for (const SiteCount& counted : own != nullptr ? own->siteCounts : std::vector<SiteCount>{}) {
     const Stack& stack = snapshot.site(counted.site);
     Stack users;
-    std::copy_if(stack.begin(), stack.end(), std::back_inserter(users), [](const Frame& each) {
-      return each.user;
+    std::copy_if(stack.begin(), stack.end(), std::back_inserter(users), [&](const Frame& each) {
+      return each.user || (withPackages && isProgram(each));
     });
     if (!stack.empty()) {
       Passes& site = passes[stackKey(users.empty() ? stack : users)];
@@ -52,16 +51,14 @@ std::optional<std::pair<Rank, Rank>> ranksToCompare(const Finding& finding) {
   return std::nullopt;
 }
 
-} // namespace
-
 // The counts cover the calls before the stuck one, so on ranks that kept in step they are equal.
-void findDivergences(const Job& job, Finding& finding) {
+void compareCounts(const Job& job, bool withPackages, Finding& finding) {
   const auto ranks = finding.focus() ? ranksToCompare(finding) : std::nullopt;
   if (!ranks) {
     return;
   }
-  const auto odd = passesOf(job[ranks->first].snapshot, finding.stuck.lane);
-  const auto usual = passesOf(job[ranks->second].snapshot, finding.stuck.lane);
+  const auto odd = passesOf(job[ranks->first].snapshot, finding.stuck.lane, withPackages);
+  const auto usual = passesOf(job[ranks->second].snapshot, finding.stuck.lane, withPackages);
   const auto total = [](const auto& passes) {
     uint64_t sum = 0;
     for (const auto& [key, site] : passes) {
@@ -99,7 +96,21 @@ void findDivergences(const Job& job, Finding& finding) {
   std::sort(
       finding.divergences.begin(), finding.divergences.end(),
       [&](const Divergence& one, const Divergence& other) { return order(one) < order(other); });
-  finding.tainted = finding.tainted || !finding.divergences.empty();
+}
+
+} // namespace
+
+// By the user's own frames first: inside a library, a root and the others take different paths.
+void findDivergences(const Job& job, Finding& finding) {
+  compareCounts(job, false, finding);
+  if (!finding.divergences.empty()) {
+    finding.tainted = true;
+    return;
+  }
+  compareCounts(job, true, finding);
+  for (Divergence& each : finding.divergences) {
+    each.inPackage = true;
+  }
 }
 
 } // namespace watchdog

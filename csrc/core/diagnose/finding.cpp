@@ -31,10 +31,14 @@ void chooseStuckCall(Finding& finding) {
 }
 
 bool Finding::hasMismatchCompleted() const {
-  return !divergences.empty() ||
+  return (!divergences.empty() && !divergences.front().inPackage) ||
          std::any_of(involved.begin(), involved.end(), [](const Involved& each) {
            return each.role == Role::Caller && each.call->done;
          });
+}
+
+bool Finding::hasBarrierGivenUp() const {
+  return trigger.wait != nullptr && isFailedBarrier(*trigger.wait);
 }
 
 const LaneState* laneOf(const Job& job, const Involved& involved) {

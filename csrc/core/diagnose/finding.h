@@ -33,6 +33,7 @@ enum class Variant : uint8_t {
   ShortBuffer, // mismatch: a receive is smaller than its send
   Unproven, // deadlock: something may yet break the cycle
   DeviceBusy, // stalled: the call is queued behind other work on the device
+  DroppedHandle, // stalled: the other end of a transfer was given up
   WorldSize, // rendezvous
   TwinRanks,
   GroupMembers,
@@ -63,6 +64,19 @@ enum class Mistake : uint8_t {
   GroupHasTwoNames,
   GroupCallsDiffer,
   StoreUnreachable,
+  StoreKey,
+  // The rest come from a slip.
+  CallInCleanUp,
+  LostException,
+  SkippedAfterException,
+  AnotherOrder,
+  Recompute,
+  CallInSignalHandler,
+  NoGradient,
+  SkippedBatch,
+  LockAcrossCall,
+  AwaitedFile,
+  DroppedHandle,
 };
 
 // One rank's part in a finding. It points into the Job that was diagnosed.
@@ -90,6 +104,7 @@ struct Divergence {
   uint64_t count = 0;
   uint64_t othersCount = 0;
   uint64_t firstSeq = 0;
+  bool inPackage = false; // the user's own frames agree. A library may part ranks on purpose.
 };
 
 // What a rule has found. It points into the Job that was diagnosed, and must not outlive it.
@@ -123,6 +138,8 @@ struct Finding {
   std::optional<Focus> focus() const;
   // Whether calls that did not belong together have already ended together.
   bool hasMismatchCompleted() const;
+  // Whether it is of a monitored barrier that has timed out, which its caller may have asked for.
+  bool hasBarrierGivenUp() const;
 };
 
 // The lanes whose members number their calls alike: all follow the backend's own count, or all left
@@ -132,10 +149,18 @@ std::unordered_set<LaneId> comparableLanes(const Job& job);
 // The peer's call that meets this transfer; null if it is not made yet, or no longer shown.
 const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer);
 
+// The peer's stream, if it has dropped the handle of the call that meets this transfer, or of a
+// later one.
+const Stream* droppedOtherEnd(const Job& job, const Involved& waiter);
+
+inline bool isFailedBarrier(const Wait& wait) {
+  return wait.isCall() && wait.call.signature.op == Op::MonitoredBarrier && !wait.error.empty();
+}
+
 // Null if it is on none.
 const LaneState* laneOf(const Job& job, const Involved& involved);
 
-// The innermost DataLoader fetch or section that the rank is in.
+// The innermost DataLoader fetch, wait in the store or section that the rank is in.
 const Wait* regionOf(const Snapshot& snapshot, WaitKind kind);
 
 // Names the call of the lowest waiter among those that wait for a suspect, or else among all.

@@ -63,6 +63,9 @@ Mistake inStall(const Snapshot& suspect, const Finding& finding) {
   if (finding.variant != Variant::Plain) {
     return Mistake::Unknown;
   }
+  if (regionOf(suspect, WaitKind::Store) != nullptr) {
+    return Mistake::StoreKey;
+  }
   if (regionOf(suspect, WaitKind::Section) != nullptr) {
     return Mistake::ShortSection;
   }

@@ -144,11 +144,39 @@ void confineToRefused(Finding& finding) {
   }
 }
 
+// Torch has ended that barrier by itself, and the job may have been waiting for just that error. So
+// no group fails, and it goes only to the ranks that get torch's.
+void confineToFailedBarrier(const WaitGraph& graph, Finding& finding) {
+  finding.survivable = true;
+  std::set<Rank> scope;
+  for (const Waiter& failed : graph.waitsOf[finding.trigger.rank]) {
+    for (const auto& [rank, wait, _] : graph.meetings[failed.meeting].waiters) {
+      if (failed.wait == finding.trigger.wait &&
+          (wait->call.signature.op == Op::MonitoredBarrier || !wait->error.empty())) {
+        scope.insert(rank);
+      }
+    }
+  }
+  std::set<Rank> spared;
+  for (const Involved& each : finding.involved) {
+    if (each.role != Role::Bystander && !scope.contains(each.rank) &&
+        !graph.job[each.rank].hasDeparted()) {
+      spared.insert(each.rank);
+    }
+  }
+  finding.scope.assign(scope.begin(), scope.end());
+  finding.spared.assign(spared.begin(), spared.end());
+}
+
 } // namespace
 
 void setScope(const WaitGraph& graph, Finding& finding) {
   if (finding.refused) {
     confineToRefused(finding);
+    return;
+  }
+  if (finding.hasBarrierGivenUp()) {
+    confineToFailedBarrier(graph, finding);
     return;
   }
   if (finding.cause == Cause::Mismatch) {

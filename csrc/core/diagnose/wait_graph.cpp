@@ -193,6 +193,15 @@ const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer)
   return lane != nullptr ? lane->stream(op, rank, transfer.tag) : nullptr;
 }
 
+const Stream* droppedOtherEnd(const Job& job, const Involved& waiter) {
+  if (waiter.wait == nullptr || waiter.wait->kind != WaitKind::Transfer) {
+    return nullptr;
+  }
+  const Call& call = waiter.wait->call;
+  const Stream* other = counterpartOf(job[call.signature.peer], waiter.rank, *waiter.wait);
+  return other != nullptr && other->droppedSlot >= call.slot ? other : nullptr;
+}
+
 const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer) {
   const auto meets = [&](int64_t tag, const Call& call) {
     return tag == transfer.tag && call.slot == transfer.call.slot && call.signature.peer == rank &&
@@ -215,7 +224,7 @@ const Call* otherEndOf(const Member& peer, Rank rank, const Wait& transfer) {
 }
 
 void WaitGraph::gather(Rank rank, const Wait& wait) {
-  if (wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section) {
+  if (wait.isOwnAffair()) {
     return;
   }
   const LaneState* lane = job[rank].snapshot.lane(wait.lane);

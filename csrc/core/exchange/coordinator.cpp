@@ -91,9 +91,12 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
   Snapshot& snapshot = status.snapshot;
   for (const Digest& digest : status.digests) {
     if (const LaneState* lane = snapshot.lane(digest.lane); lane != nullptr && !lane->failed) {
-      digests_.add(digest, lane->members.size());
+      if (const auto lead = digests_.add(rank, digest, lane->members.size())) {
+        orderCheck_.follow(*lead, lane->members, ++lastInquiry_, now);
+      }
     }
   }
+  orderCheck_.onStatus(rank, status, now);
   for (const Wait& wait : snapshot.waits) {
     if (wait.kind == WaitKind::Fence &&
         fences_.try_emplace({rank, wait.id}, Fence{rank, wait.id, wait.lane, wait.call.slot})
@@ -340,6 +343,7 @@ void Coordinator::tick(Millis now) {
     alarmed_ = alarmed_ || roster.hasAbsentees();
   }
   verdicts.tick(now);
+  orderCheck_.tick(now);
   if (round_) {
     auto& awaited = round_->awaited;
     while (!awaited.empty() && !roster.isConnected(*awaited.begin())) {

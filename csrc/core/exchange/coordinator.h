@@ -7,6 +7,7 @@
 #include "core/causes/causes.h"
 #include "core/exchange/digest_board.h"
 #include "core/exchange/job_log.h"
+#include "core/exchange/order_check.h"
 #include "core/exchange/roster.h"
 #include "core/exchange/told_mismatches.h"
 #include "core/exchange/verdicts.h"
@@ -64,6 +65,7 @@ class Coordinator {
   void clearFences(const Round& round, const Finding* finding, Millis now);
 
   DigestBoard digests_;
+  OrderCheck orderCheck_{roster, log};
   ToldMismatches toldMismatches_;
   std::optional<Round> round_;
   uint64_t lastInquiry_ = 0;

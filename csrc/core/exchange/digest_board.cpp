@@ -2,23 +2,28 @@
 
 namespace watchdog {
 
-void DigestBoard::add(const Digest& digest, size_t members) {
+std::optional<OrderLead> DigestBoard::add(Rank rank, const Digest& digest, size_t members) {
   if (members < 2 || ignored_.contains(digest.lane)) {
-    return;
+    return std::nullopt;
   }
   if (tallies_.size() > kMostLanes) {
     tallies_.clear(); // a job that makes groups without end
   }
   auto& tallies = tallies_[digest.lane];
-  const auto found =
-      tallies.try_emplace({digest.last, digest.first}, Tally{.hash = digest.hash}).first;
+  const auto found = tallies.try_emplace({digest.last, digest.first}, Tally{rank, digest}).first;
   Tally& tally = found->second;
   tally.balance += digest.balance;
   const bool complete = ++tally.reports == members;
-  if (tally.hash != digest.hash || (complete && tally.balance != 0)) {
-    const Focus lead{digest.lane, digest.first, digest.last};
+  const Digest& first = tally.first;
+  const Focus lead{digest.lane, digest.first, digest.last};
+  std::optional<OrderLead> orderLead;
+  if (first.hash != digest.hash || (complete && tally.balance != 0)) {
     Focus& earliest = leads_.try_emplace(digest.lane, lead).first->second;
     earliest = lead.first < earliest.first ? lead : earliest;
+  } else if (
+      first.subjects != digest.subjects ||
+      (first.places != digest.places && first.placesInAnyOrder == digest.placesInAnyOrder)) {
+    orderLead = {lead, tally.firstRank, rank};
   }
   if (complete) {
     tallies.erase(tallies.begin(), std::next(found)); // every member is past these
@@ -28,6 +33,7 @@ void DigestBoard::add(const Digest& digest, size_t members) {
   if (tallies.empty()) {
     tallies_.erase(digest.lane);
   }
+  return orderLead;
 }
 
 std::vector<Focus> DigestBoard::leads() const {

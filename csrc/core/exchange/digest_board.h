@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <unordered_map>
 #include <vector>
@@ -9,11 +10,19 @@
 
 namespace watchdog {
 
+// Calls that fit, but which two ranks made from other places or for other modules.
+struct OrderLead {
+  Focus focus;
+  Rank rank = kNoRank;
+  Rank otherRank = kNoRank;
+};
+
 // Compares the digests that ranks send as they go. A difference is only a lead: the calls behind
 // it must then be fetched and diagnosed.
 class DigestBoard {
  public:
-  void add(const Digest& digest, size_t members);
+  // Returns a lead that is no fault by itself, and so is not kept.
+  std::optional<OrderLead> add(Rank rank, const Digest& digest, size_t members);
 
   // The earliest lead of each lane.
   std::vector<Focus> leads() const;
@@ -34,7 +43,8 @@ class DigestBoard {
   static constexpr size_t kMostPerLane = 1024;
   static constexpr size_t kMostLanes = 1U << 16U;
   struct Tally {
-    uint64_t hash = 0;
+    Rank firstRank = kNoRank;
+    Digest first;
     uint64_t balance = 0;
     size_t reports = 0;
   };

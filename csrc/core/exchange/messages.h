@@ -12,7 +12,7 @@
 namespace watchdog {
 
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 300 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 400 + kCauses.size();
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -106,7 +106,8 @@ struct Handover {
 
 enum class Depth : uint8_t {
   Calls,
-  Stacks,
+  Sites, // with their source lines
+  Stacks, // of the threads too
   Activity, // also what each thread and loader worker is doing, which takes a moment to tell
   Last = Activity,
 };

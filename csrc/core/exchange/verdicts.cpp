@@ -27,6 +27,8 @@ void trimDetail(Rank worldSize, Report& report) {
       summary.history.clear();
       summary.threads.clear();
       summary.workers.clear();
+      summary.transfers.clear();
+      summary.exceptions.clear();
     }
   }
 }

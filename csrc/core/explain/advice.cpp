@@ -4,6 +4,7 @@
 
 #include "core/base/text.h"
 #include "core/explain/advice.h"
+#include "core/explain/frames.h"
 #include "core/explain/phrases.h"
 
 namespace watchdog {
@@ -23,7 +24,8 @@ void addLastAgreed(const Job& job, const Finding& finding, std::vector<std::stri
   });
   if (before != lane->calls.rend()) {
     const Stack& stack = job[finding.stuck.rank].snapshot.site(before->site);
-    const std::string place = placeOf(stack);
+    const Stack& stuck = job[finding.stuck.rank].snapshot.site(finding.stuck.call->site);
+    const std::string place = placeOf(stack, partInPackage(stack, stuck));
     lines.push_back(
         cat("The last call that all ranks agreed on was #", before->seq, ", ",
             idiomOf(before->signature.op, stack).name, place.empty() ? "" : " at ", place, '.'));
@@ -33,7 +35,7 @@ void addLastAgreed(const Job& job, const Finding& finding, std::vector<std::stri
 void addDivergences(const Finding& finding, std::vector<std::string>& lines) {
   for (size_t at = 0; at < std::min<size_t>(finding.divergences.size(), 2); ++at) {
     const Divergence& each = finding.divergences[at];
-    const std::string place = placeOf(*each.stack);
+    const std::string place = placeOf(*each.stack, each.inPackage);
     const std::string own = each.count == 0 ? cat("never passed ", place)
                                             : cat("passed ", place, ' ', times(each.count));
     lines.push_back(
@@ -126,7 +128,10 @@ std::string_view idiomRemedy(const Job& job, const Finding& finding) {
 } // namespace
 
 std::vector<std::string> advice(
-    const Job& job, const Finding& finding, const AfterTheRules& permission) {
+    const Job& job,
+    const Finding& finding,
+    const std::vector<Slip>& slips,
+    const AfterTheRules& permission) {
   std::vector<std::string> lines;
   const Wait* stuck = finding.stuck.wait;
   if (finding.cause == Cause::Mismatch || finding.cause == Cause::Finished) {
@@ -166,6 +171,15 @@ std::vector<std::string> advice(
       !finding.refused) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
+  }
+  const auto slip = std::find_if(slips.begin(), slips.end(), [](const Slip& each) {
+    return each.mistake != Mistake::Unknown;
+  });
+  if (slip != slips.end()) {
+    lines.push_back(remedyFor(job, finding, slip->mistake));
+    if (!slip->isWeak) {
+      return lines;
+    }
   }
   lines.push_back(remedyFor(job, finding, finding.mistake.guess(permission)));
   if (finding.cause == Cause::Mismatch && finding.variant == Variant::Plain) {

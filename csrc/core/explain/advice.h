@@ -3,13 +3,16 @@
 #include <string>
 #include <vector>
 
-#include "core/diagnose/finding.h"
+#include "core/diagnose/slips.h"
 
 namespace watchdog {
 
 // The closing lines: what else is known, then what to do.
 std::vector<std::string> advice(
-    const Job& job, const Finding& finding, const AfterTheRules& permission);
+    const Job& job,
+    const Finding& finding,
+    const std::vector<Slip>& slips,
+    const AfterTheRules& permission);
 
 // What to do: for the likely mistake, or else for the variant, or else for the cause.
 std::string remedyFor(const Job& job, const Finding& finding, Mistake likely);

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "core/diagnose/crossed_calls.h"
 #include "core/diagnose/finding.h"
 #include "core/diagnose/stragglers.h"
 
@@ -24,5 +25,8 @@ std::string statusJson(
     const Job& job, const std::string& warning, const StragglerWatch& stragglers);
 
 std::string describeStraggler(const Job& job, const Straggler& straggler);
+
+std::string describeCrossedCalls(
+    const CallsOfRank& first, const CallsOfRank& second, LaneId lane, const CrossedCalls& crossed);
 
 } // namespace watchdog

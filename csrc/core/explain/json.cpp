@@ -95,6 +95,29 @@ Json workerJson(const WorkerState& worker) {
        {"stack", stackJson(worker.stack)}});
 }
 
+Json progressJson(const Progress& progress) {
+  return object(
+      {{"steps", cat(progress.steps)},
+       {"backward_passes", cat(progress.backwardPasses)},
+       {"batches", cat(progress.batches)}});
+}
+
+Json exceptionJson(const SeenException& seen) {
+  constexpr auto kFates = std::to_array<std::string_view>(
+      {"handling", "killed_thread", "in_future", "caught", "caught"});
+  return object(
+      {{"fate", quoted(kFates.at(static_cast<size_t>(seen.fate)))},
+       {"type", quoted(seen.type)},
+       {"text", quoted(seen.text)},
+       {"thread", textOrNull(seen.thread)},
+       {"count", cat(seen.count)},
+       {"stack", stackJson(seen.stack)}});
+}
+
+Json clueJson(const Clue& clue) {
+  return object({{"kind", quoted(clue.kind)}, {"text", quoted(clue.text)}});
+}
+
 Json summaryJson(const RankSummary& summary) {
   return object({
       {"ranks", ranksJson(summary.ranks)},
@@ -111,6 +134,9 @@ Json summaryJson(const RankSummary& summary) {
       {"history", array(summary.history, stepJson)},
       {"threads", array(summary.threads, threadJson)},
       {"workers", array(summary.workers, workerJson)},
+      {"transfers", array(summary.transfers, stepJson)},
+      {"progress", progressJson(summary.progress)},
+      {"exceptions", array(summary.exceptions, exceptionJson)},
   });
 }
 
@@ -158,6 +184,7 @@ std::string toJson(const Report& report) {
       {"time", cat(report.unixTime)},
       {"path", textOrNull(report.path)},
       {"message", quoted(report.message)},
+      {"clues", array(report.clues, clueJson)},
       {"ranks", byRank(report.summaries, rankJson)},
       {"parties", array(report.summaries, summaryJson)},
   });

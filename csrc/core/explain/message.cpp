@@ -3,7 +3,9 @@
 
 #include "core/base/text.h"
 #include "core/explain/advice.h"
+#include "core/explain/clues.h"
 #include "core/explain/explain.h"
+#include "core/explain/frames.h"
 #include "core/explain/phrases.h"
 #include "core/explain/rank_summaries.h"
 
@@ -12,37 +14,16 @@ namespace {
 
 using Lines = std::vector<std::string>;
 
-std::string padded(std::string text, size_t width) {
-  text.resize(std::max(text.size(), width), ' ');
-  return text;
-}
-
-// The user's own frames, innermost first. With none, the best there is.
-std::vector<const Frame*> framesToShow(const Stack& stack, size_t most) {
-  std::vector<const Frame*> frames;
-  for (const Frame& frame : stack) {
-    if (frame.user && frames.size() < most) {
-      frames.push_back(&frame);
+// The stack to tell this summary's from: another that passes its line of the user's, if there is
+// one.
+const Stack& contrastTo(const RankSummaries& summaries, size_t at) {
+  const Stack& own = summaries.all[at].stack;
+  for (size_t other = 0; other < summaries.shown; ++other) {
+    if (other != at && partInPackage(own, summaries.all[other].stack)) {
+      return summaries.all[other].stack;
     }
   }
-  if (frames.empty() && userFrame(stack) != nullptr) {
-    frames.push_back(userFrame(stack));
-  }
-  return frames;
-}
-
-void addFrames(const std::vector<const Frame*>& frames, size_t indent, Lines& lines) {
-  const auto where = [](const Frame* frame) {
-    return cat(placeOf(*frame), " in ", frame->function);
-  };
-  size_t width = 0;
-  for (const Frame* frame : frames) {
-    width = std::max(width, where(frame).size());
-  }
-  for (const Frame* frame : frames) {
-    const std::string line = cat(padded(where(frame), width), "   ", printable(frame->text, 100));
-    lines.push_back(std::string(indent, ' ') + std::string(trim(line)));
-  }
+  return summaries.all[summaries.shown > 1 && at == 0 ? 1 : 0].stack;
 }
 
 void addWorkers(const RankSummary& summary, size_t indent, size_t mostFrames, Lines& lines) {
@@ -62,7 +43,9 @@ void addWorkers(const RankSummary& summary, size_t indent, size_t mostFrames, Li
             count > 1 ? cat(" and ", count - 1, " more") : "",
             worker.sample >= 0 ? cat(", loading sample ", worker.sample) : "",
             worker.activity != Activity::Unknown ? cat(", ", activityName(worker.activity)) : ""));
-    addFrames(framesToShow(worker.stack, std::min<size_t>(mostFrames, 3)), indent + 2, lines);
+    addFrames(
+        framesToShow(worker.stack, worker.stack, std::min<size_t>(mostFrames, 3)), indent + 2,
+        lines);
   }
 }
 
@@ -76,7 +59,7 @@ Lines layOut(const RankSummaries& summaries, size_t mostSummaries, size_t mostFr
   for (size_t at = 0; at < shown; ++at) {
     const RankSummary& summary = summaries.all[at];
     const bool leftQuietly = summary.state == "finished" || summary.state == "lost";
-    const auto frames = framesToShow(summary.stack, mostFrames);
+    const auto frames = framesToShow(summary.stack, contrastTo(summaries, at), mostFrames);
     lines.push_back(
         cat("  ", padded(summary.ranks.describe(), width), "  ", summary.detail,
             leftQuietly && !frames.empty() ? "; the last known call was at" : ""));
@@ -110,9 +93,29 @@ Lines fit(const RankSummaries& summaries, size_t room) {
 
 Report composeReport(const Job& job, const Finding& finding, const std::string& headline) {
   RankSummaries summaries = foldRanks(job, finding);
-  const Lines closing = advice(job, finding, AfterTheRules());
-  Lines lines = fit(summaries, kMostMessageLines - closing.size() - 3);
-  lines.insert(lines.begin(), {headline, ""});
+  constexpr size_t kMostOpening = 3;
+  constexpr size_t kMostClues = 6;
+  const AfterTheRules permission;
+  const std::vector<Slip> slips = findSlips(job, finding, permission);
+  std::vector<Clue> clues;
+  for (const Slip& slip : slips) {
+    addClues(job, slip, clues);
+  }
+  clues.resize(std::min(clues.size(), kMostClues));
+  const size_t ofSlips = clues.size();
+  addContext(job, finding, clues);
+  Lines opening{headline};
+  Lines closing;
+  for (size_t at = 0; at < clues.size(); ++at) {
+    clues[at].text = printable(clues[at].text, 600);
+    (at < ofSlips && opening.size() < kMostOpening ? opening : closing).push_back(clues[at].text);
+  }
+  for (std::string& line : advice(job, finding, slips, permission)) {
+    closing.push_back(std::move(line));
+  }
+  opening.emplace_back();
+  Lines lines = fit(summaries, kMostMessageLines - opening.size() - closing.size() - 1);
+  lines.insert(lines.begin(), opening.begin(), opening.end());
   lines.emplace_back();
   lines.insert(lines.end(), closing.begin(), closing.end());
   for (std::string& line : lines) {
@@ -131,6 +134,7 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
     report.worldSize = std::max(report.worldSize, member.identity.worldSize);
   }
   report.summaries = std::move(summaries.all);
+  report.clues = std::move(clues);
   return report;
 }
 

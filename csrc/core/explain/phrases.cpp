@@ -106,12 +106,29 @@ Idiom idiomOf(Op op, const Stack& stack) {
   return {cat(opName(op), libraryCall(stack)), ""};
 }
 
+std::string subjectOf(const Snapshot& own, const Call& call) {
+  for (const Subject& subject : own.background.subjects) {
+    if (subject.id == call.subject && !subject.name.empty()) {
+      return cat(" for ", subject.name);
+    }
+  }
+  if (call.signature.op == Op::AllReduce && comesFromBackward(own.site(call.site))) {
+    for (const GradientBucket& bucket : own.background.buckets) {
+      if (bucket.count == call.signature.count || bucket.count == 0) {
+        return cat(" for ", bucket.name);
+      }
+    }
+  }
+  return "";
+}
+
 std::string placeOf(const Frame& frame) {
   return cat(baseName(frame.file), ':', frame.line);
 }
 
-std::string placeOf(const Stack& stack) {
-  const Frame* frame = userFrame(stack);
+std::string placeOf(const Stack& stack, bool inPackage) {
+  const auto innermost = std::find_if(stack.begin(), stack.end(), isProgram);
+  const Frame* frame = inPackage && innermost != stack.end() ? &*innermost : userFrame(stack);
   return frame != nullptr ? placeOf(*frame) : "";
 }
 

@@ -13,8 +13,11 @@ struct Idiom {
 };
 Idiom idiomOf(Op op, const Stack& stack);
 
-// "train.py:41"; empty if there is no frame to name.
-std::string placeOf(const Stack& stack);
+// " for layers.3", where the module or the parameters that a call is for are known.
+std::string subjectOf(const Snapshot& own, const Call& call);
+
+// "train.py:41"; empty if there is no frame to name. It is the user's, unless `inPackage`.
+std::string placeOf(const Stack& stack, bool inPackage = false);
 std::string placeOf(const Frame& frame);
 
 // "default group", or "group 2".

@@ -46,7 +46,9 @@ std::string callPhrase(const Job& job, const Involved& involved) {
   const std::string call = involved.call->signature.describe();
   const std::string name = nameOf(job, involved);
   const std::string op = opOf(involved);
-  return name.starts_with(op) ? call + name.substr(op.size()) : cat(call, ", ", name);
+  return cat(
+      name.starts_with(op) ? call + name.substr(op.size()) : cat(call, ", ", name),
+      subjectOf(job[involved.rank].snapshot, *involved.call));
 }
 
 // `stuck` is the call whose number the first line gives.
@@ -99,7 +101,10 @@ void describeElsewhere(const Snapshot& own, RankSummary& summary) {
   } else if (regionOf(own, WaitKind::Loader) != nullptr) {
     parts.emplace_back("in a DataLoader");
   }
-  if (!own.inDebugger && own.workers.empty() && thread != nullptr &&
+  if (const Wait* store = regionOf(own, WaitKind::Store)) {
+    parts.push_back(cat("waiting in the store for ", store->name));
+  } else if (
+      !own.inDebugger && own.workers.empty() && thread != nullptr &&
       thread->activity != Activity::Unknown) {
     parts.emplace_back(activityName(thread->activity));
   }
@@ -159,15 +164,33 @@ const Stack& stackOf(const Member& member, const Involved& involved, LaneId stuc
   return thread != nullptr ? thread->stack : own.site(last != nullptr ? last->site : 0);
 }
 
+Step stepOf(const Snapshot& own, const Call& call) {
+  return {
+      call.seq, std::string(opName(call.signature.op)), call.signature.describe(),
+      placeOf(own.site(call.site))};
+}
+
+// The most telling first.
+std::vector<SeenException> exceptionsOf(const Snapshot& own) {
+  constexpr size_t kMostExceptions = 4;
+  std::vector<SeenException> exceptions = own.background.exceptions;
+  std::erase_if(exceptions, [](const SeenException& each) {
+    return each.fate == Fate::Caught && (each.stack.empty() || !each.stack.back().user);
+  });
+  std::stable_sort(exceptions.begin(), exceptions.end(), [](const auto& one, const auto& other) {
+    return one.fate < other.fate;
+  });
+  exceptions.resize(std::min(exceptions.size(), kMostExceptions));
+  return exceptions;
+}
+
 std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
   std::vector<Step> steps;
   const LaneState* lane = own.lane(stuck.lane);
   for (const Call& call : lane != nullptr ? lane->calls : std::vector<Call>{}) {
     if (stuck.call == nullptr || isTransfer(stuck.call->signature.op) ||
         call.slot <= stuck.call->slot) {
-      steps.push_back(
-          {call.seq, std::string(opName(call.signature.op)), call.signature.describe(),
-           placeOf(own.site(call.site))});
+      steps.push_back(stepOf(own, call));
     }
   }
   steps.erase(
@@ -175,12 +198,14 @@ std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
   return steps;
 }
 
-// By the user's frames alone: in a large job, most ranks send few others.
+// By the program's innermost frames alone: in a large job, most ranks send few others.
 uint64_t placeKey(const Stack& stack) {
   constexpr size_t kMostFrames = 8;
   Stack own;
+  size_t users = 0;
+  size_t installed = 0;
   std::copy_if(stack.begin(), stack.end(), std::back_inserter(own), [&](const Frame& frame) {
-    return frame.user && own.size() < kMostFrames;
+    return isProgram(frame) && ++(frame.user ? users : installed) <= kMostFrames;
   });
   const Frame* fallback = own.empty() ? userFrame(stack) : nullptr;
   return stackKey(fallback != nullptr ? Stack{*fallback} : own);
@@ -214,6 +239,11 @@ class Summarizer {
     if (isNew && !crowded) {
       summary.stack = stack;
       summary.history = historyOf(member.snapshot, stuck_);
+      summary.transfers = transfersOf(
+          member.snapshot, involved.lane != 0 ? involved.lane : stuck_.lane, kMostSteps);
+      summary.progress = member.snapshot.background.progress;
+      summary.progress.paces.clear();
+      summary.exceptions = exceptionsOf(member.snapshot);
       summary.threads = member.snapshot.threads;
       summary.workers = involved.call == nullptr ? member.snapshot.workers : summary.workers;
     }
@@ -237,8 +267,7 @@ class Summarizer {
       }
       Involved involved{.rank = rank, .role = Role::Bystander};
       for (const Wait& wait : job_[rank].snapshot.waits) {
-        const bool region = wait.kind == WaitKind::Loader || wait.kind == WaitKind::Section;
-        if (!region && job_[rank].isActive() &&
+        if (!wait.isOwnAffair() && job_[rank].isActive() &&
             (involved.wait == nullptr || wait.age > involved.wait->age)) {
           involved = {rank, Role::Bystander, &wait, &wait.call, wait.lane, nullptr};
         }
@@ -276,6 +305,23 @@ class Summarizer {
 };
 
 } // namespace
+
+std::vector<Step> transfersOf(const Snapshot& own, LaneId lane, size_t most) {
+  std::map<uint64_t, const Call*> inOrder;
+  if (const LaneState* state = own.lane(lane)) {
+    for (const Stream& stream : state->streams) {
+      inOrder[stream.order] = &stream.last;
+    }
+  }
+  // Of older ones only each stream's last is kept, so the history ends at the first gap.
+  std::vector<Step> steps;
+  for (auto each = inOrder.rbegin(); each != inOrder.rend() && steps.size() < most &&
+                                     each->first + steps.size() == inOrder.rbegin()->first;
+       ++each) {
+    steps.insert(steps.begin(), stepOf(own, *each->second));
+  }
+  return steps;
+}
 
 RankSummaries foldRanks(const Job& job, const Finding& finding) {
   const RankSet suspects(finding.suspects);

@@ -15,4 +15,7 @@ RankSummaries foldRanks(const Job& job, const Finding& finding);
 // Every rank by what it is doing, with no blame attached.
 std::vector<RankSummary> foldJob(const Job& job);
 
+// The latest sends and receives of a lane, in order.
+std::vector<Step> transfersOf(const Snapshot& own, LaneId lane, size_t most);
+
 } // namespace watchdog

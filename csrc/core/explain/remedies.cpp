@@ -18,12 +18,14 @@ constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>(
     {Mistake::RacingThreads,
      "Two threads use this group, so their calls race: give each thread its own group."},
     {Mistake::Arguments,
-     "Every rank must pass the same size, dtype, operator and root: pad or cast first."},
+     "Every rank must pass the same size, dtype, operator and root: pad or cast first. If this "
+     "line "
+     "is in a loop, every rank must go through the same items in the same order."},
     {Mistake::EarlierFailure,
      "The earlier failure on this group may have blocked Gloo's other connections. Keep the sends "
      "and receives that must outlast a peer in a group without collectives."},
     {Mistake::TransferSizes,
-     "Check that the sizes of this send and recv agree. If they do, the network is at fault: run "
+     "Check that the sizes of this send and recv agree. If they do, try the network: run "
      "`collective-watchdog doctor` under the same launcher."},
     {Mistake::TransferUnmatched,
      "Every send needs its recv: look for a return or break that only one side takes."},
@@ -53,6 +55,45 @@ constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>(
     {Mistake::StoreUnreachable,
      "Check that rank 0 has started, that MASTER_ADDR and MASTER_PORT name its host, and that no "
      "firewall blocks that port."},
+    {Mistake::StoreKey,
+     "Some rank must set that key first: check that all ranks build its name alike, as from a "
+     "counter "
+     "that only some have advanced."},
+    {Mistake::CallInCleanUp,
+     "Fix that exception. A collective in `finally`, `except` or `__exit__` runs on the failing "
+     "rank "
+     "alone: make it only when all went well."},
+    {Mistake::LostException,
+     "Fix that exception, and hand such errors to the thread that waits for the result."},
+    {Mistake::SkippedAfterException,
+     "A rank that skips work after an exception skips its collectives too: let it fail, or "
+     "all_reduce a "
+     "flag so that all ranks skip together."},
+    {Mistake::AnotherOrder,
+     "Make these calls in the same order on every rank: sort a set or a dict before you loop over "
+     "it, "
+     "and check that no rank leaves one out."},
+    {Mistake::Recompute,
+     "Move the call out of the checkpointed code, or have every rank that it needs recompute it "
+     "too."},
+    {Mistake::CallInSignalHandler,
+     "A signal reaches each rank at another point. Let the handler only set a flag, all_reduce "
+     "that in "
+     "the training loop, and act there."},
+    {Mistake::NoGradient,
+     "Every rank must reduce the same gradients: use every parameter (0 * p.sum() will do), put "
+     "zeros "
+     "for a missing one, or give DDP find_unused_parameters=True. no_sync() must agree too."},
+    {Mistake::SkippedBatch,
+     "If that rank skipped a batch, it skipped its collectives too: skip on all ranks or on none."},
+    {Mistake::LockAcrossCall,
+     "Release the lock before any collective: the ranks that wait for it can never get to that "
+     "call."},
+    {Mistake::AwaitedFile,
+     "Check who should write or release that file, whether it is left over from an earlier run, "
+     "and "
+     "whether this host sees the same folder."},
+    {Mistake::DroppedHandle, "Keep the handle of every isend and irecv, and call wait() on it."},
 });
 
 constexpr auto kByVariant = std::to_array<std::pair<Variant, std::string_view>>({

@@ -1,5 +1,6 @@
 #include "core/model/call.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/base/hash.h"
@@ -83,6 +84,32 @@ uint64_t stackKey(const Stack& stack) {
     key = mix(mixText(key, baseName(frame.file)), frame.line);
   }
   return key;
+}
+
+bool isProgramFile(std::string_view file, bool isUsers) {
+  constexpr std::string_view kInstalled = "-packages/";
+  const size_t at = isUsers ? std::string_view::npos : file.rfind(kInstalled);
+  if (at == std::string_view::npos) {
+    return isUsers;
+  }
+  const std::string_view path = file.substr(at + kInstalled.size());
+  return !path.starts_with("torch/") && !path.starts_with("collective_watchdog/");
+}
+
+bool isSamePlace(const Frame& one, const Frame& other) {
+  return one.line == other.line && baseName(one.file) == baseName(other.file);
+}
+
+Stack programFrames(const Stack& stack) {
+  Stack frames;
+  std::copy_if(stack.begin(), stack.end(), std::back_inserter(frames), isProgram);
+  return frames;
+}
+
+size_t sharedDepth(const Stack& one, const Stack& other) {
+  const auto parting =
+      std::mismatch(one.rbegin(), one.rend(), other.rbegin(), other.rend(), isSamePlace);
+  return parting.first - one.rbegin();
 }
 
 const Frame* userFrame(const Stack& stack) {

@@ -54,6 +54,8 @@ struct Signature {
 
 // Names a call site within one rank; 0 is unknown.
 using SiteId = uint32_t;
+// Names the module that a call is for, alike on every rank; 0 is none.
+using SubjectId = uint32_t;
 
 // One rank's part in a collective or a transfer.
 struct Call {
@@ -61,13 +63,14 @@ struct Call {
   uint64_t seq = 0; // the number that the user is shown
   Signature signature;
   SiteId site = 0;
+  SubjectId subject = 0;
   uint32_t thread = 0;
   bool done = false;
   // all_to_all: sums to 0 over the members if and only if their splits are transposes.
   uint64_t balance = 0;
   std::vector<int64_t> sendBytes; // all_to_all, by member in order of global rank
   std::vector<int64_t> recvBytes;
-  WATCHDOG_FIELDS(slot, seq, signature, site, thread, done, balance, sendBytes, recvBytes)
+  WATCHDOG_FIELDS(slot, seq, signature, site, subject, thread, done, balance, sendBytes, recvBytes)
 };
 
 // Functions of loaded libraries, told by their code objects. watchdog/_known_code.py lists them.
@@ -89,11 +92,23 @@ struct Frame {
   WATCHDOG_FIELDS(file, function, line, user, text)
 };
 
+// Of the user's, or of an installed package other than torch and ours, such as a trainer.
+bool isProgramFile(std::string_view file, bool isUsers);
+inline bool isProgram(const Frame& frame) {
+  return isProgramFile(frame.file, frame.user);
+}
+// The same line, on any rank.
+bool isSamePlace(const Frame& one, const Frame& other);
+
 // Innermost frame first.
 using Stack = std::vector<Frame>;
 
 // Equal for the same place in the program, on any rank.
 uint64_t stackKey(const Stack& stack);
+
+Stack programFrames(const Stack& stack);
+// How many of their outermost frames two stacks share.
+size_t sharedDepth(const Stack& one, const Stack& other);
 
 // The innermost frame of the user's, or else outside torch; null if there is none.
 const Frame* userFrame(const Stack& stack);

@@ -33,9 +33,9 @@
   ROW(Stalled, "stalled", "StallError", findLongWait, wordStall, \
       "If this is only slow, wrap it in watchdog.section(name, timeout=...) to give it longer.") \
   ROW(Transport, "transport", "TransportError", findLongWait, wordTransport, \
-      "The program is not at fault. Run `collective-watchdog doctor` under the same launcher, " \
-      "check NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME and the firewall, and rerun with " \
-      "NCCL_DEBUG=INFO.")
+      "The calls that were watched fit, so try the network first: run `collective-watchdog " \
+      "doctor` under the same launcher, check NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME and the " \
+      "firewall, and rerun with NCCL_DEBUG=INFO.")
 // clang-format on
 
 namespace watchdog {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "core/model/fields.h"
 
@@ -23,7 +24,7 @@ template <typename Value>
 class Hint {
  public:
   Hint() = default;
-  explicit Hint(Value guessed) : guessed_(guessed) {}
+  explicit Hint(Value guessed) : guessed_(std::move(guessed)) {}
 
   Value guess(const AfterTheRules& /*permission*/) const {
     return guessed_;

@@ -34,6 +34,9 @@ struct RankSummary {
   std::vector<Step> history;
   std::vector<ThreadState> threads;
   std::vector<WorkerState> workers;
+  std::vector<Step> transfers;
+  Progress progress;
+  std::vector<SeenException> exceptions;
   WATCHDOG_FIELDS(
       ranks,
       state,
@@ -48,7 +51,17 @@ struct RankSummary {
       stack,
       history,
       threads,
-      workers)
+      workers,
+      transfers,
+      progress,
+      exceptions)
+};
+
+// One line on what may lie behind the stuck call.
+struct Clue {
+  std::string kind;
+  std::string text;
+  WATCHDOG_FIELDS(kind, text)
 };
 
 // What the user is told. Its JSON is described in docs/report-format.md.
@@ -65,6 +78,7 @@ struct Report {
   std::string message;
   std::string path; // of the JSON file
   std::vector<RankSummary> summaries;
+  std::vector<Clue> clues;
   WATCHDOG_FIELDS(
       cause,
       suspects,
@@ -77,7 +91,8 @@ struct Report {
       divergedAt,
       message,
       path,
-      summaries)
+      summaries,
+      clues)
 };
 
 // The members that close their connections in one failed group, if the others keep theirs.

@@ -12,6 +12,7 @@ struct Settings {
   Millis warnAfter = 30'000;
   Millis rescueTime = 0; // 0: there is no on_hang callback
   bool raises = true;
+  bool timesIdleWaits = false; // timeout_scope="all"
   std::string reportDir;
 };
 

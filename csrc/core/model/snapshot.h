@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/base/time.h"
+#include "core/model/background.h"
 #include "core/model/call.h"
 #include "core/model/forgotten.h"
 #include "core/model/traits.h"
@@ -25,7 +26,10 @@ constexpr int64_t kUnbatchedTag = -1;
 struct Stream {
   int64_t tag = 0;
   Call last; // its slot counts them; its signature has the direction and the peer
-  WATCHDOG_FIELDS(tag, last)
+  uint64_t order = 0; // of `last`, among the lane's transfers
+  uint64_t droppedSlot = 0; // the latest whose handle was dropped without a wait
+  SiteId droppedSite = 0;
+  WATCHDOG_FIELDS(tag, last, order, droppedSlot, droppedSite)
 };
 
 // How many of a lane's collectives came from one call site.
@@ -90,6 +94,7 @@ enum class WaitKind : uint8_t {
   Init,
   Destroy,
   Loader,
+  Store,
   Section,
   Last = Section,
 };
@@ -123,12 +128,16 @@ struct Wait {
   Millis limit = kNever;
   Millis groupTimeout = 0; // the given one or torch's, also where no clock runs for this wait
   std::string error; // what the backend raised
-  std::string name; // of a section or a new group
+  std::string name; // of a section, a new group or a key in the store
   std::string note; // init: the address and the launcher's variables
   RankSet members; // of a new group or world
 
   bool isCall() const {
     return kind == WaitKind::Collective || kind == WaitKind::Transfer;
+  }
+  // Which ranks it needs, if any, is unknown.
+  bool isOwnAffair() const {
+    return kind == WaitKind::Loader || kind == WaitKind::Store || kind == WaitKind::Section;
   }
   bool isOverdue() const;
   // Our own arithmetic on these must not overflow, whatever a peer sent.
@@ -261,6 +270,7 @@ struct Snapshot {
   std::vector<Site> sites;
   std::vector<ThreadState> threads;
   std::vector<WorkerState> workers;
+  Background background;
 
   const LaneState* lane(LaneId id) const;
   const Wait* wait(WaitId id) const;
@@ -298,7 +308,8 @@ struct Snapshot {
       crash,
       sites,
       threads,
-      workers)
+      workers,
+      background)
 };
 
 // The fingerprint of the calls in slots first..last of a lane. Comparing these finds a mismatch
@@ -309,7 +320,10 @@ struct Digest {
   uint64_t last = 0;
   uint64_t hash = 0;
   uint64_t balance = 0;
-  WATCHDOG_FIELDS(lane, first, last, hash, balance)
+  uint64_t places = 0; // from where each call was made
+  uint64_t placesInAnyOrder = 0;
+  uint64_t subjects = 0;
+  WATCHDOG_FIELDS(lane, first, last, hash, balance, places, placesInAnyOrder, subjects)
 };
 
 // How many slots one digest covers. Larger jobs send fewer.

@@ -8,4 +8,9 @@ namespace watchdog {
 // it.
 constexpr std::string_view kWorkerLoopFunction = "_worker_loop";
 
+// The file of activation checkpointing, and its functions that run a forward pass again.
+constexpr std::string_view kCheckpointFile = "/torch/utils/checkpoint.py";
+constexpr std::string_view kRecomputeFunction = "recompute_fn";
+constexpr std::string_view kReentrantRecomputeFunction = "backward";
+
 } // namespace watchdog

@@ -124,6 +124,15 @@ std::vector<std::shared_ptr<Lane>> Recorder::lanes() const {
   return lanes_;
 }
 
+uint64_t Recorder::callsMade() const {
+  const std::lock_guard lock(mutex_);
+  uint64_t calls = 0;
+  for (const auto& lane : lanes_) {
+    calls += lane->ring.newest() + lane->transfers.begun();
+  }
+  return calls;
+}
+
 void Recorder::noteFormed(FormedGroup group) {
   constexpr size_t kMostKept = 16; // every report carries them
   update([&](Standing& own) {

@@ -7,6 +7,7 @@
 
 #include "core/base/descriptor.h"
 #include "core/model/settings.h"
+#include "core/record/journal.h"
 #include "core/record/lane.h"
 #include "core/record/sites.h"
 #include "core/record/thread_record.h"
@@ -44,6 +45,8 @@ class Recorder {
   void identify(LaneInfo& info);
   void add(std::shared_ptr<Lane> lane);
   std::vector<std::shared_ptr<Lane>> lanes() const;
+  // Of all lanes that it still has, transfers included.
+  uint64_t callsMade() const;
   void noteFormed(FormedGroup group);
   // Forgets every lane and group: the default group is gone.
   void clearWorld();
@@ -94,6 +97,7 @@ class Recorder {
   }
 
   Sites sites;
+  Journal journal;
   std::atomic<bool> active{true};
   std::atomic<bool> raises;
   std::atomic<Millis> givenTimeout; // as in the settings

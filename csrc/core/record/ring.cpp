@@ -18,6 +18,7 @@ Call Record::call() const {
   call.seq = seq;
   call.signature = signature;
   call.site = site;
+  call.subject = static_cast<SubjectId>(subject);
   call.thread = thread;
   call.done = has(kDone);
   call.balance = balance;

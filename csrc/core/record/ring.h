@@ -35,6 +35,7 @@ struct Record {
   SiteId site = 0;
   uint16_t thread = 0;
   uint16_t marks = 0;
+  uint64_t subject = 0; // a SubjectId, widened so that no byte is padding
 
   bool has(uint16_t mark) const {
     return (marks & mark) != 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <string>
@@ -10,7 +11,8 @@
 
 namespace watchdog {
 
-// A stretch of a thread's time that is not a call: a section, a DataLoader fetch, group set-up.
+// A stretch of a thread's time that is not a call: a section, a DataLoader fetch, a wait in
+// the store, group set-up.
 struct Region {
   WaitId id = 0;
   WaitKind kind = WaitKind::Section;
@@ -32,12 +34,19 @@ struct ThreadRecord {
   uint64_t ident = 0; // pthread_t, which is also Python's name for it
   bool isAutograd = false; // works for whoever called backward()
   bool isRescuing = false; // runs the on_hang callback
+  SubjectId subject = 0; // of the calls that it makes now
   std::atomic<bool> alive{true};
   std::atomic<bool> hasCalled{false};
   std::atomic<bool> waitIsTimed{false};
   std::atomic<uint64_t> blockedOn{0}; // a Ticket
   std::atomic<uint64_t> readsBehind{0}; // a Ticket: it reads a value from the stream of that call
   std::atomic<uint16_t> actsAs{0}; // the thread that an autograd thread is working for
+
+  size_t regionsOf(WaitKind kind) const {
+    const std::lock_guard lock(regionMutex);
+    return std::count_if(
+        regions.begin(), regions.end(), [&](auto& each) { return each.kind == kind; });
+  }
 
   std::atomic<size_t> regionCount{0};
   mutable std::mutex regionMutex; // a leaf: the monitor reads the regions, and ends a fence's

@@ -12,7 +12,8 @@ void Transfers::count(Record& record, int64_t tag, uint64_t index) {
   }
   Counted& stream = streams_[{record.signature.op, record.signature.peer, tag}];
   record.slot = record.seq = stream.last.slot + 1;
-  stream = {index, record};
+  stream.index = index;
+  stream.last = record;
 }
 
 uint64_t Transfers::begin(Record record, int64_t tag) {
@@ -36,6 +37,20 @@ void Transfers::mark(uint64_t index, uint16_t marks) {
   if (!record.isPending()) {
     fromAnyRank_ -= record.signature.peer == kNoRank ? 1 : 0;
     open_.erase(found);
+  }
+}
+
+void Transfers::noteDropped(uint64_t index) {
+  const std::lock_guard lock(mutex_);
+  const auto found = open_.find(index);
+  if (found == open_.end()) {
+    return;
+  }
+  const auto& [_, tag, record] = found->second;
+  const auto stream = streams_.find({record.signature.op, record.signature.peer, tag});
+  if (stream != streams_.end() && record.slot > stream->second.droppedSlot) {
+    stream->second.droppedSlot = record.slot;
+    stream->second.droppedSite = record.site;
   }
 }
 
@@ -71,7 +86,9 @@ std::vector<Stream> Transfers::streams(size_t most) const {
   const std::lock_guard lock(mutex_);
   for (const auto& [key, stream] : streams_) {
     if (streams_.size() <= most || begun_ - stream.index < most) {
-      recent.push_back({std::get<2>(key), stream.last.call()});
+      recent.push_back(
+          {std::get<2>(key), stream.last.call(), stream.index, stream.droppedSlot,
+           stream.droppedSite});
       recent.back().last.done = !open_.contains(stream.index);
     }
   }
@@ -79,7 +96,7 @@ std::vector<Stream> Transfers::streams(size_t most) const {
     const auto stream = streams_.find({record.signature.op, record.signature.peer, tag});
     if (index != 0 && begun_ - index < most && stream != streams_.end() &&
         stream->second.index > index) {
-      recent.push_back({tag, record.call()});
+      recent.push_back({tag, record.call(), index});
     }
   }
   return recent;

@@ -25,6 +25,8 @@ class Transfers {
   // Numbers the record within its stream, and returns its index.
   uint64_t begin(Record record, int64_t tag);
   void mark(uint64_t index, uint16_t marks);
+  // Its handle has been freed with no wait.
+  void noteDropped(uint64_t index);
   // For a receive from any rank, once the sender is known.
   void countReceive(uint64_t index, Rank sender);
 
@@ -51,6 +53,8 @@ class Transfers {
   struct Counted {
     uint64_t index = 0;
     Record last;
+    uint64_t droppedSlot = 0;
+    SiteId droppedSite = 0;
   };
 
   void count(Record& record, int64_t tag, uint64_t index);

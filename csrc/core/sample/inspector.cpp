@@ -11,7 +11,6 @@
 #include "core/base/text.h"
 #include "core/model/torch_frames.h"
 #include "core/sample/activity.h"
-#include "core/sample/source_lines.h"
 
 namespace watchdog {
 namespace {
@@ -52,18 +51,9 @@ std::vector<WorkerState> findBusyWorkers(Host& host) {
   return workers;
 }
 
-// One at a time, or they would pile up behind a thread that keeps the GIL.
 std::optional<std::vector<Host::NamedThread>> askForThreads(Host& host, bool& gilIsKept) {
-  static std::atomic<int> asking{0}; // holds a pid, because a fork inherits it
-  gilIsKept = asking.exchange(getpid()) == getpid();
-  if (gilIsKept) {
-    return std::nullopt;
-  }
-  const auto answer = askBounded("watchdog-gil", kGilPatience, [&host] {
-    auto threads = host.threads();
-    asking = 0;
-    return threads;
-  });
+  static OneAtATime python;
+  const auto answer = python.ask("watchdog-gil", kGilPatience, [&host] { return host.threads(); });
   gilIsKept = !answer;
   return answer.value_or(std::nullopt);
 }
@@ -105,7 +95,7 @@ Inspection lookAtThreads(
   }
   bool gilIsKept = false;
   const auto named = askForThreads(host, gilIsKept);
-  Inspection inspection{.knowsAllThreads = named.has_value()};
+  Inspection inspection{.knowsAllThreads = named.has_value(), .isGilKept = gilIsKept};
   sleepFor(withActivity ? kSecondLookAfter : 0);
   const auto listed = named.value_or(std::vector<Host::NamedThread>{});
   auto threads = describeNamed(listed);
@@ -269,7 +259,6 @@ void addInspection(const Inspection& inspection, bool withActivity, Snapshot& sn
     }
   }
   snapshot.workers = inspection.workers;
-  addSourceLines(snapshot);
 }
 
 } // namespace watchdog

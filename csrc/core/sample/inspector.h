@@ -24,6 +24,7 @@ struct Inspection {
   std::vector<Thread> threads;
   std::vector<WorkerState> workers;
   bool knowsAllThreads = false;
+  bool isGilKept = false;
 };
 
 // Takes a bounded time, whatever the process is doing. `withActivity` adds a second look.
@@ -34,8 +35,8 @@ Inspection inspect(
     bool withActivity,
     bool withWorkers);
 
-// Adds the threads to a snapshot taken after the inspection, reads the source lines of its stacks,
-// and settles which of its waits hold a thread.
+// Adds the threads to a snapshot taken after the inspection, and settles which of its waits hold a
+// thread.
 void addInspection(const Inspection& inspection, bool withActivity, Snapshot& snapshot);
 
 bool isInDebugger(const Stack& stack);

@@ -6,8 +6,17 @@
 
 namespace watchdog {
 
-LaneScanner::LaneScanner(std::shared_ptr<Lane> scanned, uint64_t digestSpan)
-    : lane(std::move(scanned)), span_(digestSpan) {}
+LaneScanner::LaneScanner(std::shared_ptr<Lane> scanned, const Sites& sites, uint64_t digestSpan)
+    : lane(std::move(scanned)), sites_(sites), span_(digestSpan) {}
+
+LaneScanner::PlaceKeys LaneScanner::placeKeysOf(SiteId site) {
+  const auto [known, isNew] = placeKeys_.try_emplace(site);
+  if (isNew) {
+    const Stack frames = programFrames(sites_.stack(site));
+    known->second = {stackKey(frames), frames.empty() ? 0 : stackKey({frames.front()})};
+  }
+  return known->second;
+}
 
 void LaneScanner::digest(const Record& record) {
   const auto spanOf = [&](uint64_t slot) { return (slot - 1) / span_; };
@@ -19,8 +28,16 @@ void LaneScanner::digest(const Record& record) {
   }
   shorter_ = current_;
   current_.last = record.slot;
-  current_.hash += mix(record.slot, record.signature.matchKey());
+  const uint64_t matchKey = record.signature.matchKey();
+  current_.hash += mix(record.slot, matchKey);
   current_.balance += record.balance;
+  current_.subjects += mix(record.slot, record.subject);
+  // Calls that carry no data cannot mix any up.
+  if (record.signature.bytes != 0) {
+    const PlaceKeys keys = placeKeysOf(record.site);
+    current_.places += mix(record.slot, keys.whole);
+    current_.placesInAnyOrder += mix(matchKey, keys.innermost);
+  }
 
   if (counts_.size() < kMostSites || counts_.contains(record.site)) {
     SiteCount& count =

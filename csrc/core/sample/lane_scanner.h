@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "core/record/lane.h"
+#include "core/record/sites.h"
 
 namespace watchdog {
 
 // The monitor's view of one lane. It does the bookkeeping that the calling thread is spared.
 class LaneScanner {
  public:
-  LaneScanner(std::shared_ptr<Lane> scanned, uint64_t digestSpan);
+  LaneScanner(std::shared_ptr<Lane> scanned, const Sites& sites, uint64_t digestSpan);
 
   // Digests and counts the calls made since the last scan.
   void scan();
@@ -41,8 +42,17 @@ class LaneScanner {
   static constexpr size_t kMostSites = 256;
   static constexpr size_t kMostReady = 4096;
 
+  // Equal on every rank for the same frames of the program.
+  struct PlaceKeys {
+    uint64_t whole = 0;
+    uint64_t innermost = 0;
+  };
+
+  PlaceKeys placeKeysOf(SiteId site);
   void digest(const Record& record);
 
+  const Sites& sites_;
+  std::unordered_map<SiteId, PlaceKeys> placeKeys_;
   uint64_t span_;
   uint64_t scanned_ = 0;
   uint64_t pending_ = 1;

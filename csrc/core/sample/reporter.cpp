@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/detached.h"
+#include "core/sample/background.h"
 #include "core/sample/inspector.h"
 #include "core/sample/source_lines.h"
 
@@ -77,6 +78,7 @@ Status Reporter::routine(Millis now) {
   Snapshot lastWords = sampler_.lastWords();
   if (!lastWords.sites.empty() || life == Life::Crashed) {
     addSourceLines(lastWords);
+    addCachedLines(host_, lastWords);
   }
   return wrap(std::move(lastWords), now);
 }
@@ -90,12 +92,14 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   const bool withActivity = inquiry.depth == Depth::Activity;
   const bool isWitness = inquiry.witnesses.contains(rank_);
   std::optional<Inspection> inspection;
+  Background background;
   if (inquiry.depth >= Depth::Stacks) {
     const auto& waits = sampler_.waits();
     const bool fetches = std::any_of(
         waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
     inspection =
         inspect(host_, sampler_.threads(), sampler_.lanes(), withActivity, withActivity && fetches);
+    background = inspectBackground(host_, *inspection, withActivity);
     sampler_.catchUpWithDevices();
   }
   const Millis now = readClock();
@@ -104,10 +108,15 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   if (inspection) {
     snapshot.othersMayCall = sampler_.mayBeInCallback();
     addInspection(*inspection, withActivity, snapshot);
+    addInspected(std::move(background), isWitness, snapshot.background);
     inDebugger_ = snapshot.inDebugger;
     if (!isWitness) {
       shortenThreads(snapshot);
     }
+  }
+  if (inquiry.depth >= Depth::Sites) {
+    addSourceLines(snapshot);
+    addCachedLines(host_, snapshot);
   }
   Status status = wrap(std::move(snapshot), now);
   status.inquiry = inquiry.id;

@@ -36,8 +36,9 @@ void Sampler::refresh() {
       return each && each->lane == lane;
     });
     scanners.push_back(
-        known != scanners_.end() ? std::move(*known)
-                                 : std::make_unique<LaneScanner>(lane, digestSpan(worldSize_)));
+        known != scanners_.end()
+            ? std::move(*known)
+            : std::make_unique<LaneScanner>(lane, recorder_.sites, digestSpan(worldSize_)));
   }
   scanners_ = std::move(scanners);
 }
@@ -167,8 +168,10 @@ void Sampler::collectRegions(const ThreadRecord& thread) {
     wait.call.slot = region.slot;
     wait.call.site = region.site;
     wait.call.thread = thread.id;
-    wait.hold = isSection || region.kind == WaitKind::Loader ? Hold::None : Hold::Certain;
-    wait.limit = isSection ? region.limit : standing_.settings.timeout;
+    wait.hold = wait.isOwnAffair() ? Hold::None : Hold::Certain;
+    // Jobs idle in the store on purpose.
+    const bool mayIdle = region.kind == WaitKind::Store && !standing_.settings.timesIdleWaits;
+    wait.limit = isSection || mayIdle ? region.limit : standing_.settings.timeout;
     wait.torchLimit = !isSection && wait.limit == kNever;
     const Lane* lane = laneWithId(region.lane);
     wait.groupTimeout = wait.torchLimit && lane != nullptr ? lane->torchTimeout.load()
@@ -201,7 +204,7 @@ void Sampler::applySections(Millis now) {
 
 bool Sampler::isWorthReporting(const Wait& wait) const {
   constexpr Millis kYoungestFetch = 1000;
-  const Millis youngest = wait.kind == WaitKind::Loader
+  const Millis youngest = wait.kind == WaitKind::Loader || wait.kind == WaitKind::Store
                               ? std::min(kYoungestFetch, standing_.settings.warnAfter)
                               : kYoungestReported;
   return wait.age >= youngest || wait.isOverdue() || !wait.error.empty() ||

@@ -100,6 +100,7 @@ class Sampler {
   LaneState describeLane(
       LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
   void addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitness) const;
+  void addBackground(Snapshot& snapshot, bool isWitness) const;
 
   Recorder& recorder_;
   Rank worldSize_ = 1;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/model/torch_frames.h"
 #include "core/sample/sampler.h"
 
 namespace watchdog {
@@ -11,18 +12,23 @@ namespace {
 constexpr Millis kEnteringTime = 100;
 constexpr Rank kSmallWorld = 64;
 
-// Enough to name the call: the library frames above the user's, and the user's own.
+// Calls past a mismatched one show whether the ranks only make them in another order.
+constexpr uint64_t kCallsAhead = 16;
+
+// Enough to name the call: the innermost frames, the user's own, and some of installed packages.
 Stack shortened(const Stack& stack) {
-  constexpr size_t kMostFrames = 24;
+  size_t innermost = 12;
+  size_t users = 16;
+  size_t installed = 12;
+  const auto take = [](size_t& left) { return left > 0 && left-- > 0; };
   Stack kept;
-  bool reachedUser = false;
   for (const Frame& frame : stack) {
-    reachedUser = reachedUser || frame.user;
-    if (frame.user || (!reachedUser && kept.size() < kMostFrames / 2)) {
+    innermost = frame.user ? 0 : innermost;
+    if (take(innermost) || (frame.user ? take(users) : isProgram(frame) && take(installed)) ||
+        frame.file.ends_with(kCheckpointFile)) {
       kept.push_back(frame);
     }
   }
-  kept.resize(std::min(kept.size(), kMostFrames));
   return kept;
 }
 
@@ -43,7 +49,9 @@ LaneState Sampler::describeLane(
     const bool willBeRefused = wait.onOtherGpu && wait.launching && !wait.connecting;
     entering = wait.age >= kEnteringTime && !willBeRefused ? index : entering;
     // Its neighbours too: a peer that is stuck one call earlier or later compares with those.
-    scanner.addCalls(index - std::min<uint64_t>(index, 2), index + 2, entering, calls);
+    scanner.addCalls(
+        index - std::min<uint64_t>(index, 2),
+        index + (inquiry != nullptr && isWitness ? kCallsAhead : 2), entering, calls);
   }
   if (inquiry != nullptr) {
     const uint64_t newest = lane.ring.newest();
@@ -85,13 +93,41 @@ void Sampler::addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitnes
       brief.insert(count.site);
     }
     for (const Stream& stream : lane.streams) {
-      brief.insert(stream.last.site);
+      brief.insert({stream.last.site, stream.droppedSite});
     }
+  }
+  for (const FormedGroup& group : isWitness ? snapshot.formed : std::vector<FormedGroup>{}) {
+    brief.insert(group.site);
   }
   brief.insert(whole.begin(), whole.end());
   for (const SiteId site : brief) {
     const Stack stack = recorder_.sites.stack(site);
     snapshot.sites.push_back({site, isWitness && whole.contains(site) ? stack : shortened(stack)});
+  }
+}
+
+void Sampler::addBackground(Snapshot& snapshot, bool isWitness) const {
+  Background& background = snapshot.background = recorder_.journal.read(recorder_.callsMade());
+  if (!isWitness) {
+    background.progress.paces.clear();
+    std::erase_if(background.exceptions, [](auto& each) { return each.fate == Fate::Caught; });
+    background.exceptions.resize(std::min<size_t>(background.exceptions.size(), 1));
+  }
+  for (SeenException& each : background.exceptions) {
+    each.stack = shortened(each.stack);
+  }
+  std::set<SubjectId> subjects;
+  for (const Wait& wait : snapshot.waits) {
+    subjects.insert(wait.call.subject);
+  }
+  for (const LaneState& lane : snapshot.lanes) {
+    for (const Call& call : lane.calls) {
+      subjects.insert(call.subject);
+    }
+  }
+  subjects.erase(0);
+  for (const SubjectId subject : subjects) {
+    background.subjects.push_back({subject, recorder_.journal.nameOf(subject)});
   }
 }
 
@@ -128,11 +164,12 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
   }
   snapshot.awakeMicros = 1000 * static_cast<uint64_t>(now_ - trainingSince_.value_or(now_));
   snapshot.waitedMicros = static_cast<uint64_t>(waited - waitedBefore_) / 1000;
-  if (inquiry != nullptr && inquiry->depth >= Depth::Stacks) {
+  if (inquiry != nullptr && inquiry->depth >= Depth::Sites) {
     snapshot.reportDir = settings.reportDir;
     snapshot.gpu = standing_.gpu;
     snapshot.otherGpu = standing_.otherGpu;
     addSites(snapshot, *inquiry, isWitness);
+    addBackground(snapshot, isWitness);
   }
   return snapshot;
 }

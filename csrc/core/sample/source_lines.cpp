@@ -9,9 +9,27 @@
 namespace watchdog {
 namespace {
 
+constexpr size_t kLongestLine = 160;
+
+void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit) {
+  visit(snapshot.crash.stack);
+  for (Site& site : snapshot.sites) {
+    visit(site.stack);
+  }
+  for (ThreadState& thread : snapshot.threads) {
+    visit(thread.stack);
+  }
+  for (WorkerState& worker : snapshot.workers) {
+    visit(worker.stack);
+  }
+  for (SeenException& seen : snapshot.background.exceptions) {
+    visit(seen.stack);
+  }
+}
+
 void addSourceLines(Stack& stack, std::map<std::string, std::string>& files) {
   for (Frame& frame : stack) {
-    if ((!frame.user && &frame != stack.data()) || !frame.text.empty()) {
+    if ((!isProgram(frame) && &frame != stack.data()) || !frame.text.empty()) {
       continue;
     }
     const auto [file, isNew] = files.try_emplace(frame.file);
@@ -23,7 +41,7 @@ void addSourceLines(Stack& stack, std::map<std::string, std::string>& files) {
       const size_t end = rest.find('\n');
       rest.remove_prefix(end == std::string_view::npos ? rest.size() : end + 1);
     }
-    frame.text = printable(trim(rest.substr(0, rest.find('\n'))), 160);
+    frame.text = printable(trim(rest.substr(0, rest.find('\n'))), kLongestLine);
   }
 }
 
@@ -32,20 +50,33 @@ void addSourceLines(Stack& stack, std::map<std::string, std::string>& files) {
 void addSourceLines(Snapshot& snapshot) {
   auto withText = askBounded("watchdog-source", 200, [copy = snapshot]() mutable {
     std::map<std::string, std::string> files;
-    addSourceLines(copy.crash.stack, files);
-    for (Site& site : copy.sites) {
-      addSourceLines(site.stack, files);
-    }
-    for (ThreadState& thread : copy.threads) {
-      addSourceLines(thread.stack, files);
-    }
-    for (WorkerState& worker : copy.workers) {
-      addSourceLines(worker.stack, files);
-    }
+    forEachStack(copy, [&](Stack& stack) { addSourceLines(stack, files); });
     return std::move(copy);
   });
   if (withText) {
     snapshot = std::move(*withText);
+  }
+}
+
+void addCachedLines(Host& host, Snapshot& snapshot) {
+  std::vector<Frame*> lacking;
+  Stack asked;
+  forEachStack(snapshot, [&](Stack& stack) {
+    for (Frame& frame : stack) {
+      if (frame.user && frame.text.empty()) {
+        lacking.push_back(&frame);
+        asked.push_back(frame);
+      }
+    }
+  });
+  if (lacking.empty()) {
+    return;
+  }
+  static OneAtATime python;
+  const auto lines =
+      python.ask("watchdog-gil", 100, [&host, asked] { return host.cachedLines(asked); });
+  for (size_t at = 0; lines && at < std::min(lines->size(), lacking.size()); ++at) {
+    lacking[at]->text = printable(trim((*lines)[at]), kLongestLine);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/host/host.h"
 #include "core/model/hint.h"
 #include "core/model/snapshot.h"
 
@@ -7,6 +8,8 @@ namespace watchdog {
 
 // Reads the text of the user's frames, and of each innermost one, in a bounded time.
 void addSourceLines(Snapshot& snapshot);
+// Then those that are in no file, as in a notebook. It waits a bounded time for the GIL.
+void addCachedLines(Host& host, Snapshot& snapshot);
 
 // Whether the line at the top of the stack looks like one that makes the host wait for its GPU.
 Hint<bool> seemsToWaitForDevice(const Stack& stack);

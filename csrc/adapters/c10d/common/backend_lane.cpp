@@ -47,6 +47,7 @@ std::exception_ptr BackendLane::explained(
 
 Record BackendLane::credit(const Invocation& call, Record base) const {
   base.site = call.site;
+  base.subject = call.thread->subject;
   base.thread = creditedThread(*recorder, *call.thread);
   return base;
 }

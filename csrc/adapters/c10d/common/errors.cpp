@@ -2,6 +2,7 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include "core/base/text.h"
 #include "core/deliver/hold.h"
 #include "core/host/host.h"
 
@@ -13,8 +14,7 @@ PyObject* errorsModule = nullptr;
 // Torch translates a subclass of its own PyTorchError everywhere, autograd included.
 class HangException : public torch::PyTorchError {
  public:
-  explicit HangException(const Report& report)
-      : PyTorchError(report.message), cause_(report.cause) {}
+  HangException(const std::string& message, Cause cause) : PyTorchError(message), cause_(cause) {}
 
   PyObject* python_type() override {
     // Late in Python's shut-down, the module is empty. Until then it keeps the class.
@@ -34,14 +34,20 @@ void useErrorClasses(PyObject* module) {
 }
 
 std::exception_ptr raiseOf(
-    const Recorder& recorder, const std::shared_ptr<Incident>& incident, SiteId site) {
+    const Recorder& recorder,
+    const std::shared_ptr<Incident>& incident,
+    SiteId site,
+    std::string_view torchsText) {
   std::optional<GilReleased> released;
   if (!incident->released) {
     released.emplace(); // until then, on_hang needs the GIL
   }
   beginRaise(recorder, *incident, site);
   noteThrown(incident);
-  return std::make_exception_ptr(HangException(incident->verdict.report));
+  const Report& report = incident->verdict.report;
+  const std::string more =
+      torchsText.empty() ? "" : cat("\nTorch's error: ", printable(torchsText, 4000));
+  return std::make_exception_ptr(HangException(report.message + more, report.cause));
 }
 
 std::string textOf(const std::exception_ptr& error) {

@@ -6,6 +6,8 @@
 #include "adapters/c10d/gloo/gloo_crash.h"
 #include "adapters/c10d/gloo/proxy_work.h"
 #include "core/base/text.h"
+#include "core/deliver/hold.h"
+#include "core/host/host.h"
 
 namespace watchdog {
 
@@ -61,18 +63,39 @@ WorkPtr GlooLane::enter(Invocation& call, Batch batch) {
   }
 }
 
-// It blocks inside the operator, and its own errors are what its caller asked for.
+// `earlier` is the incident from before the barrier.
+std::shared_ptr<Incident> GlooLane::causeOfFailedBarrier(
+    Ticket ticket, const Signature& call, const std::string& error, const Incident* earlier) {
+  if (const auto incident = collectiveFailure()) {
+    return isDeparture(incident->verdict.report.cause) ? nullptr : incident;
+  }
+  // Its timeout has closed the root's connections, so each later one only fails for that reason.
+  if (!contains(error, "monitoredBarrier") || hasFailedBarrier_.exchange(true)) {
+    return nullptr;
+  }
+  if (auto latest = recorder->incidentInScope();
+      latest.get() != earlier && latest && latest->verdict.breaksNothing()) {
+    return latest; // another member's error came first
+  }
+  const GilReleased released;
+  return awaitCause(*recorder, *this, ticket, call, "timed out: " + error);
+}
+
+// It blocks inside the operator. Its caller has asked for torch's error, so ours holds that text.
 void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos) {
   mark(batch, kEntered);
   const Blocked blocked(*call.thread, batch.first, true);
+  const auto earlier = recorder->incidentInScope();
   try {
     call.proceed();
   } catch (const std::exception&) {
     ++recorder->failedWaits;
+    const std::string error = textOf(std::current_exception());
+    const auto incident =
+        causeOfFailedBarrier(batch.first, call.request.signature, error, earlier.get());
     finish(batch, beganNanos);
-    if (const auto incident = collectiveFailure();
-        incident && !isDeparture(incident->verdict.report.cause)) {
-      std::rethrow_exception(raiseOf(*recorder, incident, call.site));
+    if (incident) {
+      std::rethrow_exception(raiseOf(*recorder, incident, call.site, error));
     }
     throw;
   }

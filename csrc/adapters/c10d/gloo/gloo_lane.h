@@ -57,6 +57,8 @@ class GlooLane final : public BackendLane {
   WorkPtr run(Invocation& call) override;
   bool mayBeAPeersFault(const std::exception_ptr& error) const override;
   WorkPtr enter(Invocation& call, Batch batch);
+  std::shared_ptr<Incident> causeOfFailedBarrier(
+      Ticket ticket, const Signature& call, const std::string& error, const Incident* earlier);
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
   bool hasFailedForTransfers() const;
@@ -67,6 +69,7 @@ class GlooLane final : public BackendLane {
   c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
   const int earlierWedges_ = glooWedges();
   std::atomic<bool> hasMovedDeadlines_{false};
+  std::atomic<bool> hasFailedBarrier_{false};
   std::atomic<bool> catchesCrashes_{false};
   std::atomic<bool> isKeepingTime_{false};
   std::atomic<bool> hasClosed_{false}; // or has tried to

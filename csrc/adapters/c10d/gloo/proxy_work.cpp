@@ -43,6 +43,9 @@ ProxyWork::ProxyWork(std::shared_ptr<GlooLane> lane, WorkPtr inner, const Facts&
 ProxyWork::~ProxyWork() {
   follow();
   if (!accountedFor_.load(std::memory_order_relaxed)) {
+    if (isTransfer(facts_.call.op)) {
+      lane_->transfers.noteDropped(facts_.batch.first.index());
+    }
     lane_->mark(facts_.batch, kDone);
   }
   if (lane_->isWedged() && isTransfer(facts_.call.op)) {

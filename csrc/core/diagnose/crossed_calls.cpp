@@ -1,0 +1,163 @@
+#include "core/diagnose/crossed_calls.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+constexpr uint64_t kFarthestApart = 32;
+constexpr int kEnoughRounds = 3;
+
+// What the two ranks did at one slot.
+struct Pair {
+  std::array<const Call*, 2> calls{};
+  std::array<Stack, 2> frames; // the program's
+};
+using Pairs = std::map<uint64_t, Pair>;
+
+// A call, as far as its stack does not depend on who chose to make it.
+struct Place {
+  uint64_t matchKey = 0;
+  Stack inner;
+
+  bool isThatOf(const Call& call, const Stack& frames) const {
+    return call.signature.matchKey() == matchKey && frames.size() >= inner.size() &&
+           std::equal(inner.begin(), inner.end(), frames.begin(), isSamePlace);
+  }
+  bool isThatOf(const Pair& pair, size_t side) const {
+    return isThatOf(*pair.calls.at(side), pair.frames.at(side));
+  }
+};
+
+struct Parting {
+  std::array<Place, 2> places;
+  bool isBranch =
+      false; // or else one line has called different functions, as a loop over them does
+};
+
+std::optional<Parting> partingOf(const Pair& pair) {
+  const auto& [one, other] = pair.frames;
+  const size_t shared = sharedDepth(one, other);
+  if (shared == one.size() || shared == other.size()) {
+    return std::nullopt;
+  }
+  const size_t at = one.size() - shared - 1;
+  const size_t otherAt = other.size() - shared - 1;
+  const bool isOneFunction = one[at].function == other[otherAt].function &&
+                             baseName(one[at].file) == baseName(other[otherAt].file);
+  const auto placesUpTo = [&](ptrdiff_t more) {
+    const uint64_t key = pair.calls[0]->signature.matchKey();
+    return std::array{
+        Place{key, {one.begin(), one.begin() + static_cast<ptrdiff_t>(at) + more}},
+        Place{key, {other.begin(), other.begin() + static_cast<ptrdiff_t>(otherAt) + more}}};
+  };
+  const auto called = placesUpTo(0);
+  const bool calleesDiffer =
+      stackKey(called[0].inner) != stackKey(called[1].inner) && at > 0 && otherAt > 0;
+  return Parting{
+      isOneFunction && calleesDiffer ? called : placesUpTo(1),
+      isOneFunction || (shared > 0 && contains(one[at + 1].text, " else "))};
+}
+
+// The next slot at which the ranks disagree and one side is at this place; 0 if there is none.
+uint64_t nextAt(const Pairs& pairs, uint64_t slot, size_t side, const Place& place) {
+  for (auto each = pairs.upper_bound(slot); each != pairs.upper_bound(slot + kFarthestApart);
+       ++each) {
+    if (place.isThatOf(each->second, side) && !place.isThatOf(each->second, 1 - side)) {
+      return each->first;
+    }
+  }
+  return 0;
+}
+
+// The arms of a branch may meet each other on purpose. Not so if, until now, both ranks have always
+// gone through the two in one order.
+bool wereInStep(const Pairs& pairs, uint64_t slot, uint64_t distance, const Parting& parting) {
+  int rounds = 0;
+  for (auto each = pairs.begin(); each->first < slot; ++each) {
+    const auto later = pairs.find(each->first + distance);
+    for (const Place& place : parting.places) {
+      if (place.isThatOf(each->second, 0) != place.isThatOf(each->second, 1)) {
+        return false;
+      }
+    }
+    if (later != pairs.end() && later->first < slot &&
+        parting.places[0].isThatOf(each->second, 0) &&
+        parting.places[1].isThatOf(later->second, 0)) {
+      ++rounds;
+    }
+  }
+  return rounds >= kEnoughRounds;
+}
+
+// Where a role goes round, a third rank stays at one place while two others swap.
+bool takeTurns(
+    const std::vector<CallsOfRank>& ranks,
+    LaneId lane,
+    std::array<uint64_t, 2> slots,
+    const Parting& parting) {
+  const auto stays = [&](const CallsOfRank& rank, const Place& place) {
+    const LaneState* own = rank.snapshot.lane(lane);
+    return own != nullptr && std::all_of(slots.begin(), slots.end(), [&](uint64_t slot) {
+             const Call* call = own->callAt(slot);
+             return call != nullptr &&
+                    place.isThatOf(*call, programFrames(rank.snapshot.site(call->site)));
+           });
+  };
+  return std::any_of(ranks.begin() + 2, ranks.end(), [&](const CallsOfRank& rank) {
+    return stays(rank, parting.places[0]) || stays(rank, parting.places[1]);
+  });
+}
+
+// Empty if some calls do not even fit, which is for the rules to tell.
+Pairs pairUp(const Snapshot& one, const Snapshot& other, LaneId lane) {
+  Pairs pairs;
+  const LaneState* own = one.lane(lane);
+  const LaneState* theirs = other.lane(lane);
+  if (own == nullptr || theirs == nullptr) {
+    return pairs;
+  }
+  for (const Call& call : own->calls) {
+    const Call* same = theirs->callAt(call.slot);
+    if (same != nullptr && same->signature.matchKey() != call.signature.matchKey()) {
+      return {};
+    }
+    if (same != nullptr && call.signature.bytes != 0) {
+      pairs[call.slot] = {
+          {&call, same},
+          {programFrames(one.site(call.site)), programFrames(other.site(same->site))}};
+    }
+  }
+  return pairs;
+}
+
+} // namespace
+
+std::optional<CrossedCalls> findCrossedCalls(const std::vector<CallsOfRank>& ranks, LaneId lane) {
+  const Pairs pairs = pairUp(ranks.at(0).snapshot, ranks.at(1).snapshot, lane);
+  for (const auto& [slot, pair] : pairs) {
+    const auto [first, second] = pair.calls;
+    if (first->subject != 0 && second->subject != 0 && first->subject != second->subject) {
+      return CrossedCalls{true, first, second};
+    }
+    const auto parting = partingOf(pair);
+    const uint64_t ownTurn = parting ? nextAt(pairs, slot, 0, parting->places[1]) : 0;
+    const uint64_t theirTurn = parting ? nextAt(pairs, slot, 1, parting->places[0]) : 0;
+    if (!parting || ownTurn == 0 || theirTurn == 0 ||
+        takeTurns(ranks, lane, {slot, ownTurn}, *parting)) {
+      continue;
+    }
+    const Parting reversed{{parting->places[1], parting->places[0]}};
+    if (!parting->isBranch || wereInStep(pairs, slot, ownTurn - slot, *parting) ||
+        wereInStep(pairs, slot, theirTurn - slot, reversed)) {
+      return CrossedCalls{false, first, second};
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace watchdog

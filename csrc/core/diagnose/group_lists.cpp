@@ -1,0 +1,78 @@
+#include "core/diagnose/group_lists.h"
+
+#include <algorithm>
+#include <map>
+
+namespace watchdog {
+namespace {
+
+struct Given {
+  const RankSet* members = nullptr;
+  const Stack* stack = nullptr;
+  std::vector<Rank> callers;
+};
+using Lists = std::map<uint64_t, Given>; // by the hash of their members
+
+// A list from a rank outside it does no harm by itself, so it counts only in the stuck call.
+std::map<std::string, Lists> listsByName(const Job& job, const std::string& stuckName) {
+  std::map<std::string, Lists> byName;
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    const Snapshot& own = job[rank].snapshot;
+    const auto add = [&](const std::string& name, const RankSet& members, SiteId site) {
+      if (members.contains(rank) || name == stuckName) {
+        Given& given = byName[name].try_emplace(members.hash(), Given{&members}).first->second;
+        given.stack =
+            given.stack == nullptr || given.stack->empty() ? &own.site(site) : given.stack;
+        given.callers.push_back(rank);
+      }
+    };
+    for (const FormedGroup& group : own.formed) {
+      add(group.name, group.members, group.site);
+    }
+    for (const Wait& wait : own.waits) {
+      if (wait.kind == WaitKind::NewGroup && !wait.splits) {
+        add(wait.name, wait.members, wait.call.site);
+      }
+    }
+  }
+  return byName;
+}
+
+bool overlap(const Lists& lists) {
+  std::vector<Rank> all;
+  for (const auto& [hash, given] : lists) {
+    const std::vector<Rank> members = given.members->list();
+    all.insert(all.end(), members.begin(), members.end());
+  }
+  std::sort(all.begin(), all.end());
+  return std::adjacent_find(all.begin(), all.end()) != all.end();
+}
+
+} // namespace
+
+std::vector<GroupList> findConflictingLists(const Job& job, const Finding& finding) {
+  const LaneState* lane = laneOf(job, finding.stuck);
+  const Wait* wait = finding.stuck.wait;
+  const bool makesGroup = wait != nullptr && wait->kind == WaitKind::NewGroup;
+  const std::string stuckName = makesGroup ? wait->name : lane != nullptr ? lane->group : "";
+  const Lists* found = nullptr;
+  const auto byName = listsByName(job, stuckName);
+  for (const auto& [name, lists] : byName) {
+    if ((found == nullptr || name == stuckName) && lists.size() > 1 && overlap(lists)) {
+      found = &lists;
+    }
+  }
+  std::vector<GroupList> conflicting;
+  for (const auto& [hash, given] : found != nullptr ? *found : Lists{}) {
+    conflicting.push_back({*given.members, RankSet(given.callers), given.stack});
+  }
+  const auto order = [&](const GroupList& each) {
+    return std::pair(!each.callers.contains(finding.stuck.rank), each.callers.lowest());
+  };
+  std::sort(conflicting.begin(), conflicting.end(), [&](const auto& one, const auto& other) {
+    return order(one) < order(other);
+  });
+  return conflicting;
+}
+
+} // namespace watchdog

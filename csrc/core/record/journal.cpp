@@ -1,0 +1,120 @@
+#include "core/record/journal.h"
+
+#include <algorithm>
+
+#include "core/base/hash.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+constexpr size_t kMostPaces = 64;
+constexpr size_t kMostExceptions = 32;
+constexpr uint64_t kFrequentFrom = 8;
+constexpr size_t kMostSubjectNames = 8192;
+
+// Libraries catch exceptions all day, and those must not push out the others.
+bool isLibraryRoutine(const SeenException& seen) {
+  return seen.fate == Fate::Caught && (seen.stack.empty() || !seen.stack.back().user);
+}
+
+} // namespace
+
+void Journal::noteBatch() {
+  const std::lock_guard lock(mutex_);
+  ++progress_.batches;
+}
+
+void Journal::noteBackwardPass() {
+  const std::lock_guard lock(mutex_);
+  ++progress_.backwardPasses;
+}
+
+void Journal::noteStep() {
+  const std::lock_guard lock(mutex_);
+  const uint64_t stride = progress_.batches - std::exchange(batchesAtStep_, progress_.batches);
+  if (std::exchange(backwardPassesAtStep_, progress_.backwardPasses) == progress_.backwardPasses &&
+      stride == 0) {
+    return;
+  }
+  ++progress_.steps;
+  auto& paces = progress_.paces;
+  if (paces.empty() || paces.back().stride != stride) {
+    if (paces.size() == kMostPaces) {
+      paces.erase(paces.begin());
+    }
+    paces.push_back({progress_.steps, progress_.batches, stride});
+  }
+}
+
+void Journal::noteException(uint64_t key, SeenException seen) {
+  const std::lock_guard lock(mutex_);
+  const auto known = exceptions_.find(key);
+  seen.count = known != exceptions_.end() ? known->second.seen.count + 1 : 1;
+  seen.batch = progress_.batches;
+  exceptions_[key] = {++lastOrder_, std::move(seen)};
+  if (exceptions_.size() > kMostExceptions) {
+    const auto worth = [&](const Entry& each) {
+      return std::tuple(
+          each.order == lastOrder_, each.seen.fate != Fate::Caught, !isLibraryRoutine(each.seen),
+          each.order);
+    };
+    exceptions_.erase(
+        std::min_element(exceptions_.begin(), exceptions_.end(), [&](auto& one, auto& other) {
+          return worth(one.second) < worth(other.second);
+        }));
+  }
+}
+
+bool Journal::noteRepeat(uint64_t key, uint64_t calls) {
+  const std::lock_guard lock(mutex_);
+  const auto known = exceptions_.find(key);
+  if (known == exceptions_.end() || known->second.seen.count < kFrequentFrom) {
+    return false;
+  }
+  auto& [order, seen] = known->second;
+  order = ++lastOrder_;
+  ++seen.count;
+  seen.callsBefore = calls;
+  seen.batch = progress_.batches;
+  return true;
+}
+
+void Journal::withdrawException(uint64_t key) {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = exceptions_.find(key);
+      known != exceptions_.end() && --known->second.seen.count == 0) {
+    exceptions_.erase(known);
+  }
+}
+
+SubjectId Journal::subjectNamed(std::string_view name) {
+  const SubjectId subject = static_cast<SubjectId>(mixText(0, name)) | 1U;
+  const std::lock_guard lock(mutex_);
+  if (subjects_.size() < kMostSubjectNames && !subjects_.contains(subject)) {
+    subjects_[subject] = printable(name, 100);
+  }
+  return subject;
+}
+
+std::string Journal::nameOf(SubjectId subject) const {
+  const std::lock_guard lock(mutex_);
+  const auto known = subjects_.find(subject);
+  return known != subjects_.end() ? known->second : "";
+}
+
+Background Journal::read(uint64_t calls) const {
+  const std::lock_guard lock(mutex_);
+  std::map<uint64_t, const SeenException*, std::greater<>> latestFirst;
+  for (const auto& [key, entry] : exceptions_) {
+    latestFirst[entry.order] = &entry.seen;
+  }
+  Background background{.progress = progress_};
+  for (const auto& [order, seen] : latestFirst) {
+    background.exceptions.push_back(*seen);
+    background.exceptions.back().callsSince = calls - std::min(calls, seen->callsBefore);
+  }
+  return background;
+}
+
+} // namespace watchdog

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include "core/model/background.h"
+
+namespace watchdog {
+
+// What a rank does beside its calls: its progress, its exceptions, and the names of the modules
+// that calls are for. For any thread.
+class Journal {
+ public:
+  void noteBatch();
+  void noteBackwardPass();
+  // Steps with no batch or backward pass between them count as one: a job may have two optimizers.
+  void noteStep();
+
+  // `key` is the same for one type of exception at one place.
+  void noteException(uint64_t key, SeenException seen);
+  // Counts one that is too frequent to describe each time. Returns false if it is not.
+  bool noteRepeat(uint64_t key, uint64_t calls);
+  void withdrawException(uint64_t key);
+
+  SubjectId subjectNamed(std::string_view name);
+  std::string nameOf(SubjectId subject) const;
+
+  // `calls` is how many the rank has made by now.
+  Background read(uint64_t calls) const;
+
+  std::atomic<int> backwardPassesRunning{0};
+
+ private:
+  struct Entry {
+    uint64_t order = 0;
+    SeenException seen;
+  };
+
+  mutable std::mutex mutex_; // a leaf, for all below
+  Progress progress_;
+  uint64_t batchesAtStep_ = 0;
+  uint64_t backwardPassesAtStep_ = 0;
+  std::map<uint64_t, Entry> exceptions_;
+  uint64_t lastOrder_ = 0;
+  std::map<SubjectId, std::string> subjects_;
+};
+
+} // namespace watchdog

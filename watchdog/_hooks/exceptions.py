@@ -1,0 +1,91 @@
+"""Notes exceptions that do not end the rank. None of these hooks runs until one is raised."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from .. import _state
+from .._exceptions import Fate, describe, frames_of
+from .patches import Patches, harmless
+
+_unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(threading, "excepthook", _thread_died)
+    patches.wrap(Future, "set_exception", _set_exception)
+    patches.wrap(torch.OutOfMemoryError, "__init__", _ran_out_of_memory)
+    _watch_handlers(patches)
+
+
+def withdraw_read_futures() -> None:
+    for each in list(_unread):
+        each.withdraw_if_read()
+
+
+def _watch_handlers(patches: Patches) -> None:
+    if sys.version_info >= (3, 12):
+        monitoring, event = sys.monitoring, sys.monitoring.events.EXCEPTION_HANDLED
+        # Python has set the other ids aside for debuggers, coverage, profilers and optimizers.
+        tool = next((each for each in (4, 3) if monitoring.get_tool(each) is None), None)
+        if tool is not None:
+            monitoring.use_tool_id(tool, "collective-watchdog")
+            monitoring.register_callback(tool, event, _state.native.on_exception_handled)
+            monitoring.set_events(tool, event)
+            patches.on_undo(lambda: monitoring.free_tool_id(tool))
+            patches.on_undo(lambda: monitoring.set_events(tool, 0))
+
+
+def _thread_died(original: Callable[..., Any], death: threading.ExceptHookArgs, /) -> None:
+    with harmless("a thread's exception"):
+        if isinstance(death.exc_value, Exception):
+            name = str(getattr(death.thread, "name", ""))
+            _state.native.note_exception(
+                describe(death.exc_value).with_fate(Fate.KILLED_THREAD, name)
+            )
+    original(death)
+
+
+class _Unread:
+    """The note on a Future's exception. The Future owns it, so nothing lives any longer."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error, self._trace = error, error.__traceback__
+        self._key = _state.native.note_exception(describe(error).with_fate(Fate.IN_FUTURE))
+
+    def withdraw_if_read(self) -> None:
+        # result() raises it again, which adds to its traceback.
+        if self._key and self._error.__traceback__ is not self._trace:
+            key, self._key = self._key, 0
+            _state.native.withdraw_exception(key)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # Python may be shutting down.
+            self.withdraw_if_read()
+
+
+def _set_exception(original: Callable[..., Any], future: Future[Any], exception: object) -> None:
+    if isinstance(exception, Exception) and _state.is_running():
+        with harmless("a Future's exception"):
+            _unread.add(vars(future).setdefault("_collective_watchdog_note", _Unread(exception)))
+    original(future, exception)
+
+
+def _ran_out_of_memory(
+    original: Callable[..., Any], error: Exception, *arguments: Any, **keywords: Any
+) -> None:
+    original(error, *arguments, **keywords)
+    with harmless("an out-of-memory error"):
+        raised_at = frames_of(traceback.walk_stack(sys._getframe(2)))
+        _state.native.note_exception(
+            describe(error)._replace(frames=raised_at).with_fate(Fate.OUT_OF_MEMORY)
+        )

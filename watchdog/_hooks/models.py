@@ -1,0 +1,118 @@
+"""Learns which module or parameters the calls of DDP and FSDP are for."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.nn import Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _state
+from .. import _torch_private as private
+from .patches import Patches, harmless
+
+_Named = list[tuple[str, Parameter]]
+
+# By id, because a model need not be hashable.
+_replicated: weakref.WeakValueDictionary[int, DistributedDataParallel] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def install(patches: Patches) -> None:
+    if private.DDP:
+        patches.wrap(*private.SET_UP_DDP, _set_up_ddp)
+    # Importing FSDP takes a second, so it is left to the job.
+    if private.is_fsdp_loaded():
+        _watch_fsdp(patches)
+    elif private.FSDP_START:
+        watch_once = functools.cache(functools.partial(_watch_fsdp, patches))
+        patches.wrap(*private.ADD_MODULE_STATE, functools.partial(_add_module_state, watch_once))
+
+
+def gradient_buckets() -> list[tuple[int, str]]:
+    """The elements and the name of each bucket that its size tells from all others.
+
+    DDP fills them as gradients become ready, which is mostly in the reverse of the model's order.
+    """
+    names: dict[int, set[str]] = collections.defaultdict(set)
+    models = list(_replicated.values())
+    for model in models:
+        trained, kind = _trained(model), type(model.module).__name__
+        names[_elements(trained)].add(f"all of {kind}")
+        for bucket in _fill_buckets(trained[::-1], private.bucket_limits(model)):
+            ends = dict.fromkeys((bucket[-1][0], bucket[0][0]))
+            if len(bucket) < len(trained):
+                names[_elements(bucket)].add(f"{kind}'s {' to '.join(ends)}")
+    known = [(count, found.pop()) for count, found in names.items() if len(found) == 1 and count]
+    return known + [
+        (0, f"part of {type(each.module).__name__}") for each in models if len(models) == 1
+    ]
+
+
+def without_gradient() -> str:
+    """Some parameters that have none while others of their model do."""
+    names: list[str] = []
+    for model in list(_replicated.values()):
+        trained = _trained(model)
+        # Autograd's threads change gradients without the GIL.
+        lacking = [
+            name
+            for name, each in trained
+            if not _state.native.is_in_backward() and each.grad is None
+        ]
+        names += lacking if len(lacking) < len(trained) else []
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _trained(model: DistributedDataParallel) -> _Named:
+    return [(name, each) for name, each in model.module.named_parameters() if each.requires_grad]
+
+
+def _elements(parameters: _Named) -> int:
+    return sum(each.numel() for _, each in parameters)
+
+
+def _fill_buckets(parameters: _Named, limits: tuple[int, int]) -> Iterator[_Named]:
+    """`limits` are the bytes at which the first bucket is full, and each later one."""
+    bucket: _Named = []
+    room = limits[0]
+    for name, parameter in parameters:
+        bucket.append((name, parameter))
+        room -= parameter.numel() * parameter.element_size()
+        if room <= 0:
+            yield bucket
+            bucket, room = [], limits[1]
+    if bucket:
+        yield bucket
+
+
+def _set_up_ddp(
+    original: Callable[..., Any], model: DistributedDataParallel, *arguments: Any, **keywords: Any
+) -> Any:
+    with harmless("DDP's set-up"):
+        _replicated[id(model)] = model
+    return original(model, *arguments, **keywords)
+
+
+def _add_module_state(
+    watch_fsdp: Callable[[], None], original: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Any:
+    with harmless("FSDP's set-up"):
+        if private.is_fsdp_loaded():
+            watch_fsdp()
+    return original(*arguments, **keywords)
+
+
+def _watch_fsdp(patches: Patches) -> None:
+    feature, methods = private.fsdp_names()
+    _state.report_missing([(name, feature.cost) for name in feature.missing])
+    for method in methods if feature else ():
+        patches.replace(
+            *method,
+            lambda original: _state.native.wrap_for_subject(original, private.FSDP_MODULE_NAME),
+        )
