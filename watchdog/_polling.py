@@ -10,6 +10,7 @@ import os
 import traceback
 from pathlib import PurePath
 from types import FrameType
+from typing import Any
 
 from . import _state
 
@@ -20,10 +21,10 @@ _JOINS_PATHS = {"join", "Path"}
 def awaited_lock(innermost: FrameType) -> str:
     """The filelock package tries for its lock in a loop, so the kernel sees no waiter."""
     for frame, _ in traceback.walk_stack(innermost):
-        if frame.f_globals.get("__package__") == "filelock" and isinstance(
-            path := _state.native.variable_of(frame, "lock_filename"), str
-        ):
-            return os.path.realpath(path)
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if (package, frame.f_code.co_name) == ("filelock", "acquire"):
+            lock: Any = _state.native.variable_of(frame, "self")
+            return os.path.realpath(str(lock.lock_file))
     return ""
 
 

@@ -25,3 +25,16 @@ def run(*arguments, env=None, **options):
         timeout=TIME_LIMIT,
         **options,
     )
+
+
+def with_background(report, text):
+    """With the fields that reports of the first release lack, and `text` in each."""
+    frame = {"file": "io.py", "line": 7, "function": "read", "user": True, "text": None}
+    seen = {"fate": "killed_thread", "type": "KeyError", "text": text, "thread": text, "count": 2}
+    first = report["parties"][0] | {
+        "progress": {"steps": 4, "batches": 5, "backward_passes": 3},
+        "exceptions": [seen | {"stack": [frame]}],
+        "transfers": [{"seq": 9, "op": "send", "call": "send(float32[4], dst=1)", "site": text}],
+    }
+    clues = [{"kind": "exception", "text": text}]
+    return report | {"clues": clues, "parties": [first, *report["parties"][1:]]}

@@ -5,7 +5,7 @@ from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
-from command import REPORT
+from command import REPORT, with_background
 
 from watchdog._cli import main
 
@@ -125,3 +125,12 @@ def test_text_from_the_report_stays_text(page):
     body = page(marked(report))
     assert shape(body) == shape(page(report))
     assert body.find(".//pre").text == report["message"] + markup.replace("\x1b", r"\x1b")
+
+
+def test_clues_and_the_ranks_background_are_listed_as_text(page):
+    body = page(with_background(DOCUMENT, "<script>pixels"))
+    clue, background = (words(each) for each in body.iter("li") if "pixels" in words(each))
+    assert clue == "<script>pixels"
+    assert "at step 4, batch 5" in background
+    assert "KeyError: <script>pixels" in background
+    assert "Clues" not in words(page(DOCUMENT))

@@ -6,7 +6,7 @@ import random
 import subprocess
 
 import pytest
-from command import COMMAND, REPORT, environment, run
+from command import COMMAND, REPORT, environment, run, with_background
 
 from watchdog._cli import main
 from watchdog._cli.phrases import ranks_phrase
@@ -186,3 +186,13 @@ def test_help_gives_the_exit_codes_and_wrong_usage_gives_2(subcommand, capsys):
 )
 def test_ranks_fold_into_runs(ranks, phrase):
     assert ranks_phrase(ranks) == phrase
+
+
+def test_progress_exceptions_and_transfers_are_among_the_stacks(show):
+    code, out, _ = show(with_background(DOCUMENT, "pixels"), "--stacks")
+    assert code == 0
+    assert "at step 4, batch 5, backward pass 3" in out
+    assert (
+        'a thread died of KeyError: pixels, at io.py:7 in read, on thread "pixels", 2 times' in out
+    )
+    assert "send(float32[4], dst=1) #9 at pixels" in out

@@ -151,7 +151,7 @@ TEST_CASE("The first line of a hang names what is wrong, and the rank", "[explai
         firstLineOf(job) ==
         "every member made the same call and it does not complete: ranks 0-2 have waited 60 s in "
         "all_reduce (collective #1, default group)");
-    CHECK_THAT(messageOf(job), Contains("Hosts: node0.") && Contains("program is not at fault"));
+    CHECK_THAT(messageOf(job), Contains("Hosts: node0.") && Contains("try the network first"));
   }
   SECTION("transport, in a transfer") {
     job.block(0, floats(Op::Recv, 4, 1), kTimeout);

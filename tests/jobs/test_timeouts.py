@@ -114,7 +114,7 @@ def test_a_wait_with_its_own_timeout_raises_torchs_error_and_the_call_goes_on(ru
     assert_healthy(run_gloo(job, 2))
 
 
-def test_monitored_barrier_keeps_its_own_error(run_gloo):
+def test_monitored_barrier_keeps_torchs_text(run_gloo):
     def job(rank):
         dist.monitored_barrier()
         if rank == 0:

@@ -40,7 +40,7 @@ def test_a_collective_that_all_made_blames_no_rank_and_names_the_hosts(run_gloo)
     def job(rank):
         check_sum(deaf_group())
 
-    says = ["The program is not at fault", f"Hosts: {socket.gethostname()}", "doctor"]
+    says = ["try the network first", f"Hosts: {socket.gethostname()}", "doctor"]
     ranks = run_gloo(job, enable={"timeout": 2})
     assert_verdict(ranks, "TransportError", suspects=[], group="deaf", seq=2, says=says)
 

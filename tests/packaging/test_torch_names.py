@@ -20,9 +20,12 @@ NOT_TORCHS = {
 
 
 def test_the_installed_torch_lacks_none(gloo):
+    import torch.distributed.fsdp  # noqa: F401
+
     from watchdog import _torch_private
     from watchdog._build import load_native
 
+    _torch_private.fsdp_names()
     assert load_native().missing_torch_names() + _torch_private.missing_names() == []
 
 

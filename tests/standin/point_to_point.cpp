@@ -9,9 +9,11 @@ namespace {
 constexpr size_t kLargestBufferedSend = 64 << 10;
 constexpr uint64_t kBufferedSends = 8;
 
-// With the size in the name, a receive of another size never finds the message.
+// With the size in the name, a receive of another size never finds the message. NCCL moves a small
+// one in whole words, and torch 2.9's pipelines count on that.
 std::string messageTopic(uint64_t number, size_t bytes) {
-  return "message-" + std::to_string(number) + "-of-" + std::to_string(bytes);
+  constexpr size_t kWord = 8;
+  return "message-" + std::to_string(number) + "-of-" + std::to_string(std::max(bytes, kWord));
 }
 
 Poll startSend(Communicator& comm, int peer, std::string_view message) {

@@ -43,7 +43,38 @@ class Worker(TypedDict):
     stack: list[Frame]
 
 
-class RankSummary(TypedDict):
+class Progress(TypedDict):
+    steps: int
+    backward_passes: int
+    batches: int
+
+
+class SeenException(TypedDict):
+    fate: str
+    type: str
+    text: str
+    thread: str | None
+    count: int
+    stack: list[Frame]
+
+
+class Clue(TypedDict):
+    kind: str
+    text: str
+
+
+# Reports of the first release lack the fields of these two.
+class _AddedToSummary(TypedDict, total=False):
+    transfers: list[Step]
+    progress: Progress
+    exceptions: list[SeenException]
+
+
+class _AddedToReport(TypedDict, total=False):
+    clues: list[Clue]
+
+
+class RankSummary(_AddedToSummary):
     ranks: list[int]
     state: str
     detail: str
@@ -59,7 +90,7 @@ class RankSummary(TypedDict):
     workers: list[Worker]
 
 
-class Report(TypedDict):
+class Report(_AddedToReport):
     cause: str
     suspects: list[int]
     group: str | None
@@ -174,6 +205,7 @@ def _check(value: Any, kind: Any, where: str) -> None:
     elif expected is dict:
         for name, member in _fields(kind).items():
             path = f"{where}.{name}" if where else name
-            if name not in value:
+            if name in value:
+                _check(value[name], member, path)
+            elif name in kind.__required_keys__:
                 raise SchemaError(f"`{path}` is missing")
-            _check(value[name], member, path)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from .background import background_lines
 from .phrases import frame_phrase, ranks_phrase
 from .schema import Frame, RankSummary
 from .terminal import Style, say
 
-STACKS_HELP = "also print the whole stack of every thread and DataLoader worker"
+STACKS_HELP = "also print every stack, and the ranks' progress, exceptions and last transfers"
 
 
 def other_stacks(summary: RankSummary) -> Iterator[tuple[str, list[Frame]]]:
@@ -27,6 +28,8 @@ def print_stacks(summaries: list[RankSummary]) -> None:
         say()
         say(f"{ranks_phrase(summary['ranks'])}: {summary['detail']}", Style.BOLD)
         _print_frames(summary["stack"])
+        for line in background_lines(summary):
+            say(f"  {ranks_phrase(summary['ranks'][:1])}, {line}")
         for name, stack in other_stacks(summary):
             say(f"  {ranks_phrase(summary['ranks'][:1])}, {name}")
             _print_frames(stack)

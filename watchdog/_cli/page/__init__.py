@@ -5,6 +5,7 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from importlib import resources
 
+from ..background import background_lines
 from ..phrases import ranks_phrase
 from ..schema import Report
 from .markup import Markup, tag
@@ -27,6 +28,7 @@ def render(report: Report) -> str:
         "body",
         tag("h1", headline),
         _facts(report),
+        _list("Clues", [clue["text"] for clue in report.get("clues", [])]),
         _section("Calls", timeline(report)),
         tag(
             "div",
@@ -34,6 +36,7 @@ def render(report: Report) -> str:
             _section("Stacks", merged_stacks(report)),
             class_="columns",
         ),
+        _list("Progress, exceptions and last transfers", _background(report)),
         _section("Message", tag("pre", report["message"])),
     )
     head = tag("head", _HEAD, tag("title", headline), tag("style", style))
@@ -42,6 +45,18 @@ def render(report: Report) -> str:
 
 def _section(title: str, content: Markup) -> Markup:
     return tag("section", tag("h2", title), content)
+
+
+def _list(title: str, items: list[str]) -> Markup:
+    return _section(title, tag("ul", (tag("li", each) for each in items))) if items else Markup()
+
+
+def _background(report: Report) -> list[str]:
+    return [
+        f"{ranks_phrase(summary['ranks'][:1])}: {'; '.join(lines)}"
+        for summary in report["parties"]
+        if (lines := background_lines(summary))
+    ]
 
 
 def _facts(report: Report) -> Markup:
