@@ -10,12 +10,16 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from dataclasses import dataclass, field
+from types import FrameType
 
-from . import _polling
+from . import _polling, _state
 from ._errors import HangError
 from ._exceptions import Fate, Frames, as_bytes, describe
 from ._hooks import exceptions, models
+
+_MOST_COUNTERS = 64
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Background:
     exceptions: list[tuple[int, bytes, bytes, bytes, Frames]] = field(default_factory=list)
     buckets: list[tuple[int, bytes]] = field(default_factory=list)
     handlers: list[tuple[str, bytes, bytes]] = field(default_factory=list)
+    counters: list[tuple[bytes, bytes, int]] = field(default_factory=list)
     without_gradient: bytes = b""
     awaited_lock: bytes = b""
     polled_file: bytes = b""
@@ -32,7 +37,13 @@ class Background:
 
 def background(with_activity: bool) -> Background:
     found = Background()
-    for add in (_add_exceptions, _add_handlers, _add_models, *([_add_files] * with_activity)):
+    for add in (
+        _add_exceptions,
+        _add_handlers,
+        _add_models,
+        _add_counters,
+        *([_add_files] * with_activity),
+    ):
         # The job's threads may be changing what it reads, and then a hint is lost.
         with contextlib.suppress(Exception):
             add(found)
@@ -78,7 +89,24 @@ def _add_models(found: Background) -> None:
     found.without_gradient = as_bytes(models.without_gradient())
 
 
+def _add_counters(found: Background) -> None:
+    for frame, _ in traceback.walk_stack(_main_frame()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+            continue
+        code, is_function = frame.f_code, frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        for name in code.co_varnames if is_function else code.co_names:
+            value = (
+                _state.native.variable_of(frame, name) if is_function else frame.f_globals.get(name)
+            )
+            if type(value) is int and abs(value) < 10**12 and len(found.counters) < _MOST_COUNTERS:
+                found.counters.append((as_bytes(code.co_name), as_bytes(name), value))
+
+
+def _main_frame() -> FrameType:
+    return sys._current_frames()[threading.main_thread().ident or 0]
+
+
 def _add_files(found: Background) -> None:
-    innermost = sys._current_frames()[threading.main_thread().ident or 0]
+    innermost = _main_frame()
     found.awaited_lock = os.fsencode(_polling.awaited_lock(innermost))
     found.polled_file = os.fsencode(_polling.polled_file(innermost))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import os
 import re
 import traceback
@@ -36,10 +37,11 @@ class Description(NamedTuple):
         return fate, self.type, self.text, as_bytes(thread), self.frames
 
 
-def describe(error: BaseException) -> Description:
+def describe(error: BaseException, *, has_crashed: bool = False) -> Description:
+    """str() may run the job's code or wait for a GPU, so it is kept for a crash."""
     frames = frames_of(traceback.walk_tb(error.__traceback__))[::-1]
     try:
-        text = str(error)
+        text = str(error) if has_crashed or _is_plain(error) else _plain_part(error)
     except Exception:
         text = ""
     if (reraised := _RERAISED.match(text)) is not None:
@@ -49,6 +51,15 @@ def describe(error: BaseException) -> Description:
             frames = inner[::-1] + frames
             text = f"{last[printed[-1].end() :].partition(':')[2].strip()} ({reraised[2]})"
     return Description(as_bytes(type(error).__name__), as_bytes(text), frames[:_MOST_FRAMES])
+
+
+def _is_plain(error: BaseException) -> bool:
+    is_built_in = not inspect.isfunction(type(error).__str__)
+    return is_built_in and all(isinstance(each, str | int) for each in error.args)
+
+
+def _plain_part(error: BaseException) -> str:
+    return ": ".join(each for each in error.args if isinstance(each, str))
 
 
 def frames_of(walk: Iterable[tuple[FrameType, int]]) -> Frames:

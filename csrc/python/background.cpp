@@ -80,7 +80,18 @@ Stack stackAlong(const PyTracebackObject* trace) {
   return stack;
 }
 
-void noteCaught(const PyCodeObject& handler, PyObject* error) {
+// One exception passes a handler for each `with` and `finally` on its way. Under the GIL.
+bool isPassingThrough(const PyObject* error, uint64_t key, long offset) {
+  static std::tuple<const PyObject*, uint64_t, long> first;
+  const auto& [firstError, firstKey, firstOffset] = first;
+  if (error == firstError && key == firstKey && offset != firstOffset) {
+    return true;
+  }
+  first = {error, key, offset};
+  return false;
+}
+
+void noteCaught(const PyCodeObject& handler, long offset, PyObject* error) {
   const auto* trace = reinterpret_cast<const PyTracebackObject*>(
       reinterpret_cast<PyBaseExceptionObject*>(error)->traceback);
   if (trace == nullptr || !PyTraceBack_Check(trace) ||
@@ -102,7 +113,8 @@ void noteCaught(const PyCodeObject& handler, PyObject* error) {
       mix(mix(reinterpret_cast<uintptr_t>(&codeAt(*origin)), origin->tb_lasti),
           mix(reinterpret_cast<uintptr_t>(Py_TYPE(error)), reinterpret_cast<uintptr_t>(&handler)));
   const uint64_t calls = recorder->callsMade();
-  if (!recorder->journal.noteRepeat(key, calls)) {
+  if (!isPassingThrough(error, mix(key, calls), offset) &&
+      !recorder->journal.noteRepeat(key, calls)) {
     const std::string_view type = Py_TYPE(error)->tp_name;
     recorder->journal.noteException(
         key, {.fate = Fate::Caught,
@@ -117,8 +129,11 @@ void noteCaught(const PyCodeObject& handler, PyObject* error) {
 PyObject* onExceptionHandled(
     PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count) noexcept {
   try {
-    if (count == 3 && PyCode_Check(arguments[0]) && PyExceptionInstance_Check(arguments[2])) {
-      noteCaught(*reinterpret_cast<PyCodeObject*>(arguments[0]), arguments[2]);
+    if (count == 3 && PyCode_Check(arguments[0]) && PyLong_Check(arguments[1]) &&
+        PyExceptionInstance_Check(arguments[2])) {
+      noteCaught(
+          *reinterpret_cast<PyCodeObject*>(arguments[0]), PyLong_AsLong(arguments[1]),
+          arguments[2]);
     }
   } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch): only a hint is lost
   }
@@ -183,6 +198,10 @@ Background backgroundFrom(py::handle given) {
   using Handlers = std::vector<std::tuple<std::string, std::string, std::string>>;
   for (const auto& [signal, file, function] : given.attr("handlers").cast<Handlers>()) {
     background.handlers.push_back({signal, file, function});
+  }
+  using Counters = std::vector<std::tuple<std::string, std::string, int64_t>>;
+  for (const auto& [function, name, value] : given.attr("counters").cast<Counters>()) {
+    background.counters.push_back({function, name, value});
   }
   return background;
 }

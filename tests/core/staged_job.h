@@ -64,7 +64,7 @@ struct StagedJob : Job {
     LaneState& lane = laneOf(rank, id);
     const uint64_t slot = ++lane.issued;
     const SiteId site = addSite(rank, lineOfScript(40 + static_cast<int>(signature.op)));
-    return lane.calls.emplace_back(Call{slot, slot, signature, site, 1, true});
+    return lane.calls.emplace_back(Call{slot, slot, signature, site, 0, 1, true});
   }
 
   // A collective or a transfer in which the rank's only thread is blocked.

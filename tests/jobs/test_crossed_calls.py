@@ -60,6 +60,7 @@ def test_two_lines_that_were_in_step_until_one_rank_swapped_them(run_gloo):
         ("branch", 2),
         ("branch", 3),
         ("one line", 2),
+        ("table", 2),
         ("table", 3),
         ("both in turn", 2),
         ("by chance", 2),

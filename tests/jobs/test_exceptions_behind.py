@@ -5,6 +5,7 @@ import gc
 import queue
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -102,6 +103,7 @@ def test_a_future_that_was_read_is_not_called_unread(run_gloo):
             with contextlib.suppress(ValueError):
                 future.result()
         del futures[:1]
+        assert ThreadPoolExecutor().submit(float, "x").exception()
         queue.Queue().get() if rank else check_sum()
 
     report = assert_verdict(run_gloo(job, 2, enable={"timeout": 1.5}), "StallError")
@@ -168,6 +170,25 @@ def test_an_exception_from_long_ago_is_no_clue(run_gloo):
     assert kinds(assert_verdict(run_gloo(job), "MismatchError")) == []
 
 
+def test_other_threads_and_old_recoveries_are_no_clue(run_gloo):
+    def job(rank):
+        def log_metrics():
+            try:
+                queue.Queue().get_nowait()
+            except queue.Empty:
+                time.sleep(60)
+
+        if rank == 1:
+            threading.Thread(target=log_metrics, daemon=True).start()
+            with contextlib.suppress(torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError("while finding a batch size")
+        for _ in DataLoader(range(30)):
+            check_sum()
+        dist.barrier() if rank == 1 else check_sum()
+
+    assert kinds(assert_verdict(run_gloo(job), "MismatchError")) == ["progress"]
+
+
 def test_a_noted_exception_keeps_no_tensor_alive(run_gloo):
     def job(rank):
         alive = weakref.WeakSet()
@@ -187,6 +208,8 @@ def test_a_noted_exception_keeps_no_tensor_alive(run_gloo):
         thread.join()
         with ThreadPoolExecutor() as pool:
             pool.submit(fail)
+            kept = pool.submit(fail)
+        kept.exception().__traceback__ = None
         watchdog.status()
         return len(alive)
 

@@ -144,6 +144,52 @@ def test_a_call_that_recompute_repeats(run_gloo, reentrant):
     assert f"{at_line(job, 'all_reduce')} is a repeat" in opening(report)
 
 
+def test_the_condition_that_one_rank_met_is_shown_with_its_counter(run_gloo):
+    def job(rank):
+        for step in range(40 if rank == 1 else 0, 100):
+            check_sum()
+            if step % 25 == 24:
+                with torch.no_grad():
+                    dist.barrier()
+
+    report = assert_verdict(run_gloo(job), "MismatchError", says=["broadcast the answer"])
+    assert f"is under `if step % 25 == 24:` at {at_line(job, 'if step')}" in opening(report)
+    assert "step is 49 on rank 1 and 10 on rank 0" in opening(report)
+
+
+def test_the_break_that_one_rank_may_have_taken_is_shown(run_gloo):
+    def job(rank):
+        for epoch in range(5):
+            for _ in range(2):
+                dist.all_reduce(ones())
+            if rank == 0 and epoch > 1:
+                break
+
+    _, *waiters = run_gloo(job)
+    report = assert_verdict(waiters, "PeerError", suspects=[0])
+    assert "may have left by `if rank == 0 and epoch > 1: break`" in opening(report)
+
+
+def test_a_collective_whose_result_one_rank_cuts_from_its_graph(run_gloo):
+    def job(rank):
+        class Exchange(torch.autograd.Function):
+            @staticmethod
+            def forward(_, tokens):
+                dist.all_to_all_single(received := torch.empty(3), tokens.contiguous())
+                return received
+
+            backward = forward
+
+        tokens = torch.ones(3, requires_grad=True)
+        received = Exchange.apply(tokens)
+        (tokens[:0] if rank == 1 else received).sum().backward()
+        dist.barrier()
+
+    report = assert_verdict(run_gloo(job), "MismatchError", says=["in the autograd graph"])
+    assert "no gradient flowed back through that call" in opening(report)
+    assert "find_unused_parameters" not in report["message"]
+
+
 def test_a_call_from_a_signal_handler(run_gloo):
     def job(rank):
         def save_and_leave(*_):
@@ -197,11 +243,12 @@ def test_ranks_that_all_wait_in_the_store(run_gloo, scope):
     def job(rank):
         store = dist.distributed_c10d._get_default_store()
         meet()
+        watchdog.enable(timeout=2, warn_after=1, timeout_scope=scope)
         with pytest.raises(dist.DistStoreError):
             store.wait([f"turn-{rank}"], timedelta(seconds=3.5 if scope == "default" else 30))
         warm_up()
 
-    ranks = run_gloo(job, 2, enable={"timeout": 2, "warn_after": 1, "timeout_scope": scope})
+    ranks = run_gloo(job, 2)
     says = ['for key "turn-0"', 'for key "turn-1"', at_line(job, "store.wait")]
     assert all(words in ranks[0].log for words in says)
     if scope == "default":
@@ -212,6 +259,7 @@ def test_ranks_that_all_wait_in_the_store(run_gloo, scope):
 
 def test_a_rank_may_idle_in_the_store_while_another_works(run_gloo):
     def job(rank):
+        watchdog.enable(timeout=1, warn_after=0.5)
         store = dist.distributed_c10d._get_default_store()
         if rank == 0:
             time.sleep(2.5)
@@ -219,9 +267,9 @@ def test_a_rank_may_idle_in_the_store_while_another_works(run_gloo):
         assert store.get("work") == b"done"
         meet()
 
-    ranks = run_gloo(job, 2, enable={"timeout": 1, "warn_after": 0.5})
+    ranks = run_gloo(job, 2)
     assert_healthy(ranks)
-    assert "watchdog" not in ranks[0].log + ranks[1].log
+    assert "watchdog:" not in ranks[0].log + ranks[1].log
 
 
 def test_a_store_written_in_python_keeps_its_methods(run_gloo):
@@ -241,6 +289,7 @@ def test_a_store_written_in_python_keeps_its_methods(run_gloo):
 @pytest.mark.parametrize("settings", [{}, {"timeout": 30}])
 def test_a_monitored_barrier_that_times_out_has_both_texts(run_gloo, absent, settings):
     def job(rank):
+        watchdog.enable(**settings, on_hang=lambda: os._exit(3))
         probe = dist.new_group()
         warm_up()
         told = None
@@ -258,7 +307,7 @@ def test_a_monitored_barrier_that_times_out_has_both_texts(run_gloo, absent, set
         warm_up()
         return told
 
-    ranks = run_gloo(job, enable=settings)
+    ranks = run_gloo(job)
     assert_healthy(ranks)
     assert ranks[0].value == ranks[1].value
     assert ranks[0].value[1] == ("stalled" if absent == "asleep" else "deadlock")

@@ -9,6 +9,7 @@ from harness.launch import ROOT
 
 # Private names of Python itself.
 NOT_TORCHS = {
+    "_current_exceptions",
     "_current_frames",
     "_active",
     "_exit",

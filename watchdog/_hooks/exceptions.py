@@ -1,4 +1,4 @@
-"""Notes exceptions that do not end the rank. None of these hooks runs until one is raised."""
+"""Notes exceptions that do not end the rank. They are only hints, so a failure here is ignored."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ import torch
 
 from .. import _state
 from .._exceptions import Fate, describe, frames_of
-from .patches import Patches, harmless
+from .patches import Patches
 
+_NOTE = "_collective_watchdog_note"
 _unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
 
 
 def install(patches: Patches) -> None:
     patches.wrap(threading, "excepthook", _thread_died)
     patches.wrap(Future, "set_exception", _set_exception)
+    patches.wrap(Future, "exception", _get_exception)
     patches.wrap(torch.OutOfMemoryError, "__init__", _ran_out_of_memory)
     _watch_handlers(patches)
 
@@ -46,7 +48,7 @@ def _watch_handlers(patches: Patches) -> None:
 
 
 def _thread_died(original: Callable[..., Any], death: threading.ExceptHookArgs, /) -> None:
-    with harmless("a thread's exception"):
+    with contextlib.suppress(Exception):
         if isinstance(death.exc_value, Exception):
             name = str(getattr(death.thread, "name", ""))
             _state.native.note_exception(
@@ -59,14 +61,17 @@ class _Unread:
     """The note on a Future's exception. The Future owns it, so nothing lives any longer."""
 
     def __init__(self, error: BaseException) -> None:
-        self._error, self._trace = error, error.__traceback__
+        self._error, self._trace_id = error, id(error.__traceback__)
         self._key = _state.native.note_exception(describe(error).with_fate(Fate.IN_FUTURE))
 
+    def withdraw(self) -> None:
+        key, self._key = self._key, 0
+        _state.native.withdraw_exception(key)
+
     def withdraw_if_read(self) -> None:
-        # result() raises it again, which adds to its traceback.
-        if self._key and self._error.__traceback__ is not self._trace:
-            key, self._key = self._key, 0
-            _state.native.withdraw_exception(key)
+        # result() raises it again, which adds to its traceback. A wrapper would add our frames.
+        if id(self._error.__traceback__) != self._trace_id:
+            self.withdraw()
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # Python may be shutting down.
@@ -74,17 +79,26 @@ class _Unread:
 
 
 def _set_exception(original: Callable[..., Any], future: Future[Any], exception: object) -> None:
-    if isinstance(exception, Exception) and _state.is_running():
-        with harmless("a Future's exception"):
-            _unread.add(vars(future).setdefault("_collective_watchdog_note", _Unread(exception)))
+    with contextlib.suppress(Exception):
+        if isinstance(exception, Exception) and _state.is_running() and not future.done():
+            vars(future)[_NOTE] = note = _Unread(exception)
+            _unread.add(note)
     original(future, exception)
+
+
+def _get_exception(
+    original: Callable[..., Any], future: Future[Any], timeout: float | None = None
+) -> Any:
+    if (error := original(future, timeout)) is not None and (note := getattr(future, _NOTE, None)):
+        note.withdraw()
+    return error
 
 
 def _ran_out_of_memory(
     original: Callable[..., Any], error: Exception, *arguments: Any, **keywords: Any
 ) -> None:
     original(error, *arguments, **keywords)
-    with harmless("an out-of-memory error"):
+    with contextlib.suppress(Exception):  # Native code can make one where no Python runs.
         raised_at = frames_of(traceback.walk_stack(sys._getframe(2)))
         _state.native.note_exception(
             describe(error)._replace(frames=raised_at).with_fate(Fate.OUT_OF_MEMORY)

@@ -49,7 +49,7 @@ def watch_child_process(patches: Patches) -> None:
 def note_crash(error: BaseException) -> None:
     with harmless("an exit hook"):
         _state.native.tell_launcher()
-        _state.native.note_crash(*describe(error))
+        _state.native.note_crash(*describe(error, has_crashed=True))
 
 
 def exception_in_flight() -> BaseException | None:

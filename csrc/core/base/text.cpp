@@ -34,6 +34,23 @@ size_t characterLength(std::string_view text) {
 
 } // namespace
 
+bool isNameLetter(char letter) {
+  return letter == '_' || (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') ||
+         (letter >= 'A' && letter <= 'Z');
+}
+
+std::vector<std::string_view> afterWord(std::string_view text, std::string_view word) {
+  std::vector<std::string_view> rests;
+  for (size_t at = text.find(word); at != std::string_view::npos && !word.empty();
+       at = text.find(word, at + 1)) {
+    const std::string_view rest = text.substr(at + word.size());
+    if ((at == 0 || !isNameLetter(text[at - 1])) && (rest.empty() || !isNameLetter(rest[0]))) {
+      rests.push_back(rest);
+    }
+  }
+  return rests;
+}
+
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {
   std::string text;
   for (const auto& part : parts) {

@@ -29,6 +29,10 @@ inline bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
+// The places at which `word` stands in `text` as a whole name, each as the text after it.
+std::vector<std::string_view> afterWord(std::string_view text, std::string_view word);
+bool isNameLetter(char letter);
+
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string_view trim(std::string_view text);

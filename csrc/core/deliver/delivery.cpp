@@ -198,7 +198,8 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
     enterScope(current);
   }
   // A verdict without a speaker repeats an earlier one, for which the rescue has run.
-  const bool rescues = settings.rescueTime > 0 && incident->verdict.speaker != kNoRank;
+  const bool rescues = settings.rescueTime > 0 && incident->verdict.speaker != kNoRank &&
+                       !incident->verdict.skipsRescue;
   if (current.inScope || current.spared || !current.lanes.empty() || rescues) {
     const std::lock_guard lock(mutex_);
     latest_ = incident;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 
 #include "core/base/text.h"
@@ -35,11 +36,32 @@ struct Place {
 
 struct Parting {
   std::array<Place, 2> places;
-  bool isBranch =
-      false; // or else one line has called different functions, as a loop over them does
+  bool isBranch = false; // or else a loop goes through several functions
 };
 
-std::optional<Parting> partingOf(const Pair& pair) {
+// Whether the text after a name calls it, or one of its methods, or what it is the key of.
+bool isCalled(std::string_view rest) {
+  const auto isOnTheWay = [](char each) {
+    return isNameLetter(each) || each == '.' || each == ']';
+  };
+  const auto* const end = std::find_if_not(rest.begin(), rest.end(), isOnTheWay);
+  return end != rest.end() && *end == '(';
+}
+
+// As in `for metric in metrics: metric.compute()`, or a comprehension on the line itself.
+bool callsEachItem(std::string_view line, std::string_view loop) {
+  const auto headers = afterWord(afterWord(line, "for").empty() ? loop : line, "for");
+  if (headers.empty() || contains(headers[0], " in range(")) {
+    return false;
+  }
+  std::string names(headers[0].substr(0, headers[0].find(" in ")));
+  std::replace_if(names.begin(), names.end(), std::not_fn(isNameLetter), ' ');
+  return std::ranges::any_of(split(names, ' '), [&](std::string_view name) {
+    return std::ranges::any_of(afterWord(line, name), isCalled);
+  });
+}
+
+std::optional<Parting> partingOf(const Snapshot& first, const Pair& pair) {
   const auto& [one, other] = pair.frames;
   const size_t shared = sharedDepth(one, other);
   if (shared == one.size() || shared == other.size()) {
@@ -58,15 +80,16 @@ std::optional<Parting> partingOf(const Pair& pair) {
   const auto called = placesUpTo(0);
   const bool calleesDiffer =
       stackKey(called[0].inner) != stackKey(called[1].inner) && at > 0 && otherAt > 0;
-  return Parting{
-      isOneFunction && calleesDiffer ? called : placesUpTo(1),
-      isOneFunction || (shared > 0 && contains(one[at + 1].text, " else "))};
+  const bool isLoop =
+      !isOneFunction && shared > 0 &&
+      callsEachItem(one[at + 1].text, first.surroundingsOf(pair.calls[0]->site, at + 1).loop.text);
+  return Parting{isOneFunction && calleesDiffer ? called : placesUpTo(1), !isLoop};
 }
 
 // The next slot at which the ranks disagree and one side is at this place; 0 if there is none.
 uint64_t nextAt(const Pairs& pairs, uint64_t slot, size_t side, const Place& place) {
-  for (auto each = pairs.upper_bound(slot); each != pairs.upper_bound(slot + kFarthestApart);
-       ++each) {
+  for (auto each = pairs.upper_bound(slot);
+       each != pairs.end() && each->first - slot <= kFarthestApart; ++each) {
     if (place.isThatOf(each->second, side) && !place.isThatOf(each->second, 1 - side)) {
       return each->first;
     }
@@ -144,7 +167,7 @@ std::optional<CrossedCalls> findCrossedCalls(const std::vector<CallsOfRank>& ran
     if (first->subject != 0 && second->subject != 0 && first->subject != second->subject) {
       return CrossedCalls{true, first, second};
     }
-    const auto parting = partingOf(pair);
+    const auto parting = partingOf(ranks[0].snapshot, pair);
     const uint64_t ownTurn = parting ? nextAt(pairs, slot, 0, parting->places[1]) : 0;
     const uint64_t theirTurn = parting ? nextAt(pairs, slot, 1, parting->places[0]) : 0;
     if (!parting || ownTurn == 0 || theirTurn == 0 ||

@@ -115,9 +115,19 @@ std::vector<Slip> findSlips(
     slips.push_back({slip::DroppedHandle{peer, stream}, Mistake::DroppedHandle});
   }
   findAwaitedFile(job, finding, permission, slips);
-  findExceptions(job, finding, slips);
+  std::vector<Slip> gap;
+  findBatchGap(job, finding, gap);
+  const auto [odd, usual] = sidesOf(finding);
+  // A rank that is only late is always a little behind.
+  const bool areOutOfStep =
+      finding.cause != Cause::Stalled && !job[odd.rank].snapshot.background.progress.isLevelWith(
+                                             job[usual.rank].snapshot.background.progress);
+  findExceptions(job, finding, areOutOfStep || !gap.empty() || !finding.divergences.empty(), slips);
   findOddCalls(job, finding, finding.mistake.guess(permission), slips);
-  findBatchGap(job, finding, slips);
+  slips.insert(slips.end(), gap.begin(), gap.end());
+  if (std::all_of(slips.begin(), slips.end(), [](const Slip& each) { return each.isWeak; })) {
+    findConditions(job, finding, slips);
+  }
   std::stable_partition(slips.begin(), slips.end(), [](const Slip& each) { return !each.isWeak; });
   return slips;
 }

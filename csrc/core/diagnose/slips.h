@@ -35,10 +35,22 @@ struct InSignalHandler {
 struct Recompute {
   Involved caller;
 };
-struct NoGradient {
+// The skipper has ended the backward pass in which the caller is.
+struct SkippedInBackward {
   Involved caller;
-  Rank skipper =
-      kNoRank; // whose backward pass has ended; none if the call is in a loop of the user's
+  Rank skipper = kNoRank;
+  bool reducesGradients = false; // or else it is the backward of a collective in the forward pass
+};
+struct GradientLoop {
+  Involved caller;
+};
+// A condition in the source that may have sent two ranks different ways.
+struct Condition {
+  Rank rank = kNoRank; // it is under the condition, or still in the loop
+  Rank otherRank = kNoRank;
+  Frame frame; // with the line and the text of the condition
+  bool leavesLoop = false;
+  bool isInElse = false;
 };
 // Each side makes the other's call too.
 struct AnotherOrder {
@@ -64,7 +76,9 @@ struct Slip {
       slip::AwaitedFile,
       slip::InSignalHandler,
       slip::Recompute,
-      slip::NoGradient,
+      slip::SkippedInBackward,
+      slip::GradientLoop,
+      slip::Condition,
       slip::AnotherOrder,
       slip::BatchGap>
       what;
@@ -79,10 +93,10 @@ std::pair<Involved, Involved> sidesOf(const Finding& finding);
 std::vector<Slip> findSlips(
     const Job& job, const Finding& finding, const AfterTheRules& permission);
 
-// Its two larger parts.
-void findExceptions(const Job& job, const Finding& finding, std::vector<Slip>& slips);
+// Its larger parts.
+void findExceptions(
+    const Job& job, const Finding& finding, bool haveParted, std::vector<Slip>& slips);
+void findConditions(const Job& job, const Finding& finding, std::vector<Slip>& slips);
 void findOddCalls(const Job& job, const Finding& finding, Mistake likely, std::vector<Slip>& slips);
-
-bool isRecompute(const Stack& stack);
 
 } // namespace watchdog

@@ -29,6 +29,15 @@ bool isInBackward(const Stack& stack) {
   });
 }
 
+bool isRecompute(const Stack& stack) {
+  // The reentrant kind also runs an ordinary backward pass, from the same function.
+  const auto outer = std::find_if(stack.begin(), stack.end(), [](const Frame& each) {
+    return each.file.ends_with(kCheckpointFile) &&
+           (each.function == kRecomputeFunction || each.function == kReentrantRecomputeFunction);
+  });
+  return outer != stack.end() && !isInBackward({stack.begin(), outer});
+}
+
 // Whether the skipper has been through the backward pass in which the caller is.
 bool hasEndedThatPass(const Job& job, const Involved& caller, const Involved& skipper) {
   const Snapshot& other = job[skipper.rank].snapshot;
@@ -42,7 +51,8 @@ bool hasEndedThatPass(const Job& job, const Involved& caller, const Involved& sk
 
 bool passesAGradient(const Stack& stack) {
   const Stack frames = programFrames(stack);
-  return !frames.empty() && contains(frames.front().text, ".grad");
+  return !frames.empty() && contains(frames.front().text, ".grad") &&
+         !afterWord(frames.front().text, "grad").empty();
 }
 
 // Whether this side makes the call at which the other is, after its own or in earlier rounds.
@@ -64,21 +74,17 @@ std::optional<Slip> findIn(const Job& job, const Involved& side, const Involved&
     return Slip{slip::Recompute{side}, Mistake::Recompute, other.call == nullptr};
   }
   if (hasEndedThatPass(job, side, other)) {
-    return Slip{slip::NoGradient{side, other.rank}, Mistake::NoGradient};
+    const Op op = side.call->signature.op;
+    const bool isReduction =
+        op == Op::AllReduce || op == Op::ReduceScatter || side.call->subject != 0;
+    return Slip{
+        slip::SkippedInBackward{side, other.rank, isReduction},
+        isReduction ? Mistake::NoGradient : Mistake::CutFromGraph};
   }
   return std::nullopt;
 }
 
 } // namespace
-
-bool isRecompute(const Stack& stack) {
-  // The reentrant kind also runs an ordinary backward pass, from the same function.
-  const auto outer = std::find_if(stack.begin(), stack.end(), [](const Frame& each) {
-    return each.file.ends_with(kCheckpointFile) &&
-           (each.function == kRecomputeFunction || each.function == kReentrantRecomputeFunction);
-  });
-  return outer != stack.end() && !isInBackward({stack.begin(), outer});
-}
 
 void findOddCalls(
     const Job& job, const Finding& finding, Mistake likely, std::vector<Slip>& slips) {
@@ -101,7 +107,7 @@ void findOddCalls(
                           alsoMakes(job, usual, odd, sharesLine);
   const Involved& loop = passesAGradient(stackOf(job, usual)) ? usual : odd;
   if (passesAGradient(stackOf(job, loop))) {
-    slips.push_back({slip::NoGradient{loop}, Mistake::NoGradient, !sharesLine});
+    slips.push_back({slip::GradientLoop{loop}, Mistake::GradientLoop, !sharesLine});
   }
   if (isPermuted) {
     slips.push_back({slip::AnotherOrder{odd, usual}, Mistake::AnotherOrder});

@@ -35,41 +35,56 @@ bool isCaughtAroundCalls(const Snapshot& own, const SeenException& seen) {
          });
 }
 
+// The one in the call, or else the main one.
+const ThreadState* threadOf(const Snapshot& own, const Involved& side) {
+  const auto main =
+      std::find_if(own.threads.begin(), own.threads.end(), [](auto& each) { return each.main; });
+  return side.call != nullptr        ? own.thread(side.call->thread)
+         : main != own.threads.end() ? &*main
+                                     : nullptr;
+}
+
 // `haveParted` if the sides have been out of step for a while.
 std::optional<Slip> judge(
     const Job& job, const Involved& side, Rank other, bool haveParted, const SeenException& seen) {
   const Snapshot& own = job[side.rank].snapshot;
   const slip::Exception what{side.rank, &seen};
   const bool isRecent = seen.callsSince <= kMostCallsSince;
+  const ThreadState* thread = threadOf(own, side);
   if (seen.fate == Fate::KilledThread || seen.fate == Fate::InFuture) {
-    const bool awaitsIt = side.call == nullptr && own.life == Life::Running;
-    const bool isRoutine = !awaitsIt && hasTheSame(job[other].snapshot, seen);
-    return side.role == Role::Waiter || isRoutine
+    const bool isElsewhere = side.call == nullptr && own.life == Life::Running;
+    const bool mayAwaitIt =
+        isElsewhere && thread != nullptr && thread->activity == Activity::OnLock;
+    const bool isRoutine = !isElsewhere && hasTheSame(job[other].snapshot, seen);
+    return side.role == Role::Waiter || isRoutine || !(mayAwaitIt || isRecent)
                ? std::nullopt
-               : std::optional(Slip{what, Mistake::LostException, !awaitsIt || !isRecent});
+               : std::optional(Slip{what, Mistake::LostException, !mayAwaitIt || !isRecent});
   }
   if (other == kNoRank || hasTheSame(job[other].snapshot, seen)) {
     return std::nullopt;
   }
   if (seen.fate == Fate::Handling) {
     const bool calls = side.call != nullptr;
-    return Slip{what, calls ? Mistake::CallInCleanUp : Mistake::Unknown, !calls};
+    return thread != nullptr && seen.thread == (thread->main ? "" : thread->name)
+               ? std::optional(
+                     Slip{what, calls ? Mistake::CallInCleanUp : Mistake::Unknown, !calls})
+               : std::nullopt;
   }
-  if (seen.fate == Fate::OutOfMemory) {
-    return Slip{what, Mistake::SkippedAfterException, !isRecent && !haveParted};
-  }
-  return (isRecent || (haveParted && seen.callsBefore > 0)) && isCaughtAroundCalls(own, seen)
-             ? std::optional(Slip{what, Mistake::SkippedAfterException, true})
+  const bool isOutOfMemory = seen.fate == Fate::OutOfMemory;
+  return (isRecent || (haveParted && seen.callsBefore > 0)) &&
+                 (isOutOfMemory || isCaughtAroundCalls(own, seen))
+             ? std::optional(
+                   Slip{
+                       what, Mistake::SkippedAfterException,
+                       !isOutOfMemory || side.role == Role::Missing})
              : std::nullopt;
 }
 
 } // namespace
 
-void findExceptions(const Job& job, const Finding& finding, std::vector<Slip>& slips) {
+void findExceptions(
+    const Job& job, const Finding& finding, bool haveParted, std::vector<Slip>& slips) {
   const auto [odd, usual] = sidesOf(finding);
-  const bool haveParted =
-      !finding.divergences.empty() || !job[odd.rank].snapshot.background.progress.isLevelWith(
-                                          job[usual.rank].snapshot.background.progress);
   std::vector<Slip> found;
   const auto seenOf = [](const Slip& each) { return std::get<slip::Exception>(each.what).seen; };
   const auto search = [&](const Involved& side, Rank other) {

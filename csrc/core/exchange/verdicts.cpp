@@ -74,7 +74,8 @@ void Verdicts::issue(const Finding& finding, Millis now) {
       .cutOff = RankSet(finding.cutOff),
       .lanes = finding.lanes,
       .survivable = finding.survivable,
-      .forestallsDump = finding.forestallsDump};
+      .forestallsDump = finding.forestallsDump,
+      .skipsRescue = finding.hasBarrierGivenUp()};
   if (finding.lanes.size() <= kMostLanesForAll) {
     verdict.cutOffByLane = finding.cutOffByLane; // or else those groups fail whole
   }

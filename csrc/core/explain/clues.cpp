@@ -47,8 +47,8 @@ struct Wording {
             "exception", "Rank ", slip.rank, "'s thread \"", seen.thread, "\" died of ", what, '.');
       case Fate::InFuture:
         return add(
-            "exception", "Rank ", slip.rank,
-            " has a Future whose result() nobody has called, with ", what, '.');
+            "exception", "Rank ", slip.rank, " has a Future that nobody has read, with ", what,
+            '.');
       default:
         return add("exception", "Rank ", slip.rank, " caught ", what, when, ", and went on.");
     }
@@ -93,20 +93,49 @@ struct Wording {
         " is a repeat: activation checkpointing recomputes that code in backward.");
   }
 
-  void operator()(const slip::NoGradient& slip) const {
-    if (slip.skipper == kNoRank) {
-      return add(
-          "no_gradient", "The ", callOf(slip.caller),
-          " seems to be made for each gradient, and a parameter may have none on some rank.");
-    }
+  void operator()(const slip::SkippedInBackward& slip) const {
     const Background& background = job[slip.skipper].snapshot.background;
+    const std::string why = !slip.reducesGradients
+                                ? ": no gradient flowed back through that call there"
+                            : background.withoutGradient.empty()
+                                ? ", as when a parameter gets no gradient"
+                                : ", and has no gradient for " + background.withoutGradient;
     add("no_gradient", "Rank ", slip.skipper, " ended backward pass ",
-        background.progress.backwardPasses, " without the call that rank ", slip.caller.rank,
-        " makes in it",
-        background.withoutGradient.empty()
-            ? ", as when a parameter gets no gradient"
-            : ", and has no gradient for " + background.withoutGradient,
-        '.');
+        background.progress.backwardPasses, " without the ", opOf(slip.caller), " that rank ",
+        slip.caller.rank, " makes in it", why, '.');
+  }
+
+  void operator()(const slip::GradientLoop& slip) const {
+    add("no_gradient", "The ", callOf(slip.caller),
+        " seems to be made for each gradient, and a parameter may have none on some rank.");
+  }
+
+  // "; step is 50 on rank 0 and 11 on rank 1"
+  std::string valuesIn(const slip::Condition& slip) const {
+    for (const Counter& own : job[slip.rank].snapshot.background.counters) {
+      for (const Counter& other : job[slip.otherRank].snapshot.background.counters) {
+        if (own.function == slip.frame.function && other.function == own.function &&
+            other.name == own.name && other.value != own.value && !contains(own.name, "rank") &&
+            !afterWord(slip.frame.text, own.name).empty()) {
+          return cat(
+              "; ", own.name, " is ", own.value, " on rank ", slip.rank, " and ", other.value,
+              " on rank ", slip.otherRank);
+        }
+      }
+    }
+    return "";
+  }
+
+  void operator()(const slip::Condition& slip) const {
+    const std::string line =
+        cat('`', slip.frame.text, "` at ", placeOf(slip.frame), valuesIn(slip), '.');
+    if (slip.leavesLoop) {
+      return add(
+          "condition", "Rank ", slip.rank, " is in a loop that rank ", slip.otherRank,
+          " may have left by ", line);
+    }
+    add("condition", "Rank ", slip.rank, "'s call, unlike rank ", slip.otherRank, "'s, is under ",
+        slip.isInElse ? "the else of " : "", line);
   }
 
   void operator()(const slip::AnotherOrder& slip) const {
@@ -157,7 +186,7 @@ void addProgress(const Job& job, const Finding& finding, std::vector<Clue>& clue
   }
   const bool differ = isKnown(odd.rank) && isKnown(usual.rank) && !own.isLevelWith(other);
   clues.push_back(
-      {"progress", cat("Progress: ", levelWith(first), countsOf(first, other),
+      {"progress", cat("Counted since enable(): ", levelWith(first), countsOf(first, other),
                        differ ? cat("; ", levelWith(other), countsOf(other, own)) : "", '.')});
 }
 

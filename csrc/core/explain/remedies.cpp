@@ -84,6 +84,18 @@ constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>(
      "Every rank must reduce the same gradients: use every parameter (0 * p.sum() will do), put "
      "zeros "
      "for a missing one, or give DDP find_unused_parameters=True. no_sync() must agree too."},
+    {Mistake::GradientLoop,
+     "Reduce every parameter's gradient on every rank, with zeros for a missing one. If none is "
+     "missing, "
+     "the ranks' models differ."},
+    {Mistake::CutFromGraph,
+     "The backward of a collective runs only where its result leads to the loss. Keep that result "
+     "in the "
+     "autograd graph on every rank, also where it is empty: do not replace it by a new tensor."},
+    {Mistake::UnsharedDecision,
+     "If ranks can answer that condition differently (by their rank, data, clock, files or "
+     "restored "
+     "state), make the call on all of them, or decide on one and broadcast the answer."},
     {Mistake::SkippedBatch,
      "If that rank skipped a batch, it skipped its collectives too: skip on all ranks or on none."},
     {Mistake::LockAcrossCall,

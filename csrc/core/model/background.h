@@ -75,6 +75,14 @@ struct SignalHandler {
   WATCHDOG_FIELDS(signal, file, function)
 };
 
+// A whole number in a frame of the main thread, such as a step counter.
+struct Counter {
+  std::string function;
+  std::string name;
+  int64_t value = 0;
+  WATCHDOG_FIELDS(function, name, value)
+};
+
 // What a rank knows beside its calls. It words a message, and no verdict rests on it.
 struct Background {
   Progress progress;
@@ -83,6 +91,7 @@ struct Background {
   std::vector<GradientBucket> buckets;
   std::string withoutGradient; // some parameters' names
   std::vector<SignalHandler> handlers;
+  std::vector<Counter> counters;
   std::vector<std::string> heldLocks; // paths
   std::string awaitedLock;
   Hint<std::string> polledFile;
@@ -93,6 +102,7 @@ struct Background {
       buckets,
       withoutGradient,
       handlers,
+      counters,
       heldLocks,
       awaitedLock,
       polledFile)

@@ -81,6 +81,22 @@ enum class KnownCode : uint8_t {
   AwaitsDevice, // all of the current one
 };
 
+// A line of source near a frame's own; its number is 0 if there is none.
+struct NearbyLine {
+  int32_t line = 0;
+  std::string text;
+  WATCHDOG_FIELDS(line, text)
+};
+
+// The control flow around a line, as its indentation suggests.
+struct Surroundings {
+  NearbyLine guard; // the `if` that it is under
+  bool isInElse = false;
+  NearbyLine loop; // the innermost that it is in
+  NearbyLine loopExit; // the `if` of a `break`, `return` or `continue` in a loop that it is in
+  WATCHDOG_FIELDS(guard, isInElse, loop, loopExit)
+};
+
 // One frame of a Python stack.
 struct Frame {
   std::string file;

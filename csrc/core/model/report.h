@@ -113,6 +113,7 @@ struct Verdict {
   std::vector<LaneId> lanes;
   bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
   bool forestallsDump = false; // which a backend would have written at its own timeout
+  bool skipsRescue = false; // the job has asked for this error, and nothing is aborted
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
   Millis age = 0; // when it is repeated for a rank that joins
@@ -142,6 +143,7 @@ struct Verdict {
       cutOffByLane,
       survivable,
       forestallsDump,
+      skipsRescue,
       speaker,
       releaseWithin,
       age,

@@ -59,4 +59,10 @@ const Stack& Snapshot::site(SiteId id) const {
   return found != nullptr ? found->stack : *kUnknownStack;
 }
 
+Surroundings Snapshot::surroundingsOf(SiteId id, size_t frame) const {
+  const Site* found = withId(sites, id);
+  return found != nullptr && frame < found->surroundings.size() ? found->surroundings[frame]
+                                                                : Surroundings{};
+}
+
 } // namespace watchdog

@@ -210,7 +210,8 @@ struct WorkerState {
 struct Site {
   SiteId id = 0;
   Stack stack;
-  WATCHDOG_FIELDS(id, stack)
+  std::vector<Surroundings> surroundings; // of each of its program's frames, from a witness
+  WATCHDOG_FIELDS(id, stack, surroundings)
 };
 
 // A new_group call that has returned, on members and others alike.
@@ -276,6 +277,8 @@ struct Snapshot {
   const Wait* wait(WaitId id) const;
   const ThreadState* thread(uint32_t id) const;
   const Stack& site(SiteId id) const;
+  // Of the frame at this index among the site's programFrames(); empty if unknown.
+  Surroundings surroundingsOf(SiteId id, size_t frame) const;
   bool hasLeft() const {
     return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
   }

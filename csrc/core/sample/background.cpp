@@ -44,6 +44,7 @@ void addInspected(Background inspected, bool isWitness, Background& recorded) {
   exceptions.insert(exceptions.end(), recorded.exceptions.begin(), recorded.exceptions.end());
   if (!isWitness) {
     inspected.buckets.clear();
+    inspected.counters.clear();
   }
   recorded = std::move(inspected);
 }

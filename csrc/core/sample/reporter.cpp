@@ -115,7 +115,7 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
     }
   }
   if (inquiry.depth >= Depth::Sites) {
-    addSourceLines(snapshot);
+    addSourceLines(snapshot, isWitness);
     addCachedLines(host_, snapshot);
   }
   Status status = wrap(std::move(snapshot), now);

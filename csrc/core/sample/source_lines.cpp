@@ -5,6 +5,7 @@
 
 #include "core/base/detached.h"
 #include "core/base/text.h"
+#include "core/sample/surroundings.h"
 
 namespace watchdog {
 namespace {
@@ -27,30 +28,59 @@ void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit) 
   }
 }
 
-void addSourceLines(Stack& stack, std::map<std::string, std::string>& files) {
-  for (Frame& frame : stack) {
-    if ((!isProgram(frame) && &frame != stack.data()) || !frame.text.empty()) {
-      continue;
-    }
-    const auto [file, isNew] = files.try_emplace(frame.file);
+// Reads each file once.
+class Sources {
+ public:
+  const std::vector<std::string_view>& linesOf(const std::string& path) {
+    const auto [file, isNew] = files_.try_emplace(path);
     if (isNew) {
-      file->second = readFile(frame.file);
+      file->second.text = readFile(path);
+      file->second.lines = split(file->second.text, '\n');
     }
-    std::string_view rest = file->second;
-    for (int32_t line = 1; line < frame.line && !rest.empty(); ++line) {
-      const size_t end = rest.find('\n');
-      rest.remove_prefix(end == std::string_view::npos ? rest.size() : end + 1);
+    return file->second.lines;
+  }
+
+  // Most sites share most of their frames.
+  const Surroundings& surroundingsOf(const Frame& frame) {
+    const auto& lines = linesOf(frame.file);
+    const auto [known, isNew] = files_[frame.file].surroundings.try_emplace(frame.line);
+    if (isNew) {
+      known->second = findSurroundings(lines, frame.line);
     }
-    frame.text = printable(trim(rest.substr(0, rest.find('\n'))), kLongestLine);
+    return known->second;
+  }
+
+ private:
+  struct File {
+    std::string text;
+    std::vector<std::string_view> lines;
+    std::map<int32_t, Surroundings> surroundings;
+  };
+  std::map<std::string, File> files_;
+};
+
+void addSourceLines(Stack& stack, Sources& sources) {
+  for (Frame& frame : stack) {
+    if ((isProgram(frame) || &frame == stack.data()) && frame.text.empty() && frame.line > 0) {
+      const auto& lines = sources.linesOf(frame.file);
+      frame.text = frame.line <= std::ssize(lines)
+                       ? printable(trim(lines[frame.line - 1]), kLongestLine)
+                       : "";
+    }
   }
 }
 
 } // namespace
 
-void addSourceLines(Snapshot& snapshot) {
-  auto withText = askBounded("watchdog-source", 200, [copy = snapshot]() mutable {
-    std::map<std::string, std::string> files;
-    forEachStack(copy, [&](Stack& stack) { addSourceLines(stack, files); });
+void addSourceLines(Snapshot& snapshot, bool withSurroundings) {
+  auto withText = askBounded("watchdog-source", 200, [copy = snapshot, withSurroundings]() mutable {
+    Sources sources;
+    forEachStack(copy, [&](Stack& stack) { addSourceLines(stack, sources); });
+    for (Site& site : copy.sites) {
+      for (const Frame& frame : withSurroundings ? programFrames(site.stack) : Stack{}) {
+        site.surroundings.push_back(sources.surroundingsOf(frame));
+      }
+    }
     return std::move(copy);
   });
   if (withText) {

@@ -7,7 +7,7 @@
 namespace watchdog {
 
 // Reads the text of the user's frames, and of each innermost one, in a bounded time.
-void addSourceLines(Snapshot& snapshot);
+void addSourceLines(Snapshot& snapshot, bool withSurroundings = false);
 // Then those that are in no file, as in a notebook. It waits a bounded time for the GIL.
 void addCachedLines(Host& host, Snapshot& snapshot);
 

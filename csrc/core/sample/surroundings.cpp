@@ -1,0 +1,91 @@
+#include "core/sample/surroundings.h"
+
+#include <algorithm>
+
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+using Lines = std::span<const std::string_view>;
+
+constexpr size_t kFarthest = 1000;
+constexpr size_t kNone = SIZE_MAX;
+
+// kNone for a line that is no statement's first: blank, a comment, or a closing bracket.
+size_t indentOf(std::string_view line) {
+  const size_t at = line.find_first_not_of(" \t\r");
+  return at == std::string_view::npos || contains("#)]}", line.substr(at, 1)) ? kNone : at;
+}
+
+std::string_view keywordOf(std::string_view line) {
+  const std::string_view text = trim(line);
+  return {text.begin(), std::find_if_not(text.begin(), text.end(), isNameLetter)};
+}
+
+// The nearest line above that is indented by less than `limit`.
+size_t above(Lines lines, size_t from, size_t limit) {
+  for (size_t at = from; at-- > 0 && from - at <= kFarthest;) {
+    if (indentOf(lines[at]) < limit) {
+      return at;
+    }
+  }
+  return kNone;
+}
+
+NearbyLine nearby(Lines lines, size_t at) {
+  return {static_cast<int32_t>(at + 1), printable(trim(lines[at]), 120)};
+}
+
+// The `if` or `elif` that this line is, or whose `else` it is; else kNone.
+size_t conditionOf(Lines lines, size_t at) {
+  at = keywordOf(lines[at]) == "else" ? above(lines, at, indentOf(lines[at]) + 1) : at;
+  return at != kNone && (keywordOf(lines[at]) == "if" || keywordOf(lines[at]) == "elif") ? at
+                                                                                         : kNone;
+}
+
+NearbyLine exitOf(Lines lines, size_t loop) {
+  for (size_t at = loop + 1;
+       at < std::min(lines.size(), loop + kFarthest) && indentOf(lines[at]) > indentOf(lines[loop]);
+       ++at) {
+    const std::string_view keyword = keywordOf(lines[at]);
+    if (keyword == "break" || keyword == "return" || keyword == "continue") {
+      const size_t block = above(lines, at, indentOf(lines[at]));
+      if (const size_t condition = block != kNone ? conditionOf(lines, block) : kNone;
+          condition != kNone) {
+        NearbyLine exit = nearby(lines, condition);
+        exit.text += cat(condition != block ? " ... else: " : " ", keyword);
+        return exit;
+      }
+    }
+  }
+  return {};
+}
+
+} // namespace
+
+Surroundings findSurroundings(Lines lines, int32_t line) {
+  Surroundings found;
+  size_t at = line > 0 && line <= std::ssize(lines) ? line - 1 : kNone;
+  while (at != kNone && (at = above(lines, at, indentOf(lines[at]))) != kNone) {
+    const std::string_view keyword = keywordOf(lines[at]);
+    const bool isLoop = keyword == "for" || keyword == "while";
+    if (keyword == "def" || keyword == "async" || keyword == "class") {
+      break;
+    }
+    if (const size_t condition = conditionOf(lines, at);
+        condition != kNone && found.guard.line == 0) {
+      found.guard = nearby(lines, condition);
+      found.isInElse = condition != at;
+    }
+    if (isLoop && found.loop.line == 0) {
+      found.loop = nearby(lines, at);
+    }
+    if (isLoop && found.loopExit.line == 0) {
+      found.loopExit = exitOf(lines, at);
+    }
+  }
+  return found;
+}
+
+} // namespace watchdog
