@@ -117,8 +117,14 @@ inline PyObject* variableOf(PyFrameObject& frame, PyObject* name) {
   return PyFrame_GetVar(&frame, name);
 #else
 #if PY_MINOR_VERSION == 10
-  const Py_ssize_t at = PySequence_Index(frame.f_code->co_varnames, name);
-  PyObject* value = at >= 0 ? frame.f_localsplus[at] : nullptr;
+  PyObject* value = nullptr;
+  PyObject** slot = frame.f_localsplus;
+  const PyCodeObject& code = *frame.f_code;
+  for (PyObject* names : {code.co_varnames, code.co_cellvars, code.co_freevars}) {
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(names); ++at, ++slot) {
+      value = PyUnicode_Compare(PyTuple_GET_ITEM(names, at), name) == 0 ? *slot : value;
+    }
+  }
 #else
   const Py_ssize_t at = PySequence_Index(frame.f_frame->f_code->co_localsplusnames, name);
   const bool isCleared = frame.f_frame->stacktop == 0;

@@ -86,6 +86,7 @@ class Samples {
       lane.calls.push_back(callOf(slot, oneIn(40) ? pick<Op>() : usual));
     }
     lane.streams = {{.last = callOf(1, oneIn(2) ? Op::Send : Op::Recv)}};
+    lane.streams[0].droppedSlot = oneIn(4) ? 1 : 0;
     lane.siteCounts = {{static_cast<SiteId>(below(3)), 2, 1, 2}};
     return lane;
   }

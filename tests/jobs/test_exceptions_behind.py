@@ -40,7 +40,7 @@ def test_a_workers_exception_is_shown_at_its_own_line(run_gloo):
                 except TypeError as error:
                     raise ValueError("sample: no label") from error
 
-        for _ in DataLoader(Samples(), num_workers=1):
+        for _ in DataLoader(Samples(), num_workers=1, multiprocessing_context="fork"):
             check_sum()
 
     waiter, _ = run_gloo(job, 2)
