@@ -20,7 +20,7 @@ Stack shortened(const Stack& stack) {
   size_t innermost = 12;
   size_t users = 16;
   size_t installed = 12;
-  const auto take = [](size_t& left) { return left > 0 && left-- > 0; };
+  const auto take = [](size_t& left) { return std::exchange(left, left > 0 ? left - 1 : 0) > 0; };
   Stack kept;
   for (const Frame& frame : stack) {
     innermost = frame.user ? 0 : innermost;

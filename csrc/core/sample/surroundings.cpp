@@ -25,9 +25,9 @@ std::string_view keywordOf(std::string_view line) {
 
 // The nearest line above that is indented by less than `limit`.
 size_t above(Lines lines, size_t from, size_t limit) {
-  for (size_t at = from; at-- > 0 && from - at <= kFarthest;) {
-    if (indentOf(lines[at]) < limit) {
-      return at;
+  for (size_t distance = 1; distance <= std::min(from, kFarthest); ++distance) {
+    if (indentOf(lines[from - distance]) < limit) {
+      return from - distance;
     }
   }
   return kNone;
