@@ -30,7 +30,7 @@ TEST_CASE("The conditions and loops around a line are found by indentation", "[s
   CHECK(save.loopExit.text == "if done: break");
   const Surroundings log = findSurroundings(lines, 13);
   CHECK(std::pair(log.guard.line, log.isInElse) == std::pair(5, true));
-  for (const int line : {3, 0, -1, 16, 1000}) {
+  for (const int line : {3, 8, 9, 16, 0, -1, 1000}) {
     CHECK(findSurroundings(lines, line).guard.line == 0);
   }
 }

@@ -12,10 +12,15 @@ using Lines = std::span<const std::string_view>;
 constexpr size_t kFarthest = 1000;
 constexpr size_t kNone = SIZE_MAX;
 
+bool hasCode(std::string_view line) {
+  const std::string_view text = trim(line);
+  return !text.empty() && !text.starts_with('#');
+}
+
 // kNone for a line that is no statement's first: blank, a comment, or a closing bracket.
 size_t indentOf(std::string_view line) {
   const size_t at = line.find_first_not_of(" \t\r");
-  return at == std::string_view::npos || contains("#)]}", line.substr(at, 1)) ? kNone : at;
+  return !hasCode(line) || contains(")]}", line.substr(at, 1)) ? kNone : at;
 }
 
 std::string_view keywordOf(std::string_view line) {
@@ -66,7 +71,8 @@ NearbyLine exitOf(Lines lines, size_t loop) {
 
 Surroundings findSurroundings(Lines lines, int32_t line) {
   Surroundings found;
-  size_t at = line > 0 && line <= std::ssize(lines) ? line - 1 : kNone;
+  // A frame's line has no code where the file was edited after the job started.
+  size_t at = line > 0 && line <= std::ssize(lines) && hasCode(lines[line - 1]) ? line - 1 : kNone;
   while (at != kNone && (at = above(lines, at, indentOf(lines[at]))) != kNone) {
     const std::string_view keyword = keywordOf(lines[at]);
     const bool isLoop = keyword == "for" || keyword == "while";
