@@ -64,8 +64,15 @@ def _add_exceptions(found: Background) -> None:
     names[threading.main_thread().ident] = ""
     for ident, handled in sys._current_exceptions().items():  # type: ignore[attr-defined,unused-ignore]
         error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before 3.12.
-        if error is not None and not isinstance(error, HangError | GeneratorExit | StopIteration):
+        if error is not None and _may_be_a_slip(error):
             found.exceptions.append(describe(error).with_fate(Fate.HANDLING, names.get(ident, "")))
+
+
+def _may_be_a_slip(error: BaseException) -> bool:
+    # What one of our hooks has caught is the failure to explain, not something that led to it.
+    handler = error.__traceback__.tb_frame.f_globals if error.__traceback__ else {}
+    is_in_hook = handler.get("__package__") == exceptions.__package__
+    return not is_in_hook and not isinstance(error, HangError | GeneratorExit | StopIteration)
 
 
 def _add_handlers(found: Background) -> None:

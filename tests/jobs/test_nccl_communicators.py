@@ -153,7 +153,7 @@ def test_two_ranks_on_one_gpu_are_named(run_nccl, how):
     says = ["same GPU", "set_device", f"rank 0 on {GPUS[0]}", GPUS[1]]
     # nccl2 takes the GPU from LOCAL_RANK, so it is rank 2's tensor that is on the wrong one.
     suspects = [2] if how == "set_device" and run_nccl.backend.is_nccl2 else [1, 2]
-    assert_told(ranks, run_nccl.folder, cause="rendezvous", suspects=suspects, says=says)
+    assert_told(ranks, run_nccl.folder, cause="rendezvous", suspects=suspects, clues=[], says=says)
 
 
 @pytest.mark.standin
