@@ -172,7 +172,12 @@ class Rank(PairedRank):
 
     def is_flight_recorded(self) -> bool:
         c10d: Any = torch._C._distributed_c10d
-        dump = c10d._dump_nccl_trace if self.device.type == "cuda" else c10d._dump_fr_trace
+        world: Any = dist.group.WORLD
+        name = world._get_backend(self.device).name()  # Each backend has a recorder of its own.
+        if name == "nccl2":
+            dump = functools.partial(c10d._dump_fr_trace, backend=name)
+        else:
+            dump = c10d._dump_nccl_trace if name == "nccl" else c10d._dump_fr_trace
         return bool(pickle.loads(dump(True, False, False)).get("entries"))
 
     def _block(self, case: str, calls: int) -> Block:

@@ -25,6 +25,16 @@ def test_a_quick_part_prints_its_table_and_replaces_only_its_own_results(gloo, t
     assert (saved["calls"]["quick"], saved["calls"]["details"]["nccl"]) == (True, "absent")
 
 
+@pytest.mark.standin
+def test_calls_are_measured_on_the_default_nccl_backend(nccl, tmp_path):
+    command = [sys.executable, "-m", "bench", "calls", "--quick", "--out", tmp_path]
+    done = subprocess.run(
+        command, env=nccl.environment(), capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "NCCL (stand-in), async: Flight Recorder adds" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("count", "interval"), [(5, (None, None)), (6, (1, 6)), (20, (6, 15)), (100, (40, 61))]
 )
