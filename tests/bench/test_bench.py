@@ -10,16 +10,20 @@ from bench.figures import Figure
 from bench.stats import median
 
 
+def measure_calls(backend, *arguments):
+    command = [sys.executable, "-m", "bench", "calls", "--quick", *arguments]
+    done = subprocess.run(
+        command, env=backend.environment(), capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def test_a_quick_part_prints_its_table_and_replaces_only_its_own_results(gloo, tmp_path):
     results = tmp_path / "results.json"
     results.write_text(json.dumps({"soak": "kept", "calls": "replaced"}))
-    command = [sys.executable, "-m", "bench", "calls", "--quick", "--out", tmp_path]
-    command += ["--standin", tmp_path / "absent"]
-    done = subprocess.run(
-        command, env=gloo.environment(), capture_output=True, text=True, timeout=240
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Gloo, 60 frames: watchdog adds" in done.stdout
+    table = measure_calls(gloo, "--out", tmp_path, "--standin", tmp_path / "absent")
+    assert "Gloo, 60 frames: watchdog adds" in table
     saved = json.loads(results.read_text())
     assert saved["soak"] == "kept"
     assert (saved["calls"]["quick"], saved["calls"]["details"]["nccl"]) == (True, "absent")
@@ -27,12 +31,7 @@ def test_a_quick_part_prints_its_table_and_replaces_only_its_own_results(gloo, t
 
 @pytest.mark.standin
 def test_calls_are_measured_on_the_default_nccl_backend(nccl, tmp_path):
-    command = [sys.executable, "-m", "bench", "calls", "--quick", "--out", tmp_path]
-    done = subprocess.run(
-        command, env=nccl.environment(), capture_output=True, text=True, timeout=240
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "NCCL (stand-in), async: Flight Recorder adds" in done.stdout
+    assert "NCCL (stand-in), async: Flight Recorder adds" in measure_calls(nccl, "--out", tmp_path)
 
 
 @pytest.mark.parametrize(
