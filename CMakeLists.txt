@@ -2,7 +2,7 @@
 #   the libraries    python -m watchdog._build --dev DIR, which finds torch and Python for this file
 #   the core's tests cmake -B DIR -DWATCHDOG_CORE_ONLY=ON [-DWATCHDOG_SANITIZE=address|thread|fuzzer]
 #
-# There are two libraries. core.so, of csrc/core and csrc/python, is built unless
+# There are two libraries. core.so, of all that needs no torch, is built unless
 # WATCHDOG_CORE_LIBRARY names one. c10d.so, the adapter, is built if WATCHDOG_TORCH_DIR is given.
 cmake_minimum_required(VERSION 3.22)
 project(collective_watchdog LANGUAGES CXX)
@@ -156,6 +156,8 @@ if(NOT WATCHDOG_CORE_ONLY)
   # Under a name of its own, this pybind11 shares no state with torch's or anybody else's.
   target_compile_definitions(python PRIVATE PYBIND11_COMPILER_TYPE="_collective_watchdog")
   add_part(frames SOURCES ${frames_sources} OPTIONS ${hot} -DNDEBUG USES uses_python)
+  find_sources(sources csrc/adapters/portable/*.cpp)
+  add_part(portable SOURCES ${sources} OPTIONS ${cold})
 endif()
 
 # ---- The core: plain C++.

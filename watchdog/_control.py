@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import os
 import sys
@@ -34,6 +36,7 @@ def enable(
     on_hang: Callable[[Report], object] | Callable[[], object] | None = None,
     on_hang_timeout: Duration | None = None,
     prometheus: bool | None = None,
+    adapter: Literal["auto", "native", "basic"] | None = None,
 ) -> None:
     """Watches this process's collectives. Call it on every rank, before or after its group is made.
 
@@ -53,6 +56,8 @@ def enable(
             gets the Report if it takes an argument, and may not make collectives.
         on_hang_timeout: How long `on_hang` may take. The default is 60 seconds.
         prometheus: Whether to export metrics through prometheus_client.
+        adapter: "native" sees every call, and is compiled for this torch. "basic" reads Flight
+            Recorder, and promises less. "auto", the default, is "basic" where "native" fails.
     """
     if is_switched_off():
         return
@@ -65,16 +70,18 @@ def enable(
         on_hang=on_hang,
         on_hang_timeout=on_hang_timeout,
         prometheus=prometheus,
+        adapter=adapter,
     )
     if settings.prometheus:
         _metrics.export(_status_for_metrics)
-    from ._build import load_native
+    from ._build import load_for
 
-    native = load_native()  # It imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
+    # It imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
+    native, adapter_name = load_for(settings.adapter, _state.logger.warning)
     from . import _lifecycle
 
     with _switching:
-        _lifecycle.switch_on(native, settings)
+        _lifecycle.switch_on(native, dataclasses.replace(settings, adapter=adapter_name))
 
 
 def disable() -> None:
@@ -100,18 +107,33 @@ def fence() -> None:
     """Returns only if every collective so far has finished, and matched on all ranks.
 
     An optimizer step or a checkpoint after it cannot hold garbage from a failed collective. Other
-    ranks need not call it. With the watchdog off, it only waits for the current GPU.
+    ranks need not call it. With the watchdog off, it only waits for the current GPU. So it does
+    under the basic adapter, and then logs an error that says so.
 
     Raises:
         HangError: If one of those collectives has failed.
     """
     torch = sys.modules.get("torch")
-    if _state.is_running() and (report_json := _state.native.fence()) is not None:
+    report_json = None
+    if _state.basic_adapter() is not None:
+        _say_that_fence_is_blind()
+    elif _state.is_running():
+        report_json = _state.native.fence()
+    if report_json is not None:
         from ._errors import error_from
 
         raise error_from(report_json)
     if torch is not None and torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+@functools.cache
+def _say_that_fence_is_blind() -> None:
+    _state.logger.error(
+        "watchdog: fence() DOES NOT PROTECT this job: the basic adapter cannot see whether calls "
+        'matched, so a step or a checkpoint after it may hold garbage. Pass adapter="native" to '
+        "make this an error."
+    )
 
 
 def status() -> dict[str, Any] | None:

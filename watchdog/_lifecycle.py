@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sysconfig
 import threading
@@ -10,6 +11,7 @@ from types import ModuleType
 import torch
 
 from . import _errors, _host, _known_code, _metrics, _state, _torch_private
+from ._basic import BasicAdapter
 from ._hooks import cuda, exceptions, exits, groups, models, progress, shutdown, store
 from ._hooks.patches import Patches
 from ._settings import Settings
@@ -20,12 +22,20 @@ _patches = Patches()
 def switch_on(native: ModuleType, settings: Settings) -> None:
     if _state.native is None:
         native.learn_interpreter(_library_folders())
-        native.use_error_classes(_errors)
         _metrics.expect_causes(name for name, _ in native.causes())
         _state.native = native
         _known_code.tell_extension()
         exits.register()
-        _report_missing_names()
+    if _state.settings is not None and _state.settings.adapter != settings.adapter:
+        switch_off()
+    _prepare_adapter(settings.adapter)
+    if settings.adapter == "basic" and settings.on_hang is not None:
+        _state.logger.error(
+            "watchdog: on_hang MAY NOT RUN in this job: under the basic adapter, torch's own "
+            "timeout ends a stall first unless you give a shorter `timeout`, and tensors may hold "
+            'wrong values though the report is not tainted. Pass adapter="native" to make this '
+            "an error."
+        )
     was_running = _state.is_running()
     _state.last_report()  # Keeps the report of an extension that has failed.
     _start(settings)
@@ -37,9 +47,10 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
         exits.install(_patches)
         exceptions.install(_patches)
         progress.install(_patches)
-        models.install(_patches)
         store.install(_patches)
-        cuda.install(_patches)
+        if settings.adapter == "native":
+            models.install(_patches)
+            cuda.install(_patches)
     if not was_running:
         groups.watch_existing()
 
@@ -49,16 +60,32 @@ def switch_off() -> None:
     _state.settings = None
     _patches.undo()
     groups.forget()
+    if _state.basic is not None:
+        _state.native.catch_gloo_crashes(False)
+    _stop_basic()
     _state.native.stop()
     _host.set_signal_handler(False)
 
 
-def _report_missing_names() -> None:
-    _state.report_missing(_state.native.missing_torch_names() + _torch_private.missing_names())
+@functools.cache
+def _prepare_adapter(name: str) -> None:
+    if name == "native":
+        _state.native.use_error_classes(_errors)
+        _state.report_missing(_state.native.missing_torch_names() + _torch_private.missing_names())
+    else:
+        _state.report_missing(_torch_private.missing_for_basic())
+
+
+def _stop_basic() -> None:
+    if _state.basic is not None and _state.basic.pid == os.getpid():
+        _state.basic.stop()
+    _state.basic = None
 
 
 def _start(settings: Settings) -> None:
     rank = os.environ.get("RANK", "")
+    if not _state.is_running():
+        _stop_basic()
     _state.native.start(
         _host,
         threading.main_thread().ident or 0,
@@ -69,7 +96,11 @@ def _start(settings: Settings) -> None:
         settings.raises,
         settings.timeout_scope == "all",
         os.fsencode(settings.report_dir),
+        settings.adapter == "native",
     )
+    if settings.adapter == "basic":
+        _state.basic = _state.basic or BasicAdapter()
+        _state.native.catch_gloo_crashes(settings.raises)
 
 
 def _restart_after_fork() -> None:

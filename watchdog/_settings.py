@@ -26,6 +26,7 @@ class Settings:
     on_hang: Callable[..., object] | None
     on_hang_timeout: float
     prometheus: bool
+    adapter: str
 
     @property
     def raises(self) -> bool:
@@ -54,7 +55,13 @@ def read_settings(**arguments: Any) -> Settings:
         on_hang=on_hang,
         on_hang_timeout=choose("on_hang_timeout", _finite_seconds, 60.0),
         prometheus=choose("prometheus", _switch, False),
+        adapter=choose("adapter", _check_adapter, "auto"),
     )
+
+
+def adapter_from_variable() -> str:
+    variable = f"{PREFIX}_ADAPTER"
+    return _check_adapter(variable, _Text(os.environ.get(variable, "").strip() or "auto"))
 
 
 def is_switched_off() -> bool:
@@ -99,6 +106,9 @@ def _one_of(*choices: str) -> Callable[[str, object], str]:
         return str(word)
 
     return check
+
+
+_check_adapter = _one_of("auto", "native", "basic")
 
 
 def _switch(name: str, value: object) -> bool:

@@ -10,6 +10,7 @@ from . import _metrics
 from ._report import Report, parse_report
 
 if TYPE_CHECKING:
+    from ._basic import BasicAdapter
     from ._settings import Settings
 
 logger = logging.getLogger("collective_watchdog")
@@ -23,6 +24,7 @@ else:
     native = None
 # From enable() to disable(). A forked child inherits them, but not the running extension.
 settings: Settings | None = None
+basic: BasicAdapter | None = None
 
 _MOST_REPORTS = 16
 _reports: OrderedDict[str, Report] = OrderedDict()
@@ -30,6 +32,11 @@ _reports: OrderedDict[str, Report] = OrderedDict()
 
 def is_running() -> bool:
     return native is not None and bool(native.is_running())
+
+
+def basic_adapter() -> BasicAdapter | None:
+    """None under the native one, and in a forked child that is no rank."""
+    return basic if basic is not None and is_running() else None
 
 
 def report_missing(names_and_costs: list[tuple[str, str]]) -> None:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -165,6 +166,85 @@ def is_rpc_running() -> bool:
     return bool(_RPC and _HAS_RPC_AGENT.get()())
 
 
+# Where a thread stands while it waits for a call on Gloo.
+FILES_THAT_WAIT = (
+    *("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/graph.py"),
+    *("/torch/futures/", "/torch/_ops.py"),
+)
+_BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_OWN_BUFFER_SIZE = 500  # A read costs in proportion.
+
+
+class FlightRecorder(NamedTuple):
+    """Each backend may have its own."""
+
+    name: str
+    is_on_device: bool
+    status: Callable[[], bytes]  # JSON, without calls
+    calls: Callable[[bool], bytes]  # a pickle, with or without stacks
+
+
+def _flight_recorder(backend: str) -> FlightRecorder:
+    module = torch._C._distributed_c10d
+    stem = "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"
+    pickled, as_json = getattr(module, stem), getattr(module, f"{stem}_json")
+    named = {"backend": backend} if "backend" in pickled.__doc__.partition("\n")[0] else {}
+    return FlightRecorder(
+        backend,
+        backend != "gloo",
+        functools.partial(as_json, False, False, **named),
+        lambda with_stacks: pickled(True, with_stacks, False, **named),
+    )
+
+
+def turn_flight_recorder_on() -> bool:
+    """Returns whether it is on. Each recorder reads its size once, when it is first used."""
+    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json") or not GROUPS:
+        return False
+    given = next(filter(None, map(os.environ.get, _BUFFER_VARIABLES)), None)
+    if given is not None:
+        return given.strip().isdecimal() and int(given) > 0
+    if _RELEASE >= "2.9":
+        return True
+    global _has_turned_recorder_on
+    if not _has_turned_recorder_on and DEFAULT_GROUP.get() is None:
+        os.putenv(_BUFFER_VARIABLES[0], str(_OWN_BUFFER_SIZE))
+        try:
+            used = [_flight_recorder(each).status() for each in ("gloo", "nccl")[: 1 + _HAS_NCCL]]
+        finally:
+            os.unsetenv(_BUFFER_VARIABLES[0])
+        _has_turned_recorder_on = bool(used)
+    return _has_turned_recorder_on
+
+
+_has_turned_recorder_on = False
+
+
+def flight_recorders_of(group: dist.ProcessGroup) -> list[FlightRecorder]:
+    kinds = {type(group._get_backend(device)).__name__ for device in group._device_types}
+    names = [_RECORDER_NAMES[kind] for kind in sorted(kinds) if kind in _RECORDER_NAMES]
+    if "nccl2" in names and recorder_hook_of(group) is None:
+        names.remove("nccl2")
+    recorders = [_flight_recorder(name) for name in names]
+    for recorder in recorders:
+        if recorder.is_on_device:  # Stacks import torch's compiler, which is no job for a thread.
+            importlib.import_module("torch._inductor.codecache")
+    return recorders
+
+
+_RECORDER_NAMES = {
+    "ProcessGroupGloo": "gloo",
+    "ProcessGroupNCCL": "nccl",
+    "ProcessGroupNCCL2": "nccl2",
+}
+
+
+def members_of(group: dist.ProcessGroup) -> list[int]:
+    """Of a group that a split has made, before torch lists it."""
+    options = getattr(nccl_backend_of(group), "options", None)
+    return list(getattr(options, "global_ranks_in_group", ()))
+
+
 def bucket_limits(model: torch.nn.parallel.DistributedDataParallel) -> tuple[int, int]:
     """The bytes at which DDP's first bucket is full, and each later one."""
     later = model.bucket_bytes_cap
@@ -193,6 +273,11 @@ def fsdp_names() -> tuple[Feature, list[Name]]:
 def missing_names() -> list[tuple[str, str]]:
     """Each name that this torch lacks, and what that costs."""
     return [(name, feature.cost) for feature in FEATURES for name in feature.missing]
+
+
+def missing_for_basic() -> list[tuple[str, str]]:
+    """The same, of the features that the basic adapter has."""
+    return [(name, each.cost) for each in (GROUPS, SHUTDOWN, LOADERS) for name in each.missing]
 
 
 class NewGroup(NamedTuple):

@@ -14,7 +14,9 @@
 #include "core/host/host.h"
 #include "core/monitor/runtime.h"
 #include "python/background.h"
+#include "python/basic.h"
 #include "python/exits.h"
+#include "python/hindsight.h"
 #include "python/frames.h"
 #include "python/python_host.h"
 #include "python/world.h"
@@ -56,14 +58,15 @@ void start(
     double rescueTime,
     bool raises,
     bool timesIdleWaits,
-    const std::string& reportDir) {
+    const std::string& reportDir,
+    bool intercepts) {
   [[maybe_unused]] static const bool hooked = Py_AtExit(Runtime::finish) == 0;
   if (!Runtime::current()) {
     PythonHost::instance().attach(host, mainThread);
   }
   Runtime::start(
       {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), raises, timesIdleWaits,
-       reportDir},
+       reportDir, intercepts},
       rank);
 }
 
@@ -206,4 +209,6 @@ PYBIND11_MODULE(_native, module) {
   bindBackground(module);
   bindWorld(module);
   bindExits(module);
+  bindBasic(module);
+  bindHindsight(module);
 }

@@ -20,8 +20,9 @@ STANDS_ON = {
     "core/sample": ["core/host", "core/exchange"],
     "core/deliver": ["core/sample"],
     "core/monitor": ["core/deliver"],
-    "python": ["core/monitor"],
-    "adapters/c10d/common": ["core/monitor"],
+    "adapters/portable": ["core/monitor"],
+    "python": ["adapters/portable"],
+    "adapters/c10d/common": ["adapters/portable"],
     "adapters/c10d/gloo": ["adapters/c10d/common"],
     "adapters/c10d/nccl": ["adapters/c10d/common"],
     "adapters/c10d/module": ["adapters/c10d/gloo", "adapters/c10d/nccl"],
@@ -54,6 +55,9 @@ def test_a_folder_includes_only_what_it_stands_on(folder):
     assert [it for it in includes if it[1].rpartition("/")[0] not in allowed_in(folder)] == []
 
 
-@pytest.mark.parametrize(("folder", "barred"), [("core", f"{TORCH}|{PYTHON}"), ("python", TORCH)])
+@pytest.mark.parametrize(
+    ("folder", "barred"),
+    [("core", f"{TORCH}|{PYTHON}"), ("adapters/portable", f"{TORCH}|{PYTHON}"), ("python", TORCH)],
+)
 def test_no_framework_reaches_the_core(folder, barred):
     assert [it for it in includes_in(folder, "<") if re.match(barred, it[1])] == []

@@ -6,6 +6,6 @@ calls the wrong functions. So the package always ships its sources.
 """
 
 from .errors import BuildError
-from .loader import load_core, load_native
+from .loader import load_core, load_for, load_native
 
-__all__ = ["BuildError", "load_core", "load_native"]
+__all__ = ["BuildError", "load_core", "load_for", "load_native"]

@@ -6,18 +6,20 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 
 from . import cache, library_file
 from .errors import BuildError
-from .target import CoreTarget, Target, current_target
+from .target import CoreTarget, Target, check_for_basic, current_target
 
 NATIVE_VARIABLE = "COLLECTIVE_WATCHDOG_NATIVE"
 _CORE = __name__.partition(".")[0] + "._native"
 _ADAPTER = __name__.partition(".")[0] + "._c10d"
 _CLOSE_ON_EXEC = 1
 _loading = threading.Lock()  # So that each library is imported once.
+_has_fallen_back = False  # A build that has failed is not tried again at each enable().
 
 
 def load_core() -> ModuleType:
@@ -34,6 +36,31 @@ def load_native() -> ModuleType:
         target = current_target()  # Outside the lock: importing torch can call this function.
         load_adapter(_chosen_library(target) or built_library(target))
     return sys.modules[_CORE]
+
+
+def load_for(adapter: str, say: Callable[[str], None]) -> tuple[ModuleType, str]:
+    """Returns that module, and which adapter it is to be: "auto" becomes one of the other two."""
+    global _has_fallen_back
+    if adapter == "basic" or (adapter == "auto" and _has_fallen_back):
+        check_for_basic()
+        return load_core(), "basic"
+    try:
+        return load_native(), "native"
+    except BuildError as error:
+        if adapter == "native":
+            raise
+        try:
+            check_for_basic()
+            core = load_core()
+        except BuildError:
+            raise error from None
+        _has_fallen_back = True
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".:")
+        say(
+            f"watchdog: using the basic adapter, which sees less. {reason}. "
+            "`collective-watchdog build` says more."
+        )
+        return core, "basic"
 
 
 def load_adapter(path: str) -> None:

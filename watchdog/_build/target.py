@@ -64,6 +64,21 @@ Target = CoreTarget | AdapterTarget
 
 
 def current_target() -> AdapterTarget:
+    return AdapterTarget(_import_torch())
+
+
+def is_torch_supported() -> bool:
+    """By the native adapter."""
+    return _OLDEST_TORCH <= _release_of(_import_torch()) <= _NEWEST_TORCH
+
+
+def check_for_basic() -> None:
+    torch = _import_torch()
+    if not torch.distributed.is_available():
+        raise BuildError(f"torch {torch.__version__} was built without torch.distributed.")
+
+
+def _import_torch() -> ModuleType:
     try:
         import torch
     except ModuleNotFoundError as error:
@@ -73,7 +88,7 @@ def current_target() -> AdapterTarget:
             f"collective-watchdog needs torch {_torch_range()}, and {sys.executable} has no torch. "
             "Install the build of torch that you train with."
         ) from None
-    return AdapterTarget(torch)
+    return torch
 
 
 def _stamp(library: str, *facts: object) -> str:
@@ -103,9 +118,9 @@ def _release_of(torch: ModuleType) -> tuple[int, ...]:
 def _check_torch(torch: ModuleType) -> None:
     if not _OLDEST_TORCH <= _release_of(torch) <= _NEWEST_TORCH:
         raise BuildError(
-            f"collective-watchdog supports torch {_torch_range()}, and this is torch "
-            f"{torch.__version__}. Use a supported torch, or set COLLECTIVE_WATCHDOG=0 to run "
-            "without the watchdog."
+            f"The native adapter supports torch {_torch_range()}, and this is torch "
+            f"{torch.__version__}. Use a supported torch, or set COLLECTIVE_WATCHDOG_ADAPTER=auto "
+            "to go on with the basic adapter."
         )
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         raise BuildError(

@@ -11,10 +11,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import build, doctor, show, status
+from . import build, doctor, explain, show, status
 from .terminal import CommandError, complain
 
-_SUBCOMMANDS = {"show": show, "status": status, "doctor": doctor, "build": build}
+_SUBCOMMANDS = {"explain": explain, "show": show, "status": status, "doctor": doctor, "build": build}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(_SUBCOMMANDS[arguments.subcommand].run(arguments))
     except CommandError as error:
         complain(str(error))
+        return 1
+    except MemoryError:
+        complain("there is not enough memory for this input.")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 
 from .._build import BuildError, load_core
 from .._build.loader import NATIVE_VARIABLE, built_library, load_adapter
-from .._build.target import CoreTarget, current_target
-from .terminal import CommandError
+from .._build.target import CoreTarget, current_target, is_torch_supported
+from .._settings import adapter_from_variable
+from .terminal import CommandError, complain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +27,17 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.pop("COLLECTIVE_WATCHDOG", None)
     os.environ.pop(NATIVE_VARIABLE, None)  # It would have another core loaded than this build's.
     try:
-        target = CoreTarget() if arguments.core else current_target()
+        only_core = arguments.core or adapter_from_variable() == "basic"
+        if not only_core and not is_torch_supported():
+            complain(
+                f"torch {sys.modules['torch'].__version__} has no native adapter, so only the core "
+                "is built. Jobs will use the basic adapter."
+            )
+            only_core = True
+        target = CoreTarget() if only_core else current_target()
         path = built_library(target, force=arguments.force, verbose=arguments.verbose)
-        load_core() if arguments.core else load_adapter(path)
-    except BuildError as error:
+        load_core() if only_core else load_adapter(path)
+    except (BuildError, ValueError) as error:
         raise CommandError(str(error)) from None
     print(path)
     return 0

@@ -8,9 +8,10 @@ from __future__ import annotations
 import functools
 import json
 from types import UnionType
-from typing import Any, TypedDict, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import IO, Any, TypedDict, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 SCHEMA = 1
+NO_CAUSE = "none"  # in a report of `explain` that finds nothing wrong
 MOST_BYTES = 256 << 20
 
 
@@ -63,6 +64,19 @@ class Clue(TypedDict):
     text: str
 
 
+class Process(TypedDict):
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    frozen: bool
+    waits_in: str | None
+    seems_default: bool
+    peer: int | None
+    threads: list[Thread]
+    workers: list[Worker]
+
+
 # Reports of the first release lack the fields of these two.
 class _AddedToSummary(TypedDict, total=False):
     transfers: list[Step]
@@ -72,6 +86,8 @@ class _AddedToSummary(TypedDict, total=False):
 
 class _AddedToReport(TypedDict, total=False):
     clues: list[Clue]
+    notes: list[str]  # Only `explain` writes these two.
+    processes: list[Process]
 
 
 class RankSummary(_AddedToSummary):
@@ -141,10 +157,19 @@ _KIND_NAMES = {
 }
 
 
+def read_limited(file: IO[bytes], known_size: int) -> bytes:
+    """Not in one read of the limit, which would take that much memory for a file of any size."""
+    parts, size = [], 0
+    while max(size, known_size) <= MOST_BYTES and (part := file.read(1 << 22)):
+        parts.append(part)
+        size += len(part)
+    if max(size, known_size) > MOST_BYTES:
+        raise SchemaError(f"is larger than the limit of {MOST_BYTES >> 20} MiB")
+    return b"".join(parts)
+
+
 def parse(content: bytes, kind: type[_Document]) -> _Document:
-    foreign = f"is not a collective-watchdog {kind.__name__.lower()}"
-    if len(content) > MOST_BYTES:
-        raise SchemaError(f"{foreign}: it is larger than {MOST_BYTES >> 20} MiB")
+    foreign = _foreign(kind)
     try:
         document = json.loads(content)  # From bytes, it takes a BOM, UTF-16 and UTF-32.
     except json.JSONDecodeError as error:
@@ -155,6 +180,11 @@ def parse(content: bytes, kind: type[_Document]) -> _Document:
         raise SchemaError(f"{foreign}: it is not UTF-8 or UTF-16 text") from None
     except (RecursionError, ValueError):
         raise SchemaError(f"{foreign}: it is nested too deeply or has an endless number") from None
+    return check_document(document, kind)
+
+
+def check_document(document: object, kind: type[_Document]) -> _Document:
+    foreign = _foreign(kind)
     if not isinstance(document, dict) or "schema" not in document:
         raise SchemaError(f"{foreign}: it has no `schema` field")
     schema = document["schema"]
@@ -170,6 +200,10 @@ def parse(content: bytes, kind: type[_Document]) -> _Document:
     except SchemaError as error:
         raise SchemaError(f"{foreign}, or is damaged: {error}") from None
     return cast(_Document, document)
+
+
+def _foreign(kind: type) -> str:
+    return f"is not a collective-watchdog {kind.__name__.lower()}"
 
 
 def _why_not_json(error: json.JSONDecodeError, foreign: str) -> str:

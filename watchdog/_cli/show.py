@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from . import page
-from .schema import MOST_BYTES, Report, SchemaError, parse
+from .schema import NO_CAUSE, Report, SchemaError, parse, read_limited
 from .stacks import STACKS_HELP, print_stacks
 from .terminal import CommandError, Style, say
 
@@ -28,30 +28,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     report = _read(arguments.report)
     if arguments.html is not None:
-        _write_page(report, arguments.report, arguments.html)
+        write_page(report, [arguments.report], arguments.html)
         return 0
-    headline, _, rest = report["message"].partition("\n")
-    say(headline, Style.BAD)
-    if rest:
-        say(rest)
+    print_message(report)
     if arguments.stacks:
         print_stacks(report["parties"])
     return 0
 
 
+def print_message(report: Report) -> None:
+    headline, _, rest = report["message"].partition("\n")
+    say(headline, Style.GOOD if report["cause"] == NO_CAUSE else Style.BAD)
+    if rest:
+        say(rest)
+
+
 def _read(path: str) -> Report:
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            return parse(file.read(MOST_BYTES + 1), Report)
+            return parse(read_limited(file, os.fstat(file.fileno()).st_size), Report)
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}.") from None
     except SchemaError as error:
         raise CommandError(f"{'the input' if path == '-' else path} {error}.") from None
 
 
-def _write_page(report: Report, source: str, path: str) -> None:
-    if os.path.exists(path) and os.path.exists(source) and os.path.samefile(source, path):
-        raise CommandError(f"{path} is the report itself. Give --html another name.")
+def write_page(report: Report, sources: list[str], path: str) -> None:
+    if os.path.exists(path) and any(os.path.exists(it) and os.path.samefile(it, path) for it in sources):
+        raise CommandError(f"{path} is the input itself. Give --html another name.")
     try:
         Path(path).write_text(page.render(report), encoding="utf-8")
     except OSError as error:

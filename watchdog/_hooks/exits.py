@@ -19,6 +19,7 @@ from .patches import Patches, harmless
 # In a multiprocessing child, the exception that was being handled when it chose to exit.
 _fatal: BaseException | None = None
 _watched_child = 0  # its pid
+_EXIT_CODE = 75
 
 
 def register() -> None:
@@ -46,10 +47,16 @@ def watch_child_process(patches: Patches) -> None:
         patches.wrap(traceback, "print_exc", _print_exc)
 
 
-def note_crash(error: BaseException) -> None:
+def note_crash(error: BaseException) -> bool:
+    """Returns whether it was the backend's error, and a verdict has been printed in its place."""
+    is_explained = False
     with harmless("an exit hook"):
+        if (basic := _state.basic_adapter()) is not None:
+            is_explained = basic.explain(error)
+            basic.catch_up()
         _state.native.tell_launcher()
         _state.native.note_crash(*describe(error, has_crashed=True))
+    return is_explained
 
 
 def exception_in_flight() -> BaseException | None:
@@ -82,8 +89,8 @@ def _excepthook(
     try:
         original(kind, error, trace)
     finally:
-        if error is _uncaught():
-            note_crash(error)
+        if error is _uncaught() and note_crash(error):
+            raise SystemExit(_EXIT_CODE)  # Python takes it from this hook, and runs exit hooks.
 
 
 def _note_fatal() -> None:
@@ -109,10 +116,19 @@ def _before_joining_threads() -> None:
     if (error := _uncaught() or _fatal) is not None:
         note_crash(error)
     elif _is_child_process():  # A forked one runs no exit hooks.
-        _state.native.note_exiting()
+        _note_exiting()
+
+
+def _note_exiting() -> None:
+    if (basic := _state.basic_adapter()) is not None:
+        with harmless("an exit hook"):
+            basic.catch_up()
+    _state.native.note_exiting()
 
 
 def _at_exit() -> None:
     if _state.is_running():
-        _state.native.note_exiting()
+        _note_exiting()
+    if _state.basic is not None and _state.basic.pid == os.getpid():
+        _state.basic.stop()
     _state.native.prepare_to_exit()

@@ -24,6 +24,7 @@ from .set_up import note_gpu, note_made, setting_up
 _world: World | None = None
 # A rank that enables again must be known as the same rank, or it would look like a twin.
 _nonce: tuple[int, int] | None = None  # pid and nonce
+_members: dict[str, list[int]] = {}  # of the groups that are being made, by name
 
 
 def install(patches: Patches, restart: Callable[[], None]) -> None:
@@ -57,9 +58,12 @@ def watch_existing() -> None:
         world = _open_world(default.rank(), default.size(), late=True)
         world.has_connected = True
         for group in list(private.ALL_GROUPS.get()):
-            _state.native.watch_group(
-                group, world.rank, group is default, _may_have_made_transfers(group)
-            )
+            if (basic := _state.basic_adapter()) is not None:
+                basic.watch(group, world.rank, dist.get_process_group_ranks(group), is_new=False)
+            elif _state.basic is None:
+                _state.native.watch_group(
+                    group, world.rank, group is default, _may_have_made_transfers(group)
+                )
             splits.count_from_now(group, late=True)
             if group is not default:  # Another member may not have returned from making it.
                 note_made(group.group_name, dist.get_process_group_ranks(group))
@@ -98,6 +102,8 @@ def _open_world(
     forget()
     if _nonce is None or _nonce[0] != os.getpid():
         _nonce = os.getpid(), int.from_bytes(os.urandom(8), "little") | 1
+    # To a rank under the native adapter, one under the basic adapter has not watched its groups.
+    late = late or _state.basic is not None
     _world = World(rank, size, _nonce[1], late=late, endpoint=endpoint)
     return _world
 
@@ -149,6 +155,9 @@ def _make_group(
     with contextlib.ExitStack() as stack:
         for wait in waits:
             stack.enter_context(wait)
+        if subgroup is not None:
+            _members[subgroup.name] = subgroup.members
+            stack.callback(_members.pop, subgroup.name, None)
         made = original(*arguments, **keywords)
         if subgroup is not None:
             note_made(subgroup.name, subgroup.members)
@@ -177,7 +186,11 @@ def _register(original: Callable[..., Any], name: str, group: dist.ProcessGroup)
     if (world := _own_world()) is not None and world.has_connected:
         with harmless("group set-up"):
             is_default = private.DEFAULT_GROUP.get() is None
-            _state.native.watch_group(group, world.rank, is_default, False)
+            if (basic := _state.basic_adapter()) is not None:
+                members = range(world.size) if is_default else _members.get(name)
+                basic.watch(group, world.rank, members or private.members_of(group), is_new=True)
+            elif _state.basic is None:
+                _state.native.watch_group(group, world.rank, is_default, False)
             splits.count_from_now(group, late=False)
             if is_default:  # Gloo has let go of the store, and the first call may be the bad one.
                 world.wait_for_join()

@@ -51,6 +51,7 @@ def note_made(name: str, members: list[int]) -> None:
 
 def note_gpu(device: torch.device | None) -> None:
     """A communicator is about to be set up on this device."""
-    if device is not None and device.type == "cuda" and hasattr(_state.native, "note_device"):
+    is_seen = _state.basic is None and hasattr(_state.native, "note_device")
+    if device is not None and device.type == "cuda" and is_seen:
         with harmless("group set-up"):
             _state.native.note_device(device.index)

@@ -28,8 +28,13 @@ def _shut_down(original: Callable[..., Any], group: ProcessGroup) -> Any:
         # As in `finally: destroy_process_group()`, where the error matters more than the call.
         if whole_world and (error := exits.exception_in_flight()) is not None:
             exits.note_crash(error)
-        regions = _state.native.announce_shutdown(group, whole_world)
+        if (basic := _state.basic_adapter()) is not None:
+            regions = basic.close(group, whole_world)
+        elif _state.basic is None:
+            regions = _state.native.announce_shutdown(group, whole_world)
     try:
+        if _state.basic is not None:
+            return original(group)
         if regions and _state.native.is_draining(group):
             while _state.native.is_draining(group):
                 time.sleep(0.002)

@@ -14,4 +14,7 @@ struct Diagnosis {
 Diagnosis diagnose(const Job& job);
 Report explain(const Job& job, const Finding& finding);
 
+// For a job with a Hindsight. Its variant says if nothing is wrong.
+Finding diagnoseInHindsight(const Job& job);
+
 } // namespace watchdog

@@ -17,6 +17,12 @@ struct Chain {
   std::vector<Rank> unknown;
   bool deviceError = false;
 
+  void append(const Chain& other) {
+    meetings.insert(meetings.end(), other.meetings.begin(), other.meetings.end());
+    for (const auto ranks : {&Chain::gone, &Chain::elsewhere, &Chain::deviceBusy, &Chain::unknown}) {
+      (this->*ranks).insert((this->*ranks).end(), (other.*ranks).begin(), (other.*ranks).end());
+    }
+  }
   bool isEmpty() const {
     return gone.empty() && elsewhere.empty() && deviceBusy.empty() && unknown.empty();
   }
@@ -111,6 +117,20 @@ bool isSetUp(const Wait& wait) {
   return wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup || wait.connecting;
 }
 
+// Those that left no record, where nothing else explains a wait for them.
+std::vector<Rank> silentAtEnd(const WaitGraph& graph, const Chain& chain) {
+  std::vector<Rank> silent;
+  for (const size_t at : chain.meetings) {
+    const Meeting& meeting = graph.meetings[at];
+    if (meeting.missing.empty() && meeting.behind.empty() && !meeting.previous) {
+      std::copy_if(
+          meeting.unknown.begin(), meeting.unknown.end(), std::back_inserter(silent),
+          [&](Rank rank) { return graph.job.hindsight->silent.contains(rank); });
+    }
+  }
+  return RankSet(silent).list();
+}
+
 void blame(const WaitGraph& graph, const Chain& chain, Finding& finding) {
   const Wait& origin = graph.meetings[chain.meetings.front()].wait();
   finding.cause = Cause::Stalled;
@@ -127,9 +147,17 @@ void blame(const WaitGraph& graph, const Chain& chain, Finding& finding) {
     finding.tainted = chain.deviceError;
   } else if (!chain.elsewhere.empty()) {
     finding.suspects = chain.elsewhere;
+    const auto hasStopped = [&](Rank rank) {
+      return graph.job.hindsight && graph.job.hindsight->deviceStopped.contains(rank);
+    };
+    if (std::all_of(chain.elsewhere.begin(), chain.elsewhere.end(), hasStopped)) {
+      finding.variant = Variant::DeviceStopped;
+    }
   } else if (!chain.deviceBusy.empty()) {
     finding.variant = Variant::DeviceBusy;
     finding.suspects = RankSet(chain.deviceBusy).list();
+  } else if (graph.job.hindsight) {
+    finding.suspects = silentAtEnd(graph, chain);
   } else if (origin.kind == WaitKind::Init) {
     finding.suspects = RankSet(chain.unknown).list();
   }
@@ -237,6 +265,10 @@ std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<A
     }
     Chain chain = follower.follow(*alarm.meeting);
     if (!chain.isEmpty()) {
+      // A live job is told of the rest in time. Its files are read only once.
+      for (const Alarm& other : graph.job.hindsight ? alarms : std::vector<Alarm>{}) {
+        chain.append(other.meeting ? follower.follow(*other.meeting) : Chain{});
+      }
       return describeChain(graph, chain);
     }
     if (!endless) {

@@ -33,6 +33,14 @@ std::string whereItIs(const HeadlineParts& parts, const Snapshot& own) {
 std::string wordStall(const HeadlineParts& parts) {
   const Finding& finding = parts.finding;
   const RankSet& suspects = parts.suspects;
+  if (finding.variant == Variant::NothingWrong) {
+    return "nothing is wrong as far as this shows: no rank waits for another, and none has failed";
+  }
+  if (finding.variant == Variant::DeviceStopped) {
+    return cat(
+        agree(suspects, "the GPU of ", "the GPUs of "), suspects.describe(),
+        agree(suspects, " has", " have"), " stopped, and ", parts.waited());
+  }
   if (finding.variant == Variant::DeviceBusy) {
     return cat(
         "the GPU of ", suspects.describe(), " is stuck in earlier work and never started ",
@@ -45,6 +53,9 @@ std::string wordStall(const HeadlineParts& parts) {
   }
   if (suspects.empty()) {
     return cat(parts.waited(), ", and nothing is known of ", parts.unheard().describe());
+  }
+  if (parts.firstSuspect().presence == Presence::Unknown && parts.job.hindsight) {
+    return cat(suspects.describe(), " left no record, and ", parts.waited());
   }
   const std::string where = whereItIs(parts, parts.firstSuspect().snapshot);
   const bool together = std::all_of(
@@ -71,12 +82,15 @@ std::string wordTransport(const HeadlineParts& parts) {
     }
   }
   const Involved& stuck = parts.finding.stuck;
+  if (parts.job.hindsight && stuck.call->seq == 0) {
+    return cat("no rank is seen to be missing, yet ", parts.waited());
+  }
   if (stuck.wait->kind == WaitKind::Transfer && stuck.call->signature.peer != kNoRank) {
     const Rank peer = stuck.call->signature.peer;
     const bool sends = stuck.call->signature.op == Op::Send;
     return cat(
         "the message from rank ", sends ? stuck.rank : peer, " to rank ", sends ? peer : stuck.rank,
-        " has not arrived in ", duration(stuck.wait->age), ", though both made their calls",
+        " has not arrived", parts.job.hindsight ? "" : cat(" in ", duration(stuck.wait->age)), ", though both made their calls",
         parts.number());
   }
   return cat("every member made the same call and it does not complete: ", parts.waited());

@@ -36,6 +36,11 @@ std::string wordMismatch(const HeadlineParts& parts) {
   if (finding.variant == Variant::Splits) {
     return mismatchOfSplits(parts);
   }
+  if (finding.variant == Variant::Overflow) {
+    return cat(
+        "the ranks' calls differ in size: ", parts.job.hindsight->overflowed.describe(),
+        " got a larger message than expected", parts.meanwhile());
+  }
   if (finding.variant == Variant::ShortBuffer) {
     const Involved& sender = finding.involved[0];
     const Involved& receiver = finding.involved[1];

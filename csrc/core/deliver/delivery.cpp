@@ -38,7 +38,7 @@ bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
 }
 
 bool needsAbort(const std::shared_ptr<Lane>& lane) {
-  return !lane->has(Trait::CanReleaseWaiter);
+  return lane->needsAbort();
 }
 
 bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
@@ -78,7 +78,7 @@ void Delivery::failLanes(Case& current) {
   };
   // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
   const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
-    return isNamed(lane) && lane->isBusyOnStream();
+    return isNamed(lane) && lane->isBusyOnStream() && lane->needsAbort();
   });
   // So has a mismatched call that completed.
   const bool isTainted = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
@@ -326,6 +326,9 @@ bool Delivery::isBlockedOnFailedCall(const Case& current) const {
 
 void Delivery::insist(Case& current, Millis now) {
   const Millis spent = now - current.armedAt;
+  if (current.lastResort && !current.incident->raised) {
+    current.lastResort->checkUnfreed(current.lanes, now);
+  }
   if (current.raisesOnlyInCalls && !current.incident->raised && !isBlockedOnFailedCall(current)) {
     current.armedAt = now;
     return;

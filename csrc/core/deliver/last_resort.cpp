@@ -14,6 +14,7 @@ namespace {
 constexpr Millis kLookFrom = 5000;
 constexpr Millis kGiveUpAt = 7000;
 constexpr Millis kGiveUpInSetUpAt = 2000; // those calls ignore signals, so waiting gains nothing
+constexpr Millis kGiveUpUnfreedAt = 3000;
 constexpr Millis kLookEvery = 100;
 constexpr Millis kDyingTime = 6000;
 
@@ -103,6 +104,17 @@ void LastResort::checkLingering(Millis spent) {
       host_.isFinalizing() || (crashed && joinsThreads()) ? std::min(dyingSince_, now) : kNever;
   if (dyingSince_ != kNever && now - dyingSince_ >= kDyingTime) {
     exitWithReport(incident_->verdict.report, "this rank cannot finish shutting down");
+  }
+}
+
+void LastResort::checkUnfreed(const Lanes& failed, Millis now) {
+  const auto isStuck = [](const auto& lane) {
+    return lane->has(Trait::Polled) && !lane->closed && lane->hasPendingCalls();
+  };
+  const auto stuck = std::find_if(failed.begin(), failed.end(), isStuck);
+  unfreedSince_ = stuck != failed.end() ? std::min(unfreedSince_, now) : kNever;
+  if (now - unfreedSince_ >= kGiveUpUnfreedAt && !(*stuck)->isOutOfDate()) {
+    exitWithReport(incident_->verdict.report, "the basic adapter cannot free this rank");
   }
 }
 

@@ -22,6 +22,8 @@ class LastResort {
 
   // `spent` counts from the arming of the exception; `interruptedAt` is where a signal raised it.
   void check(Millis spent, SiteId interruptedAt, bool backendsReleased);
+  // Nothing of ours frees a waiter on a polled lane. The backend gets a moment to raise by itself.
+  void checkUnfreed(const Lanes& failed, Millis now);
 
  private:
   bool isStillInItsRegions() const;
@@ -39,6 +41,7 @@ class LastResort {
   uint64_t lastStack_ = 0;
   int deviceWaits_ = 0;
   Millis dyingSince_ = kNever;
+  Millis unfreedSince_ = kNever;
 };
 
 } // namespace watchdog

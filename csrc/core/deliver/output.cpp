@@ -44,6 +44,10 @@ void printReport(const Report& report) {
   writeToStderr(cat("\nwatchdog: ", report.message, "\n\n"));
 }
 
+void printError(const Report& report) {
+  writeToStderr(cat("\nwatchdog.", textsOf(report.cause).errorClass, ": ", report.message, '\n'));
+}
+
 void writeReportFile(const Report& report) {
   const int error = report.path.empty() ? 0 : writeAtomically(report.path, toJson(report) + '\n');
   if (error != 0) {
@@ -62,9 +66,9 @@ void writeLauncherError(const Report& report) {
 
 void exitWithReport(const Report& report, const std::string& reason) {
   runBounded("watchdog-exit", 1000, [report, reason] {
+    printError(report);
     writeToStderr(
-        cat("\nwatchdog.", textsOf(report.cause).errorClass, ": ", report.message,
-            "\nwatchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
+        cat("watchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
     writeLauncherError(report);
   });
   _exit(kExitCode);

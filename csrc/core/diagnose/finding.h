@@ -31,8 +31,11 @@ enum class Variant : uint8_t {
   Plain,
   Splits, // mismatch: all_to_all splits are not transposes
   ShortBuffer, // mismatch: a receive is smaller than its send
+  Overflow, // mismatch: the backend has refused a message, and the calls are unknown
   Unproven, // deadlock: something may yet break the cycle
   DeviceBusy, // stalled: the call is queued behind other work on the device
+  DeviceStopped, // stalled: a device no longer shows what it has finished
+  NothingWrong, // stalled: no rank of a job that was not watched waits at all
   DroppedHandle, // stalled: the other end of a transfer was given up
   WorldSize, // rendezvous
   TwinRanks,
@@ -47,6 +50,9 @@ enum class Mistake : uint8_t {
   InDebugger,
   UnknownMembers,
   NotEnabledEverywhere,
+  UnwatchedStall,
+  UnwatchedRanksUnknown,
+  UnwatchedCallsUnknown,
   RacingThreads, // two threads use one group
   Arguments, // the sides of a mismatch come from one line
   Condition, // they come from different lines

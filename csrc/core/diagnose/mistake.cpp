@@ -47,15 +47,18 @@ Mistake inMismatch(const Job& job, const Finding& finding) {
 }
 
 Mistake inTransport(const Job& job, const Finding& finding, const LaneState* lane) {
+  if (job.hindsight && finding.stuck.call->seq == 0) {
+    return Mistake::UnwatchedCallsUnknown;
+  }
   if (lane != nullptr && lane->failed && lane->has(Trait::CanReleaseWaiter)) {
     return Mistake::EarlierFailure;
   }
   return maySizesDiffer(job, finding.stuck) ? Mistake::TransferSizes : Mistake::Unknown;
 }
 
-Mistake inStall(const Snapshot& suspect, const Finding& finding) {
+Mistake inStall(const Job& job, const Snapshot& suspect, const Finding& finding) {
   if (finding.suspects.empty()) {
-    return Mistake::NotEnabledEverywhere;
+    return job.hindsight ? Mistake::UnwatchedRanksUnknown : Mistake::NotEnabledEverywhere;
   }
   if (regionOf(suspect, WaitKind::Loader) != nullptr) {
     return Mistake::StuckLoader;
@@ -68,6 +71,9 @@ Mistake inStall(const Snapshot& suspect, const Finding& finding) {
   }
   if (regionOf(suspect, WaitKind::Section) != nullptr) {
     return Mistake::ShortSection;
+  }
+  if (job.hindsight) {
+    return Mistake::UnwatchedStall;
   }
   const bool destroys =
       finding.stuck.wait != nullptr && finding.stuck.wait->kind == WaitKind::Destroy;
@@ -139,7 +145,7 @@ Mistake mistakeIn(const Job& job, const Finding& finding) {
     case Cause::Transport:
       return inTransport(job, finding, lane);
     case Cause::Stalled:
-      return inStall(suspect, finding);
+      return inStall(job, suspect, finding);
     case Cause::Finished:
       return inFinish(suspect, finding, lane);
     case Cause::Deadlock:

@@ -49,16 +49,17 @@ bool isReceiving(const Member& peer, const Waiter& sender) {
 Arrival arrivalOf(const Member& member, Meeting& meeting) {
   const Snapshot& snapshot = member.snapshot;
   const Wait& wait = meeting.wait();
-  if (wait.kind == WaitKind::Init) {
+  if (wait.kind == WaitKind::Init && wait.lane == 0) {
     return Arrival::Arrived; // it could not have joined the channel otherwise
   }
-  if (wait.kind == WaitKind::NewGroup) {
+  if (wait.kind == WaitKind::NewGroup && wait.lane == 0) {
     return arrivalAtGroup(snapshot, wait);
   }
   const LaneState* lane = snapshot.lane(wait.lane);
   if (lane == nullptr) {
-    // It has yet to make the group, unless it may have done so unwatched, or long ago.
-    return snapshot.late || snapshot.forgotten.mayHold(wait.lane) || wait.kind == WaitKind::Destroy
+    // It has yet to make the group, unless it may have done so unwatched, under another adapter, or
+    // long ago.
+    return snapshot.late || meeting.has(Trait::Polled) || snapshot.forgotten.mayHold(wait.lane) || wait.kind == WaitKind::Destroy
                ? Arrival::Unknown
                : Arrival::Missing;
   }

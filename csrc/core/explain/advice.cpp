@@ -133,6 +133,9 @@ std::vector<std::string> advice(
     const std::vector<Slip>& slips,
     const AfterTheRules& permission) {
   std::vector<std::string> lines;
+  if (finding.variant == Variant::NothingWrong) {
+    return lines;
+  }
   const Wait* stuck = finding.stuck.wait;
   if (finding.cause == Cause::Mismatch || finding.cause == Cause::Finished) {
     addLastAgreed(job, finding, lines);
@@ -168,7 +171,7 @@ std::vector<std::string> advice(
             ", so tensors may hold wrong values."));
   } else if (
       lane != nullptr && !lane->has(Trait::CanReleaseWaiter) && finding.urgency >= Urgency::Due &&
-      !finding.refused) {
+      !finding.refused && !job.hindsight && !lane->has(Trait::Polled)) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
   }

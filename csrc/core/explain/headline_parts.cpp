@@ -27,7 +27,17 @@ std::string HeadlineParts::waiting() const {
       number());
 }
 
+std::string HeadlineParts::meanwhile() const {
+  return finding.stuck.wait != nullptr ? cat(", while ", waiting()) : "";
+}
+
 std::string HeadlineParts::waited() const {
+  if (job.hindsight) {
+    const Millis timeout = finding.stuck.wait->groupTimeout;
+    return timeout == 0 ? waiting()
+                        : cat(waiters.describe(), " timed out after ", duration(timeout), " in ",
+                              nameOf(job, finding.stuck), number());
+  }
   return cat(
       waiters.describe(), agree(waiters, " has", " have"), " waited ",
       duration(finding.stuck.wait->age + finding.stuck.wait->stopped), " in ",

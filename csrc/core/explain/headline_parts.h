@@ -14,6 +14,8 @@ struct HeadlineParts {
   std::string number() const;
   // "ranks 0-1 wait in all_reduce (collective #4, default group)"
   std::string waiting() const;
+  // ", while ranks 0-1 wait in ..."; empty if no wait is known.
+  std::string meanwhile() const;
   // "ranks 0-1 have waited 5 s in all_reduce (collective #4, default group)"
   std::string waited() const;
   // Those that the stuck call waits for.

@@ -58,7 +58,8 @@ Lines layOut(const RankSummaries& summaries, size_t mostSummaries, size_t mostFr
   Lines lines;
   for (size_t at = 0; at < shown; ++at) {
     const RankSummary& summary = summaries.all[at];
-    const bool leftQuietly = summary.state == "finished" || summary.state == "lost";
+    const bool leftQuietly = summary.state == "finished" || summary.state == "lost" ||
+                             (summary.state == "running" && summary.threads.empty());
     const auto frames = framesToShow(summary.stack, contrastTo(summaries, at), mostFrames);
     lines.push_back(
         cat("  ", padded(summary.ranks.describe(), width), "  ", summary.detail,
@@ -113,6 +114,9 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   for (std::string& line : advice(job, finding, slips, permission)) {
     closing.push_back(std::move(line));
   }
+  if (job.hindsight) {
+    closing.insert(closing.end(), job.hindsight->notes.begin(), job.hindsight->notes.end());
+  }
   opening.emplace_back();
   Lines lines = fit(summaries, kMostMessageLines - opening.size() - closing.size() - 1);
   lines.insert(lines.begin(), opening.begin(), opening.end());
@@ -127,7 +131,7 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   const LaneState* lane = laneOf(job, finding.stuck);
   report.group = lane != nullptr ? lane->label : "";
   report.seq = finding.stuck.call != nullptr ? finding.stuck.call->seq : 0;
-  report.op = opOf(finding.stuck);
+  report.op = knownOpOf(finding.stuck);
   report.divergedAt = finding.divergences.empty() ? 0 : finding.divergences.front().firstSeq;
   report.message = join(lines, "\n");
   for (const Member& member : job.members) {

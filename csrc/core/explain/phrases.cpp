@@ -158,6 +158,11 @@ std::string opOf(const Involved& involved) {
   }
 }
 
+std::string knownOpOf(const Involved& involved) {
+  const std::string op = opOf(involved);
+  return op == opName(Op::Unknown) ? "" : op;
+}
+
 std::string nameOf(const Job& job, const Involved& involved) {
   if (involved.call == nullptr || (involved.wait != nullptr && !involved.wait->isCall())) {
     return opOf(involved);
@@ -168,7 +173,7 @@ std::string nameOf(const Job& job, const Involved& involved) {
 
 std::string numberOf(const Job& job, const Involved& involved) {
   const LaneState* lane = laneOf(job, involved);
-  if (lane == nullptr || involved.call == nullptr) {
+  if (lane == nullptr || lane->label.empty() || involved.call == nullptr) {
     return "";
   }
   if (involved.call->seq == 0) {

@@ -27,6 +27,8 @@ std::string groupPhrase(const LaneState& lane);
 
 // The op as the report names it: a family, or a function such as new_group.
 std::string opOf(const Involved& involved);
+// For a field of the report: empty where a log does not say which call it is.
+std::string knownOpOf(const Involved& involved);
 // The op as the message names it: its idiom.
 std::string nameOf(const Job& job, const Involved& involved);
 // "collective #4, default group"; empty if it is no call.

@@ -32,6 +32,9 @@ std::string sectionPhrase(const Snapshot& own) {
 
 std::string callPhrase(const Job& job, const Involved& involved) {
   const Wait* wait = involved.wait;
+  if (wait != nullptr && !wait->isCall() && job.hindsight) {
+    return opOf(involved); // its arguments are unknown
+  }
   if (wait != nullptr && wait->kind == WaitKind::NewGroup) {
     return wait->splits
                ? cat("new_group, which splits the communicator of ", wait->members.describe())
@@ -61,7 +64,7 @@ void describeCall(
   summary.detail = cat(wait != nullptr ? "waiting in " : "", callPhrase(job, involved));
   summary.group = lane != nullptr ? lane->label : "";
   summary.seq = involved.call->seq;
-  summary.op = opOf(involved);
+  summary.op = knownOpOf(involved);
   const bool isStuckCall =
       stuck.call != nullptr && involved.lane == stuck.lane && summary.seq == stuck.call->seq;
   if (involved.role == Role::Caller && isStuckCall &&
@@ -69,7 +72,7 @@ void describeCall(
       involved.call->signature.describe() == stuck.call->signature.describe()) {
     summary.detail += cat(" on ", involved.call->signature.bytes, " bytes");
   }
-  if (lane != nullptr && !isStuckCall) {
+  if (lane != nullptr && !lane->label.empty() && !isStuckCall) {
     summary.detail += cat(" (", numberOf(job, involved), ')');
   }
   if (involved.waitsFor && !involved.waitsFor->empty()) {
@@ -141,6 +144,19 @@ void describeRank(const Member& member, LaneId lane, RankSummary& summary) {
     set("lost", "does not answer: frozen, or its host is cut off");
   } else {
     describeElsewhere(own, summary);
+  }
+}
+
+// Files show less of a rank than its own watchdog would.
+void rewordInHindsight(const Job& job, Rank rank, RankSummary& summary) {
+  if (summary.state == "unknown") {
+    summary.detail = "left no record of a call or an error";
+  } else if (job.hindsight->deviceStopped.contains(rank)) {
+    summary.detail = "shows calls as unfinished that its peers have finished";
+  } else if (job.hindsight->overflowed.contains(rank)) {
+    summary.detail = "ended by Gloo";
+  } else if (summary.state == "running" && job[rank].snapshot.threads.empty()) {
+    summary.detail = "in no recorded call";
   }
 }
 
@@ -224,6 +240,9 @@ class Summarizer {
       describeCall(job_, involved, numbersAll_ ? Involved{} : stuck_, summary);
     } else {
       describeRank(member, involved.lane != 0 ? involved.lane : stuck_.lane, summary);
+      if (job_.hindsight) {
+        rewordInHindsight(job_, involved.rank, summary);
+      }
     }
     const Stack& stack = stackOf(member, involved, stuck_.lane);
     uint64_t key =

@@ -15,6 +15,14 @@ constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>(
      "The members of this group are unknown, so the watchdog can only warn."},
     {Mistake::NotEnabledEverywhere,
      "Call watchdog.enable() on every rank to see where the others are."},
+    {Mistake::UnwatchedStall,
+     "The other ranks were only waiting: find out what held that one up. If it is only slow, give "
+     "init_process_group a longer timeout."},
+    {Mistake::UnwatchedRanksUnknown, "Add the dumps, logs or stacks of the other ranks."},
+    {Mistake::UnwatchedCallsUnknown,
+     "Check that these calls are on one group, with the same sizes and root, and that every send "
+     "has its recv. If so, try the network: run `collective-watchdog doctor` under the same "
+     "launcher."},
     {Mistake::RacingThreads,
      "Two threads use this group, so their calls race: give each thread its own group."},
     {Mistake::Arguments,
@@ -113,6 +121,11 @@ constexpr auto kByVariant = std::to_array<std::pair<Variant, std::string_view>>(
      "What rank i sends to rank j must be what j expects from i: exchange the split sizes first."},
     {Variant::ShortBuffer,
      "The buffer of a recv must be as large as what is sent: send the shape first."},
+    {Variant::Overflow,
+     "Every rank must make the same calls with the same sizes. The rank that Gloo ended is only "
+     "the one with the smaller buffer."},
+    {Variant::DeviceStopped,
+     "Look for a CUDA error in that rank's log, and for Xid errors in dmesg on its host."},
     {Variant::DeviceBusy,
      "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for "
      "Xid errors in dmesg."},

@@ -12,8 +12,7 @@ namespace {
 constexpr uint8_t kSum = 0;
 constexpr uint8_t kPremulSum = 8;
 
-std::string dtypeName(uint8_t dtype) {
-  constexpr auto kNames = std::to_array<std::string_view>({"uint8",           "int8",
+  constexpr auto kDtypeNames = std::to_array<std::string_view>({"uint8",           "int8",
                                                            "int16",           "int32",
                                                            "int64",           "float16",
                                                            "float32",         "float64",
@@ -28,7 +27,16 @@ std::string dtypeName(uint8_t dtype) {
                                                            "float8_e4m3fn",   "float8_e5m2fnuz",
                                                            "float8_e4m3fnuz", "uint16",
                                                            "uint32",          "uint64"});
-  return dtype < kNames.size() ? std::string(kNames.at(dtype)) : cat("dtype", dtype);
+
+constexpr auto kOpNames = std::to_array<std::string_view>(
+    {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather",
+     "scatter", "barrier", "monitored_barrier", "send", "recv", "a call"});
+
+std::string dtypeName(uint8_t dtype) {
+  if (dtype == Signature::kUnrecorded) {
+    return "";
+  }
+  return dtype < kDtypeNames.size() ? std::string(kDtypeNames.at(dtype)) : cat("dtype", dtype);
 }
 
 std::string reduceOpName(uint8_t reduceOp) {
@@ -40,10 +48,16 @@ std::string reduceOpName(uint8_t reduceOp) {
 } // namespace
 
 std::string_view opName(Op op) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather",
-       "scatter", "barrier", "monitored_barrier", "send", "recv"});
-  return kNames.at(static_cast<size_t>(op));
+  return kOpNames.at(static_cast<size_t>(op));
+}
+
+Op opNamed(std::string_view name) {
+  return static_cast<Op>(std::find(kOpNames.begin(), kOpNames.end() - 1, name) - kOpNames.begin());
+}
+
+uint8_t dtypeNamed(std::string_view name) {
+  const auto* found = std::find(kDtypeNames.begin(), kDtypeNames.end(), name);
+  return found != kDtypeNames.end() ? found - kDtypeNames.begin() : Signature::kUnrecorded;
 }
 
 bool reduces(Op op) {
@@ -67,11 +81,14 @@ std::string Signature::describe() const {
   if (op == Op::Barrier || op == Op::MonitoredBarrier) {
     return cat(opName(op), "()");
   }
+  if (count < 0) {
+    return std::string(opName(op));
+  }
   std::string text = cat(opName(op), '(', dtypeName(dtype), '[', count, ']');
-  if (reduces(op)) {
+  if (reduces(op) && reduceOp != kUnrecorded) {
     text += cat(", ", reduceOpName(reduceOp));
   }
-  if (isRooted(op) || isTransfer(op)) {
+  if ((isRooted(op) && peer != kNoRank) || isTransfer(op)) {
     const bool outward = op == Op::Reduce || op == Op::Gather || op == Op::Send;
     text += cat(outward ? ", dst=" : ", src=", peer == kNoRank ? "any" : cat(peer));
   }

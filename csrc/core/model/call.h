@@ -24,9 +24,12 @@ enum class Op : uint8_t {
   Send,
   Recv,
   Last = Recv,
+  Unknown, // a log does not always say; never sent
 };
 
 std::string_view opName(Op op);
+Op opNamed(std::string_view name);
+uint8_t dtypeNamed(std::string_view name);
 bool reduces(Op op);
 bool isRooted(Op op);
 inline bool isTransfer(Op op) {
@@ -36,6 +39,8 @@ inline bool isTransfer(Op op) {
 // What a call asked for.
 struct Signature {
   static constexpr int64_t kAnySize = -1;
+  // For a dtype or an operator that the source does not record. A count or a root is then -1.
+  static constexpr uint8_t kUnrecorded = UINT8_MAX;
 
   Op op = Op::Barrier;
   uint8_t dtype = 0; // c10::ScalarType

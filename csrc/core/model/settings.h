@@ -14,6 +14,7 @@ struct Settings {
   bool raises = true;
   bool timesIdleWaits = false; // timeout_scope="all"
   std::string reportDir;
+  bool intercepts = true; // else no adapter is started, and all lanes are polled
 };
 
 } // namespace watchdog

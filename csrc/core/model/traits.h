@@ -32,6 +32,9 @@ enum class Trait : uint8_t {
   BuffersSends,
   // It would write a trace for other tools at its own timeout.
   DumpsAtTimeout,
+  // We are not in its calls, and only read its own record of them now and then. So we see some
+  // calls, late, and can neither free a waiter nor move a deadline.
+  Polled,
 };
 
 // The traits of one backend. A plain value, for any thread.

@@ -67,7 +67,7 @@ void Runtime::start(const Settings& settings, Rank rank) {
       strong->delivery().log(text);
     }
   };
-  for (Adapter* adapter : adapters) {
+  for (Adapter* adapter : settings.intercepts ? adapters : std::vector<Adapter*>{}) {
     adapter->start(recorder, notify);
   }
 }

@@ -33,6 +33,12 @@ uint64_t Lane::alignedSlot(uint64_t backendCount) {
   return own;
 }
 
+void Lane::skipTo(uint64_t backendCount) {
+  const std::lock_guard lock(issuing_);
+  issued_ = std::max(issued(), backendCount);
+  *info.seq = issued();
+}
+
 Batch Lane::beginTransfer(const Record& record, int64_t tag) {
   return {Ticket::of(info.number, true, transfers.begin(record, tag)), 1};
 }

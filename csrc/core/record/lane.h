@@ -114,6 +114,15 @@ class Lane {
   bool isHeldUp() const {
     return callbacks >= workerThreads;
   }
+  // Whether its waiters are freed only by an abort, which hands them garbage.
+  bool needsAbort() const {
+    return !has(Trait::CanReleaseWaiter) && !has(Trait::Polled);
+  }
+  // A call may have ended since a polled lane was last read.
+  bool isOutOfDate() const {
+    constexpr Millis kFreshFor = 250; // less than any rule waits before it blames a dead rank
+    return has(Trait::Polled) && steadyMillis() - polledAt > kFreshFor;
+  }
   bool isBusyOnStream() const {
     return has(Trait::OrderedByStream) && hasPendingCalls();
   }
@@ -138,6 +147,11 @@ class Lane {
   std::atomic<bool> drifted{false};
   std::atomic<bool> passesErrors{false}; // one had no cause that we could find
   std::atomic<uint64_t> fencedUpTo{0}; // a slot
+  std::atomic<Millis> polledAt{0}; // the steady time at which its record was last known to hold
+
+ protected:
+  // The backend has counted this many collectives, whether or not we have a record of each.
+  void skipTo(uint64_t backendCount);
 
  private:
   class SpinLock {

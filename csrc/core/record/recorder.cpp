@@ -96,8 +96,10 @@ void Recorder::identify(LaneInfo& info) {
   constexpr size_t kHashedNameLength = 40;
   const bool onStream = info.traits.has(Trait::OrderedByStream);
   info.numbered = info.group.size() == kHashedNameLength;
+  // A polled lane knows less of each call, so it must never be compared with another kind.
+  const int kind = int{onStream} + (2 * int{info.traits.has(Trait::Polled)});
   const LaneId name = mixText(
-      RankSet(info.globalRanks).hash() + (onStream ? 1 : 0),
+      RankSet(info.globalRanks).hash() + kind,
       info.numbered && onStream ? "" : info.group);
   info.id = mix(name, incarnations_[name]++);
 }

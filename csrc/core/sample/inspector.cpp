@@ -183,6 +183,9 @@ void settleHolds(const Inspection& inspection, Snapshot& snapshot) {
       return other.call.thread == wait.call.thread && other.kind == WaitKind::Loader;
     };
     const LaneState* lane = snapshot.lane(wait.lane);
+    if (lane != nullptr && lane->has(Trait::Polled)) {
+      continue; // whoever polls it has looked at the threads
+    }
     Hold hold = Hold::None;
     if (seen != inspection.threads.end() && seen->still && lane != nullptr &&
         std::none_of(snapshot.waits.begin(), snapshot.waits.end(), isBlockedElsewhere)) {

@@ -60,6 +60,8 @@ void LaneScanner::scan() {
       countsExact_ = false;
     } else if (!record->has(kEntered | kDone | kVoid)) {
       break;
+    } else if (lane->has(Trait::Polled)) {
+      countsExact_ = false; // each rank has seen other calls
     } else if (!record->has(kVoid)) {
       digest(*record);
     }

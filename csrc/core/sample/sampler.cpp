@@ -217,7 +217,9 @@ void Sampler::runClocks(Millis now) {
   }
   std::erase_if(clocks_, [&](const auto& each) { return each.second.turn != turn_; });
   applySections(now);
-  std::erase_if(waits_, [&](const Wait& wait) { return clocks_[wait.id].muted; });
+  std::erase_if(waits_, [&](const Wait& wait) {
+    return clocks_[wait.id].muted || (wait.isCall() && wait.error.empty() && scannerOf({wait.id})->lane->isOutOfDate());
+  });
   news_ = revision_;
   waiting_ = false;
   for (Wait& wait : waits_) {
@@ -309,7 +311,7 @@ void Sampler::sample(Millis now) {
 
 void Sampler::catchUpWithDevices() const {
   auto lanes = recorder_.lanes();
-  std::erase_if(lanes, [](const auto& lane) { return !lane->isBusyOnStream(); });
+  std::erase_if(lanes, [](const auto& lane) { return !lane->isBusyOnStream() && !lane->has(Trait::Polled); });
   if (!lanes.empty() && !blind_) {
     runBounded("watchdog-look", kBlindAfter, [lanes] {
       for (const auto& lane : lanes) {

@@ -3,7 +3,7 @@
 
 #include "adapters/c10d/common/errors.h"
 #include "adapters/c10d/gloo/dead_mans_switch.h"
-#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/portable/gloo_crash.h"
 #include "adapters/c10d/gloo/proxy_work.h"
 #include "core/base/text.h"
 #include "core/deliver/hold.h"

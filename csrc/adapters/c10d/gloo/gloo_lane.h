@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "adapters/c10d/common/backend_lane.h"
-#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/portable/gloo_crash.h"
 
 namespace watchdog {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/portable/gloo_crash.h"
 #include "adapters/c10d/gloo/gloo_lane.h"
 #include "core/base/detached.h"
 #include "core/base/fault.h"

@@ -3,7 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "adapters/c10d/common/errors.h"
-#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/portable/gloo_crash.h"
 
 namespace watchdog {
 namespace {

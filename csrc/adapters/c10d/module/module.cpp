@@ -3,7 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "adapters/c10d/common/errors.h"
-#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/portable/gloo_crash.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/module/kernel.h"
 #include "core/monitor/closing.h"

@@ -1,4 +1,4 @@
-#include "adapters/c10d/gloo/gloo_crash.h"
+#include "adapters/portable/gloo_crash.h"
 
 #include <cxxabi.h>
 #include <unistd.h>

@@ -1,0 +1,69 @@
+// The rules, in the order that suits a job that was not watched. Nothing is ended, so none needs
+// proof, and no cycle has any: files do not show which waits held their threads.
+#include <algorithm>
+
+#include "core/causes/causes.h"
+#include "core/causes/rules.h"
+#include "core/diagnose/follow_up.h"
+
+namespace watchdog {
+namespace {
+
+Finding withAllWaiters(const WaitGraph& graph, Finding finding, const std::vector<Rank>& first) {
+  for (const Rank rank : first) {
+    finding.involved.push_back({.rank = rank, .role = Role::Missing});
+  }
+  for (size_t at = 0; at < graph.meetings.size(); ++at) {
+    graph.involve(at, finding);
+  }
+  chooseStuckCall(finding);
+  return finding;
+}
+
+std::optional<Finding> findOverflow(const WaitGraph& graph) {
+  const RankSet& ended = graph.job.hindsight->overflowed;
+  if (ended.empty()) {
+    return std::nullopt;
+  }
+  return withAllWaiters(
+      graph, {.cause = Cause::Mismatch, .variant = Variant::Overflow}, ended.list());
+}
+
+// A launcher ends the other ranks at once, so there may be no record of anyone who waited.
+std::optional<Finding> findFailedRank(const WaitGraph& graph) {
+  for (const Cause cause : {Cause::Crashed, Cause::Lost}) {
+    std::vector<Rank> failed;
+    for (Rank rank = 0; rank < graph.job.size(); ++rank) {
+      const Member& member = graph.job[rank];
+      if (member.presence != Presence::Unknown && !member.isActive() &&
+          causeOfLeaving(member, 0) == cause) {
+        failed.push_back(rank);
+      }
+    }
+    if (!failed.empty()) {
+      return withAllWaiters(graph, {.cause = cause, .suspects = failed}, failed);
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace
+
+Finding diagnoseInHindsight(const Job& job) {
+  const WaitGraph graph(job);
+  for (const auto rule : {findMismatch, findOverflow, findFailedRank, findLongWait}) {
+    if (std::optional<Finding> finding = rule(graph)) {
+      std::sort(finding->suspects.begin(), finding->suspects.end());
+      findDivergences(job, *finding);
+      finding->mistake = guessMistake(job, *finding);
+      return *finding;
+    }
+  }
+  Finding nothing{.variant = Variant::NothingWrong};
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    nothing.involved.push_back({.rank = rank, .role = Role::Bystander});
+  }
+  return nothing;
+}
+
+} // namespace watchdog

@@ -1,0 +1,105 @@
+#include "python/basic.h"
+
+#include <pybind11/stl.h>
+
+#include "adapters/portable/gloo_crash.h"
+#include "adapters/portable/polled_lane.h"
+#include "core/base/text.h"
+#include "core/deliver/hold.h"
+#include "core/deliver/output.h"
+#include "core/explain/explain.h"
+#include "core/monitor/closing.h"
+#include "core/monitor/runtime.h"
+#include "core/sample/activity.h"
+#include "python/background.h"
+#include "python/calls.h"
+
+namespace py = pybind11;
+
+namespace watchdog {
+namespace {
+
+using SharedLane = std::shared_ptr<PolledLane>;
+using NumberedCall = std::pair<uint64_t, SignatureTuple>;
+
+SharedLane openLane(
+    const std::string& name,
+    const std::string& label,
+    std::vector<Rank> members,
+    Rank self,
+    bool isOnDevice) {
+  const Runtime runtime = Runtime::current();
+  LaneInfo info{
+      .group = printable(name, 100),
+      .label = printable(label, 60),
+      .globalRanks = std::move(members),
+      .self = self};
+  return runtime ? PolledLane::open(*runtime.recorder, std::move(info), isOnDevice) : nullptr;
+}
+
+Record recordOf(const NumberedCall& call) {
+  return {.slot = call.first, .seq = call.first, .signature = signatureFrom(call.second)};
+}
+
+void noteFinished(PolledLane& lane, const std::vector<NumberedCall>& calls) {
+  std::vector<Record> records(calls.size());
+  std::transform(calls.begin(), calls.end(), records.begin(), recordOf);
+  lane.noteFinished(records);
+}
+
+Ticket setStuck(PolledLane& lane, const NumberedCall& call, const FrameTuples& frames) {
+  Record record = recordOf(call);
+  if (const Runtime runtime = Runtime::current()) {
+    Stack stack = stackFrom(frames);
+    record.site = runtime.recorder->sites.intern(stackKey(stack), [&] { return stack; });
+  }
+  return lane.setStuck(record);
+}
+
+// The backend's error for this call has ended the job. Prints the verdict, if one comes.
+bool explainFailure(
+    PolledLane& lane, const NumberedCall& call, const FrameTuples& frames, const std::string& error) {
+  const Runtime runtime = Runtime::current();
+  if (!runtime) {
+    return false;
+  }
+  const Ticket ticket = setStuck(lane, call, frames);
+  const GilReleased released;
+  ++runtime.recorder->failedWaits;
+  const auto incident =
+      awaitCause(*runtime.recorder, lane, ticket, signatureFrom(call.second), error);
+  if (incident) {
+    beginRaise(*runtime.recorder, *incident, 0);
+    printError(incident->verdict.report);
+  }
+  return incident != nullptr;
+}
+
+} // namespace
+
+void bindBasic(py::module_& module) {
+  py::class_<PolledLane, SharedLane>(module, "PolledLane")
+      .def("set_count", &PolledLane::skipTo)
+      .def("note_finished", noteFinished)
+      .def(
+          "set_stuck", [](PolledLane& lane, const NumberedCall& call,
+                          const FrameTuples& frames) { setStuck(lane, call, frames); })
+      .def("clear_stuck", &PolledLane::clearStuck)
+      .def("confirm", [](PolledLane& lane) { lane.polledAt = steadyMillis(); })
+      .def("explain_failure", explainFailure);
+  module.def("open_lane", openLane);
+  module.def("close_lanes", [](const std::vector<SharedLane>& lanes, bool wholeWorld) {
+    return announceShutdown({lanes.begin(), lanes.end()}, wholeWorld);
+  });
+  module.def("take_read_request", [] { return PolledLane::takeRequest(); });
+  module.def("catch_gloo_crashes", [](bool catches) {
+    const Runtime runtime = Runtime::current();
+    catches&& runtime ? catchGlooCrashes(runtime.recorder) : stopCatchingGlooCrashes();
+  });
+  module.def("sleeps_on_lock", [](int tid) {
+    const GilReleased released;
+    return activityAt(cat("/proc/self/task/", tid)) == Activity::OnLock;
+  });
+}
+
+} // namespace watchdog

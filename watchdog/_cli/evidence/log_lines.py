@@ -1,0 +1,53 @@
+"""Splits a line of a log into who wrote it, and what torch or Python printed."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import NamedTuple
+
+COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d| UTC)?"
+_TIME = rf"(?:(?:\d{{4}}[-/]\d\d[-/]\d\d[T _]|[A-Z][a-z][a-z] [ \d]\d )?{_CLOCK}|\d{{10}}\.\d+)"
+_STAMP = re.compile(rf"\[{_TIME}\] ?|{_TIME}(?: std(?:out|err) [FP])?(?: [|-])?[ \t]")
+_WRITER = (
+    r"\[[A-Za-z_]+\d+\]:"  # torchrun --tee
+    r"|\[\d+,\d+\]<std(?:out|err)>:"  # mpirun --tag-output
+    r"| *\d{1,7}: "  # srun --label
+    r"|\[pod/[^\]\s]+\] "  # kubectl logs --prefix
+    r"|\(\S+(?: \S+)? pid=\d+(?:, ip=[^)\s]+)?\) "  # Ray
+    r"|[a-z][\w.-]*\d +\| "  # docker compose
+    r"|[a-z][\w.-]*\d: "  # pdsh
+)
+_PREFIXES = re.compile(rf"(?:{_STAMP.pattern}|(?!\[rank\d){_WRITER}){{0,8}}")
+_TASK = re.compile(r" *(\d+): (?:\[rank\d+\]:)?|\[\d+,(\d+)\]<\w+>:")
+_LOCAL_RANK = re.compile(r"\[[A-Za-z_]+(\d+)\]:")
+
+
+class Line(NamedTuple):
+    writer: str  # the launcher's prefixes, without times
+    rank: int | None  # from torch's own prefix
+    text: str
+
+
+def split_line(line: str) -> Line:
+    """Torch's prefix may come after anything, even after another process's unfinished line."""
+    if (ranked := RANK_PREFIX.search(line)) is not None:
+        before = line[: ranked.start()]
+        return Line(_writer_of(before)[0] if before else "", int(ranked[1]), line[ranked.end() :])
+    writer, end = _writer_of(line)
+    return Line(writer, None, line[end:])
+
+
+def _writer_of(line: str) -> tuple[str, int]:
+    prefixes = _PREFIXES.match(line)
+    assert prefixes is not None
+    return _STAMP.sub("", prefixes[0]) if prefixes[0] else "", prefixes.end()
+
+
+@functools.lru_cache(maxsize=1024)
+def number_of(writer: str) -> int | None:
+    """Its task or its local rank, if it has just one of them. That may be its rank."""
+    found = _TASK.fullmatch(writer) or _LOCAL_RANK.fullmatch(writer)
+    return int(found[found.lastindex or 0]) if found else None

@@ -1,0 +1,59 @@
+"""Finds ranks in the names of files. A dump holds its rank nowhere else."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from .model import MOST_RANKS
+
+_NUMBER = re.compile(r"\d{1,30}")
+_RANK = re.compile(r"(?<!local)(?<!local[_-])(?<!node[_-])rank[_=-]?(\d{1,7})(?!\d)", re.IGNORECASE)
+
+
+def ranks_of_dumps(paths: Iterable[str]) -> dict[str, int]:
+    """A number after "rank"; else the last one that differs between files of like names."""
+    ranks = {}
+    for family in _families(paths):
+        numbers = _telling_numbers(family)
+        if numbers is None and len(family) == 1:
+            name = os.path.basename(family[0])
+            numbers = [int(it) for it in _NUMBER.findall(name)[-1:] if int(it) < MOST_RANKS]
+        ranks |= dict(zip(family, numbers or (), strict=False))
+        ranks |= _stated(family)
+    return ranks
+
+
+def families_of_logs(paths: Iterable[str]) -> list[dict[str, int]]:
+    """Logs of like names whose numbers may be ranks, not those of jobs, processes or days."""
+    families = []
+    for family in _families(paths):
+        numbers = _telling_numbers(family)
+        if stated := _stated(family):
+            families.append(stated)
+        elif numbers and max(numbers) < 2 * len(numbers):
+            families.append(dict(zip(family, numbers, strict=True)))
+    return families
+
+
+def _families(paths: Iterable[str]) -> list[list[str]]:
+    families = defaultdict(list)
+    for path in paths:
+        families[_NUMBER.sub("\0", path.removesuffix(".gz"))].append(path)
+    return list(families.values())
+
+
+def _stated(family: list[str]) -> dict[str, int]:
+    """In the file's name, or in its folder's if that differs between the files."""
+    in_names = {it: int(hits[-1]) for it in family if (hits := _RANK.findall(os.path.basename(it)))}
+    in_paths = {it: int(hits[-1]) for it in family if (hits := _RANK.findall(it))}
+    return in_names or (in_paths if len(set(in_paths.values())) > 1 else {})
+
+
+def _telling_numbers(family: list[str]) -> list[int] | None:
+    columns = zip(*(map(int, _NUMBER.findall(path)) for path in family), strict=False)
+    telling = [it for it in columns if len(set(it)) > 1 and max(it) < MOST_RANKS]
+    # Of a rank and a pid, both of which differ, the rank is the smaller.
+    return list(min(reversed(telling), key=lambda it: (-len(set(it)), max(it)))) if telling else None
