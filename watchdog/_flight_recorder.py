@@ -44,7 +44,9 @@ _DTYPES = {
     "Float8_e4m3fn": ("float8_e4m3fn", 1),
     "Float8_e5m2": ("float8_e5m2", 1),
 }
-_LIBRARY = re.compile(r"-packages/|/lib(64)?/python3[.\d]*t?/|/torch/(?:distributed|nn|autograd)/|^<f")
+_LIBRARY = re.compile(
+    r"-packages/|/lib(64)?/python3[.\d]*t?/|/torch/(?:distributed|nn|autograd)/|^<f"
+)
 
 Entry = dict[str, Any]
 
@@ -216,14 +218,20 @@ def _without_finished_parts(
         return not_retired
     open_blocks = {_block_of(entry) for entry in not_retired if _ends_block(entry)}
     if not only_unfinished:
-        blocks = {_block_of(each) for each in entries if not each["input_sizes"] and _ends_block(each)}
+        blocks = {
+            _block_of(each) for each in entries if not each["input_sizes"] and _ends_block(each)
+        }
     else:
         # The ends of finished blocks are left out, so a group that has a block is taken to batch
         # all its transfers.
         keys = [_block_of(entry) for entry in entries]
-        blocks = open_blocks | {key for key, after in zip(keys, keys[1:], strict=False) if key == after}
+        blocks = open_blocks | {
+            key for key, after in zip(keys, keys[1:], strict=False) if key == after
+        }
         batching = {key[0] for key in blocks if key[2] > 0}
-        blocks |= {_block_of(each) for each in entries if each["is_p2p"] and each["pg_id"] in batching}
+        blocks |= {
+            _block_of(each) for each in entries if each["is_p2p"] and each["pg_id"] in batching
+        }
     finished = blocks - open_blocks
     return [entry for entry in not_retired if _block_of(entry) not in finished]
 
@@ -280,7 +288,7 @@ def _signature_of(entry: Entry) -> Signature:
     dtype, width = _DTYPES.get(entry[f"{side}_dtypes"][0], ("", 0))
     # The inputs of an all_gather may be uneven, but every rank has the same total.
     agreed = _elements(entry["output_sizes"]) if op == "all_gather" else elements
-    may_differ = op in ("all_to_all", "scatter", "send", "recv") or width == 0
+    may_differ = op in ("all_to_all", "scatter") or width == 0
     return Signature(op, dtype, elements, UNKNOWN if may_differ else agreed * width, peer)
 
 
@@ -290,7 +298,10 @@ def _elements(shapes: list[list[int]]) -> int:
 
 def _stack_of(frames: Sequence[dict[str, Any]]) -> Stack:
     python = (each for each in frames if each["filename"].endswith((".py", ">")))
-    stack = [Frame(each["filename"], str(each["name"]), int(each["line"]) & 0x7FFFFFFF) for each in python]
+    stack = [
+        Frame(each["filename"], str(each["name"]), int(each["line"]) & 0x7FFFFFFF)
+        for each in python
+    ]
     return tuple(stack[:_MOST_FRAMES])
 
 
@@ -304,7 +315,8 @@ def _members(text: str) -> Sequence[int] | None:
 def _with_config(dump: dict[str, Any], by_id: dict[int, Group]) -> list[Group]:
     """Of groups with one name, as after a second init_process_group, only the last is kept."""
     by_name = {(each.name, each.is_on_device): each for _, each in sorted(by_id.items())}
-    groups = list(by_name.values())
+    # Groups that were built outside the default world have no names, so none can be told apart.
+    groups = [each for each in by_name.values() if each.name]
     # Gloo before torch 2.15 lists one group, without a name.
     config = {name: each for name, each in (dump.get("pg_config") or {}).items() if name}
     for name in config.keys() - {group.name for group in groups}:

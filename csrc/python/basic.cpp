@@ -58,7 +58,10 @@ Ticket setStuck(PolledLane& lane, const NumberedCall& call, const FrameTuples& f
 
 // The backend's error for this call has ended the job. Prints the verdict, if one comes.
 bool explainFailure(
-    PolledLane& lane, const NumberedCall& call, const FrameTuples& frames, const std::string& error) {
+    PolledLane& lane,
+    const NumberedCall& call,
+    const FrameTuples& frames,
+    const std::string& error) {
   const Runtime runtime = Runtime::current();
   if (!runtime) {
     return false;

@@ -53,7 +53,8 @@ class StackReader {
 Call callFrom(py::handle given) {
   const auto [slot, seq, signature, site, done] =
       given.cast<std::tuple<uint64_t, uint64_t, SignatureTuple, SiteId, bool>>();
-  return {.slot = slot, .seq = seq, .signature = signatureFrom(signature), .site = site, .done = done};
+  return {
+      .slot = slot, .seq = seq, .signature = signatureFrom(signature), .site = site, .done = done};
 }
 
 Activity activityNamed(std::string_view name) {
@@ -135,7 +136,8 @@ void addThreads(py::handle rank, StackReader& stacks, Snapshot& own) {
 Member memberFrom(py::handle rank, const std::vector<LaneState>& groups, StackReader& stacks) {
   const auto presence = fieldOf<std::string>(rank, "presence");
   Member member{
-      .identity = {.pid = fieldOf<int32_t>(rank, "pid"), .host = printableFrom(rank.attr("host"), 100)},
+      .identity =
+          {.pid = fieldOf<int32_t>(rank, "pid"), .host = printableFrom(rank.attr("host"), 100)},
       .presence = presence == "live"     ? Presence::Live
                   : presence == "dead"   ? Presence::Dead
                   : presence == "frozen" ? Presence::Silent

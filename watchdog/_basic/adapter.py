@@ -40,7 +40,9 @@ class BasicAdapter:
                 "TORCH_FR_BUFFER_SIZE=2000, or call enable() before init_process_group"
             )
 
-    def watch(self, group: ProcessGroup, rank: int, members: Sequence[int], *, is_new: bool) -> None:
+    def watch(
+        self, group: ProcessGroup, rank: int, members: Sequence[int], *, is_new: bool
+    ) -> None:
         if not self._is_recording or rank not in members:
             return
         name, lanes = group.group_name, []
@@ -82,7 +84,9 @@ class BasicAdapter:
         self.catch_up()
         with self._lock:
             lanes = [lane for reader in self._readers.values() for lane in reader.lanes]
-            made = [(it.last_call.time_ns, it) for it in lanes if it.last_call and not it.is_on_device]
+            made = [
+                (it.last_call.time_ns, it) for it in lanes if it.last_call and not it.is_on_device
+            ]
             _, lane = max(made, key=lambda pair: pair[0], default=(0, None))
             if lane is None or (call := lane.unfinished or lane.last_call) is None:
                 return False

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 class WatchedLane:
-    def __init__(self, native: PolledLane, name: str, is_on_device: bool, old_ids: set[int]) -> None:
+    def __init__(
+        self, native: PolledLane, name: str, is_on_device: bool, old_ids: set[int]
+    ) -> None:
         """`old_ids` are those of groups from before it was made, which may have had its name."""
         self.native = native
         self._name = name
@@ -44,15 +46,19 @@ class WatchedLane:
         if group is not None and group.count is not None:
             self.native.set_count(group.count)
 
-    def confirm(self, newest_ns: int) -> None:
+    def confirm(self, newest_ns: int, *, is_still: bool) -> None:
         """What it last took still holds. `newest_ns` is the time of this rank's latest call."""
         call = self.unfinished
         if call is not None and self.is_on_device:
-            self.native.set_stuck((call.seq, call.signature), _frames_of(call))
+            if is_still:
+                self.native.set_stuck((call.seq, call.signature), _frames_of(call))
         elif call is not None:
             # One that has failed stays unfinished for ever, and the job may have gone on.
             is_latest = self._collectives[-1].time_ns >= newest_ns
-            before, self._blocked = self._blocked, blocked_thread(call.thread) if is_latest else None
+            before, self._blocked = (
+                self._blocked,
+                blocked_thread(call.thread) if is_latest else None,
+            )
             if self._blocked is not None and self._blocked == before:
                 self.native.set_stuck((call.seq, call.signature), self._blocked.frames)
             else:

@@ -14,6 +14,7 @@ from .._torch_private import FlightRecorder
 from .lane import WatchedLane
 
 _STILL_FOR = 0.3  # seconds
+_STILL_ON_DEVICE_FOR = 1.5  # nccl2 notes the end of a call up to a second late
 _SHARE_OF_A_CORE = 0.002  # for reads that nobody has asked for
 _BURST = 0.2  # seconds of them
 _RECENT_CALLS = 64
@@ -25,6 +26,7 @@ _Status = dict[str, dict[str, str]]
 class RecorderReader:
     def __init__(self, recorder: FlightRecorder) -> None:
         self._recorder = recorder
+        self._still_for = _STILL_ON_DEVICE_FOR if recorder.is_on_device else _STILL_FOR
         self.lanes: list[WatchedLane] = []
         self._seen: _Status | None = None
         self._seen_since = 0.0
@@ -39,7 +41,7 @@ class RecorderReader:
         status, now = self._status(), time.monotonic()
         if status != self._seen:
             self._seen, self._seen_since = status, now
-        is_still = now - self._seen_since >= _STILL_FOR
+        is_still = now - self._seen_since >= self._still_for
         has_unfinished = any(
             each["last_enqueued_collective"] != each["last_completed_collective"]
             for each in status.values()
@@ -54,7 +56,7 @@ class RecorderReader:
             self._paid_until = max(self._paid_until, now) + (0 if is_asked else cost)
         for lane in self.lanes:
             if status == self._read:
-                lane.confirm(self._newest_ns)
+                lane.confirm(self._newest_ns, is_still=is_still)
             elif not has_unfinished:
                 lane.native.clear_stuck()
 

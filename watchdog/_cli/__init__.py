@@ -14,7 +14,13 @@ from collections.abc import Sequence
 from . import build, doctor, explain, show, status
 from .terminal import CommandError, complain
 
-_SUBCOMMANDS = {"explain": explain, "show": show, "status": status, "doctor": doctor, "build": build}
+_SUBCOMMANDS = {
+    "explain": explain,
+    "show": show,
+    "status": status,
+    "doctor": doctor,
+    "build": build,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -54,7 +54,9 @@ def _read(path: str) -> Report:
 
 
 def write_page(report: Report, sources: list[str], path: str) -> None:
-    if os.path.exists(path) and any(os.path.exists(it) and os.path.samefile(it, path) for it in sources):
+    if os.path.exists(path) and any(
+        os.path.exists(it) and os.path.samefile(it, path) for it in sources
+    ):
         raise CommandError(f"{path} is the input itself. Give --html another name.")
     try:
         Path(path).write_text(page.render(report), encoding="utf-8")

@@ -7,7 +7,8 @@ namespace watchdog {
 namespace {
 
 // A rank that died without a word may have done its part first. Its peers then finish within
-// moments. Gloo nearly always raises by itself, so there we can afford to wait longer.
+// moments. Gloo nearly always raises by itself, so there we can afford to wait longer. We must,
+// where we poll a record that lags behind.
 constexpr Millis kDevicePatience = 300;
 constexpr Millis kGlooPatience = 2000;
 
@@ -61,7 +62,8 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
   return !(mayHaveDoneItsPart && mayJustBeSlow) &&
          std::min(member.absentFor, meeting.age()) >=
-             (meeting.lacks(Trait::NoticesLostPeer) ? kDevicePatience : kGlooPatience);
+             (meeting.lacks(Trait::NoticesLostPeer) && !meeting.has(Trait::Polled) ? kDevicePatience
+                                                                                   : kGlooPatience);
 }
 
 std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {

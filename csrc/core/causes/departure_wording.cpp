@@ -17,16 +17,18 @@ std::string wordCrashed(const HeadlineParts& parts) {
   const std::string place = placeOf(crash.stack);
   return cat(
       parts.suspects.describe(), " crashed with ", crash.type, crash.text.empty() ? "" : ": ",
-      printable(crash.text, 120), place.empty() ? "" : cat(" at ", place),
-      parts.meanwhile());
+      printable(crash.text, 120), place.empty() ? "" : cat(" at ", place), parts.meanwhile());
 }
 
 std::string wordLost(const HeadlineParts& parts) {
   const Member& first = parts.firstSuspect();
   const bool dead = first.presence == Presence::Dead || parts.finding.urgency == Urgency::Proof;
   const Identity& who = first.identity;
+  // Of a rank that only its peers have seen go, files do not tell whether it just ended.
+  const std::string_view died =
+      who.pid == 0 ? agree(parts.suspects, " is gone", " are gone") : " died without a word";
   return cat(
-      parts.suspects.describe(), dead ? " died without a word" : " stopped answering",
+      parts.suspects.describe(), dead ? died : " stopped answering",
       who.pid == 0 ? "" : cat(" (pid ", who.pid, who.host.empty() ? "" : " on ", who.host, ')'),
       parts.meanwhile());
 }

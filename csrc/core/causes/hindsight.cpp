@@ -47,6 +47,23 @@ std::optional<Finding> findFailedRank(const WaitGraph& graph) {
   return std::nullopt;
 }
 
+// A host runs far ahead of its device, so a rank is best shown by its oldest wait, and the job by
+// the oldest collective that needs a suspect.
+void preferOldestWaits(Finding& finding) {
+  const auto ageOf = [](const Involved& each) {
+    return each.wait != nullptr ? each.wait->age : kNever;
+  };
+  std::stable_sort(finding.involved.begin(), finding.involved.end(), [&](auto& one, auto& other) {
+    return ageOf(one) > ageOf(other);
+  });
+  const auto needsSuspect = [&](const Involved& each) {
+    return each.role == Role::Waiter && each.wait->kind == WaitKind::Collective &&
+           each.waitsFor->contains(finding.suspects.front());
+  };
+  const auto oldest = std::find_if(finding.involved.begin(), finding.involved.end(), needsSuspect);
+  finding.stuck = oldest != finding.involved.end() ? *oldest : finding.stuck;
+}
+
 } // namespace
 
 Finding diagnoseInHindsight(const Job& job) {
@@ -54,6 +71,9 @@ Finding diagnoseInHindsight(const Job& job) {
   for (const auto rule : {findMismatch, findOverflow, findFailedRank, findLongWait}) {
     if (std::optional<Finding> finding = rule(graph)) {
       std::sort(finding->suspects.begin(), finding->suspects.end());
+      if (finding->cause != Cause::Mismatch && !finding->suspects.empty()) {
+        preferOldestWaits(*finding);
+      }
       findDivergences(job, *finding);
       finding->mistake = guessMistake(job, *finding);
       return *finding;

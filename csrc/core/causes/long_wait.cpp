@@ -19,7 +19,8 @@ struct Chain {
 
   void append(const Chain& other) {
     meetings.insert(meetings.end(), other.meetings.begin(), other.meetings.end());
-    for (const auto ranks : {&Chain::gone, &Chain::elsewhere, &Chain::deviceBusy, &Chain::unknown}) {
+    for (const auto ranks :
+         {&Chain::gone, &Chain::elsewhere, &Chain::deviceBusy, &Chain::unknown}) {
       (this->*ranks).insert((this->*ranks).end(), (other.*ranks).begin(), (other.*ranks).end());
     }
   }
@@ -119,16 +120,18 @@ bool isSetUp(const Wait& wait) {
 
 // Those that left no record, where nothing else explains a wait for them.
 std::vector<Rank> silentAtEnd(const WaitGraph& graph, const Chain& chain) {
-  std::vector<Rank> silent;
+  std::vector<Rank> first;
+  std::vector<Rank> queued; // needed by a call that is behind another
   for (const size_t at : chain.meetings) {
     const Meeting& meeting = graph.meetings[at];
-    if (meeting.missing.empty() && meeting.behind.empty() && !meeting.previous) {
-      std::copy_if(
-          meeting.unknown.begin(), meeting.unknown.end(), std::back_inserter(silent),
-          [&](Rank rank) { return graph.job.hindsight->silent.contains(rank); });
-    }
+    const bool isFirst = meeting.behind.empty() && !meeting.previous;
+    std::copy_if(
+        meeting.unknown.begin(), meeting.unknown.end(),
+        std::back_inserter(isFirst ? first : queued), [&](Rank rank) {
+          return meeting.missing.empty() && graph.job.hindsight->silent.contains(rank);
+        });
   }
-  return RankSet(silent).list();
+  return RankSet(first.empty() ? queued : first).list();
 }
 
 void blame(const WaitGraph& graph, const Chain& chain, Finding& finding) {

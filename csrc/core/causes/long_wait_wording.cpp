@@ -82,7 +82,7 @@ std::string wordTransport(const HeadlineParts& parts) {
     }
   }
   const Involved& stuck = parts.finding.stuck;
-  if (parts.job.hindsight && stuck.call->seq == 0) {
+  if (parts.job.hindsight && stuck.call->seq == 0 && stuck.wait->kind != WaitKind::Transfer) {
     return cat("no rank is seen to be missing, yet ", parts.waited());
   }
   if (stuck.wait->kind == WaitKind::Transfer && stuck.call->signature.peer != kNoRank) {
@@ -90,8 +90,8 @@ std::string wordTransport(const HeadlineParts& parts) {
     const bool sends = stuck.call->signature.op == Op::Send;
     return cat(
         "the message from rank ", sends ? stuck.rank : peer, " to rank ", sends ? peer : stuck.rank,
-        " has not arrived", parts.job.hindsight ? "" : cat(" in ", duration(stuck.wait->age)), ", though both made their calls",
-        parts.number());
+        " has not arrived", parts.job.hindsight ? "" : cat(" in ", duration(stuck.wait->age)),
+        ", though both made their calls", parts.number());
   }
   return cat("every member made the same call and it does not complete: ", parts.waited());
 }

@@ -67,8 +67,7 @@ void writeLauncherError(const Report& report) {
 void exitWithReport(const Report& report, const std::string& reason) {
   runBounded("watchdog-exit", 1000, [report, reason] {
     printError(report);
-    writeToStderr(
-        cat("watchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
+    writeToStderr(cat("watchdog: ", reason, ", so it exits with code ", kExitCode, "\n"));
     writeLauncherError(report);
   });
   _exit(kExitCode);

@@ -56,10 +56,14 @@ Arrival arrivalOf(const Member& member, Meeting& meeting) {
     return arrivalAtGroup(snapshot, wait);
   }
   const LaneState* lane = snapshot.lane(wait.lane);
+  if (lane == nullptr && meeting.has(Trait::Polled) && !member.isActive() && !snapshot.hasLeft()) {
+    return Arrival::Missing; // an heir knows nothing of the groups of the coordinator that died
+  }
   if (lane == nullptr) {
     // It has yet to make the group, unless it may have done so unwatched, under another adapter, or
     // long ago.
-    return snapshot.late || meeting.has(Trait::Polled) || snapshot.forgotten.mayHold(wait.lane) || wait.kind == WaitKind::Destroy
+    return snapshot.late || meeting.has(Trait::Polled) || snapshot.forgotten.mayHold(wait.lane) ||
+                   wait.kind == WaitKind::Destroy
                ? Arrival::Unknown
                : Arrival::Missing;
   }

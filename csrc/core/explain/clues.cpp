@@ -193,7 +193,7 @@ void addProgress(const Job& job, const Finding& finding, std::vector<Clue>& clue
 void addTransfers(const Job& job, const Finding& finding, std::vector<Clue>& clues) {
   constexpr size_t kMostShown = 4;
   const Involved& stuck = finding.stuck;
-  if (stuck.call == nullptr || !isTransfer(stuck.call->signature.op)) {
+  if (stuck.call == nullptr || !isTransfer(stuck.call->signature.op) || job.hindsight) {
     return;
   }
   for (const Rank rank : {stuck.rank, stuck.call->signature.peer}) {

@@ -152,7 +152,7 @@ void rewordInHindsight(const Job& job, Rank rank, RankSummary& summary) {
   if (summary.state == "unknown") {
     summary.detail = "left no record of a call or an error";
   } else if (job.hindsight->deviceStopped.contains(rank)) {
-    summary.detail = "shows calls as unfinished that its peers have finished";
+    summary.detail = "still in calls that peers have finished";
   } else if (job.hindsight->overflowed.contains(rank)) {
     summary.detail = "ended by Gloo";
   } else if (summary.state == "running" && job[rank].snapshot.threads.empty()) {

@@ -16,8 +16,8 @@ constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>(
     {Mistake::NotEnabledEverywhere,
      "Call watchdog.enable() on every rank to see where the others are."},
     {Mistake::UnwatchedStall,
-     "The other ranks were only waiting: find out what held that one up. If it is only slow, give "
-     "init_process_group a longer timeout."},
+     "The other ranks are only waiting, so look where the first line points. If that is only slow, "
+     "give init_process_group a longer timeout."},
     {Mistake::UnwatchedRanksUnknown, "Add the dumps, logs or stacks of the other ranks."},
     {Mistake::UnwatchedCallsUnknown,
      "Check that these calls are on one group, with the same sizes and root, and that every send "
@@ -125,7 +125,7 @@ constexpr auto kByVariant = std::to_array<std::pair<Variant, std::string_view>>(
      "Every rank must make the same calls with the same sizes. The rank that Gloo ended is only "
      "the one with the smaller buffer."},
     {Variant::DeviceStopped,
-     "Look for a CUDA error in that rank's log, and for Xid errors in dmesg on its host."},
+     "Look for a CUDA error in the log, and for Xid errors in dmesg on that host."},
     {Variant::DeviceBusy,
      "A kernel before this call does not end. Find it with CUDA_LAUNCH_BLOCKING=1, and look for "
      "Xid errors in dmesg."},

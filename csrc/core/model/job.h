@@ -63,7 +63,8 @@ struct Member {
 inline const Member* const kUnknownMember = new Member;
 
 // What the diagnosis of a job that was not watched must know beside its ranks. Its snapshots were
-// rebuilt from dumps, logs or stacks: every wait counts as overdue, and its age gives only an order.
+// rebuilt from dumps, logs or stacks: every wait counts as overdue, and its age gives only an
+// order.
 struct Hindsight {
   RankSet silent; // left no record, and are few enough for that to single them out
   RankSet deviceStopped; // still show calls as unfinished that their peers have finished

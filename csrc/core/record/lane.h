@@ -120,7 +120,7 @@ class Lane {
   }
   // A call may have ended since a polled lane was last read.
   bool isOutOfDate() const {
-    constexpr Millis kFreshFor = 250; // less than any rule waits before it blames a dead rank
+    constexpr Millis kFreshFor = 250; // two and a half polls
     return has(Trait::Polled) && steadyMillis() - polledAt > kFreshFor;
   }
   bool isBusyOnStream() const {

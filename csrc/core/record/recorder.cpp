@@ -98,9 +98,8 @@ void Recorder::identify(LaneInfo& info) {
   info.numbered = info.group.size() == kHashedNameLength;
   // A polled lane knows less of each call, so it must never be compared with another kind.
   const int kind = int{onStream} + (2 * int{info.traits.has(Trait::Polled)});
-  const LaneId name = mixText(
-      RankSet(info.globalRanks).hash() + kind,
-      info.numbered && onStream ? "" : info.group);
+  const LaneId name =
+      mixText(RankSet(info.globalRanks).hash() + kind, info.numbered && onStream ? "" : info.group);
   info.id = mix(name, incarnations_[name]++);
 }
 

@@ -218,7 +218,8 @@ void Sampler::runClocks(Millis now) {
   std::erase_if(clocks_, [&](const auto& each) { return each.second.turn != turn_; });
   applySections(now);
   std::erase_if(waits_, [&](const Wait& wait) {
-    return clocks_[wait.id].muted || (wait.isCall() && wait.error.empty() && scannerOf({wait.id})->lane->isOutOfDate());
+    return clocks_[wait.id].muted ||
+           (wait.isCall() && wait.error.empty() && scannerOf({wait.id})->lane->isOutOfDate());
   });
   news_ = revision_;
   waiting_ = false;
@@ -311,7 +312,8 @@ void Sampler::sample(Millis now) {
 
 void Sampler::catchUpWithDevices() const {
   auto lanes = recorder_.lanes();
-  std::erase_if(lanes, [](const auto& lane) { return !lane->isBusyOnStream() && !lane->has(Trait::Polled); });
+  std::erase_if(
+      lanes, [](const auto& lane) { return !lane->isBusyOnStream() && !lane->has(Trait::Polled); });
   if (!lanes.empty() && !blind_) {
     runBounded("watchdog-look", kBlindAfter, [lanes] {
       for (const auto& lane : lanes) {

@@ -6,6 +6,7 @@ import json
 import time
 
 from ..._build import load_core
+from ..._flight_recorder import State
 from ..phrases import ranks_phrase
 from ..schema import NO_CAUSE, Report
 from ..terminal import CommandError
@@ -17,7 +18,9 @@ _NEXT_TIME = (
     "Next time, run the job with COLLECTIVE_WATCHDOG=1: it then names the cause while it hangs, "
     "with every rank's line."
 )
-_AND_DUMPS = " Or keep Flight Recorder's dumps (TORCH_FR_BUFFER_SIZE=2000, TORCH_FR_DUMP_TEMP_FILE)."
+_AND_DUMPS = (
+    " Or keep Flight Recorder's dumps (TORCH_FR_BUFFER_SIZE=2000, TORCH_FR_DUMP_TEMP_FILE)."
+)
 
 
 def conclude(evidence: Evidence) -> Report:
@@ -54,7 +57,9 @@ def _latest_report(evidence: Evidence) -> Report:
 def _why_nothing(evidence: Evidence) -> str:
     if evidence.skipped:
         more = len(evidence.skipped) - 1
-        return evidence.skipped[0] + (f". {more:,} more files are of no use either." if more else ".")
+        return evidence.skipped[0] + (
+            f". {more:,} more files are of no use either." if more else "."
+        )
     return (
         "found no Flight Recorder dump, log of a torch.distributed job, output of RAS or report. "
         "A log shows a hang only once a rank has timed out; before that, try --pid."
@@ -77,18 +82,33 @@ def _notes(evidence: Evidence, has_trouble: bool) -> list[str]:
         notes.append(evidence.unplaced_trouble)
     if evidence.unplaced_errors and not any(it.crash for it in evidence.ranks.values()):
         where, error = evidence.unplaced_errors[0]
-        notes.append(f"An error that may have been caught is in {where}: {error.type}: {error.text[:200]}")
+        notes.append(
+            f"An error that may have been caught is in {where}: {error.type}: {error.text[:200]}"
+        )
     gaps = list(dict.fromkeys(evidence.gaps))[:_MOST_GAPS]
-    is_sized = evidence.world_size or any(it.members for own in evidence.ranks.values() for it in own.groups)
+    is_sized = evidence.world_size or any(
+        it.members for own in evidence.ranks.values() for it in own.groups
+    )
     if has_trouble and not is_sized:
-        gaps.append(f"whether there are more than {world_size_of(evidence)} ranks (give --world-size)")
+        gaps.append(
+            f"whether there are more than {world_size_of(evidence)} ranks (give --world-size)"
+        )
     if not has_trouble:
         unheard = [it for it in range(world_size_of(evidence)) if it not in evidence.ranks]
-        gaps += [f"what {ranks_phrase(unheard)} did"] if unheard else []
-        gaps.append("whether all ranks are stuck outside their calls, or were ended before a timeout")
-    notes.append(f"Read {' and '.join(evidence.read)}." + f" Not known: {'; '.join(gaps)}." * bool(gaps))
+        gaps += [f"what {ranks_phrase(unheard)} did"] if unheard and evidence.ranks else []
+        calls = (it.calls[-1] for own in evidence.ranks.values() for it in own.groups if it.calls)
+        if any(call.state is State.ENDED for call in calls):
+            gaps.append("whether the last calls finished, which these dumps do not show")
+        gaps.append(
+            "whether all ranks are stuck outside their calls, or were ended before a timeout"
+        )
+    notes.append(
+        f"Read {' and '.join(evidence.read)}." + f" Not known: {'; '.join(gaps)}." * bool(gaps)
+    )
     if evidence.skipped:
         more = len(evidence.skipped) - 1
-        notes.append(f"Left out: {evidence.skipped[0]}" + (f", and {more:,} more." if more else "."))
+        notes.append(
+            f"Left out: {evidence.skipped[0]}" + (f", and {more:,} more." if more else ".")
+        )
     has_dumps = any(own.has_dump for own in evidence.ranks.values())
     return [*notes, _NEXT_TIME + ("" if has_dumps else _AND_DUMPS)]

@@ -67,7 +67,9 @@ def _read(file: Input, recent: int) -> Document:
         document = _flight_recorder.load_pickle(content) if is_pickle else _load_json(content)
         if _flight_recorder.is_dump(document):
             stacks = 4 * recent if recent > 16 else 3
-            return Document(_flight_recorder.read_groups(document, recent=recent, most_stacks=stacks))
+            return Document(
+                _flight_recorder.read_groups(document, recent=recent, most_stacks=stacks)
+            )
         if isinstance(document, dict) and "communicators" in document and not is_pickle:
             return Document(ras=document)
         if isinstance(document, dict) and {"schema", "cause"} <= document.keys() and not is_pickle:

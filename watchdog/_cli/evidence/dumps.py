@@ -7,9 +7,12 @@ import os
 from collections.abc import Sequence
 
 from ..._flight_recorder import Call, Frame, Group, Signature, Stack
+from ..phrases import counted
 from ..terminal import CommandError
 from .model import Evidence
 from .names import ranks_of_dumps
+
+_YOUNG_NS = 1_500_000_000  # nccl2 notes the end of a call up to a second late.
 
 
 class Dumps:
@@ -51,14 +54,22 @@ class Dumps:
         for path in self._damaged:
             if ranks.get(path, -1) in range(2 * len(ranks)):
                 evidence.rank(ranks[path]).has_damaged_dump = True
-        evidence.read.append(f"{len(self._groups):,} dump{'s' * (len(self._groups) > 1)}")
-        if not any(self._groups.values()):
-            raise CommandError(
-                "the dumps are empty: Flight Recorder was off, or they are another backend's. Set "
-                "TORCH_FR_BUFFER_SIZE=2000 before the job starts."
+        if any(self._groups.values()):
+            evidence.read.append(counted(len(self._groups), "dump"))
+        else:
+            evidence.skipped.append(
+                f"{next(iter(self._groups))} is an empty dump: Flight Recorder was off, or it is that of "
+                "another backend, or no call was made"
             )
-        if not any(self._stacks):
+        if not any(self._stacks) and any(self._groups.values()):
             evidence.gaps.append("the source lines, since the dumps have no frames")
+        evidence.has_only_young_calls = all(map(self._is_young, chosen.values()))
+
+    def _is_young(self, path: str) -> bool:
+        calls = [
+            it.time_ns for group in self._groups[path] for it in group.calls if it.is_unfinished
+        ]
+        return not calls or 0 <= os.stat(path).st_mtime_ns - min(calls) < _YOUNG_NS
 
     def _better(self, one: str, other: str, rank: int) -> str:
         """A job may write a rank's dump twice, or in two forms. Those of two runs do not mix."""

@@ -6,6 +6,7 @@ import re
 
 from tqdm import tqdm
 
+from ..phrases import counted
 from ..terminal import CommandError
 from . import ras
 from .documents import Document, read_documents
@@ -23,7 +24,9 @@ _NEVER_A_LOG = re.compile(r"\.(py|pyi|sh|md|rst|ipynb|html|ya?ml|toml|cfg|csv|c|
 
 def gather_files(paths: list[str], evidence: Evidence) -> None:
     inputs = find_inputs(paths, evidence.skipped)
-    evidence.paths = [it.path for it in inputs if it.kind is not Kind.EMPTY and not it.path.endswith(".html")]
+    evidence.paths = [
+        it.path for it in inputs if it.kind is not Kind.EMPTY and not it.path.endswith(".html")
+    ]
     documents = [it for it in inputs if it.kind in (Kind.PICKLE, Kind.JSON)]
     texts = [it for it in inputs if it.kind in (Kind.TEXT, Kind.EMPTY)]
     texts = [it for it in texts if it.path in paths[:64] or not _NEVER_A_LOG.search(it.path)]
@@ -102,7 +105,9 @@ class _Reader:
         self._dumps.hand_over(evidence)
         hand_over_logs(self._logs, evidence)
         if count := sum(it.is_of_a_job for it in self._logs.values()):
-            evidence.read.append(f"{count:,} log{'s' * (count > 1)}")
+            evidence.read.append(counted(count, "log"))
         if self._communicators is not None:
             ras.hand_over_ras(self._communicators, evidence)
             evidence.read.append("the output of RAS")
+        if self._log_size and not (evidence.read or evidence.skipped or evidence.processes):
+            evidence.read.append("text without a line from torch.distributed")

@@ -10,7 +10,9 @@ from .model import MOST_RANKS, Crash
 
 _FIELD = re.compile(r"\s*(host|rank|exitcode) +: (\S+)(?: \(pid: (\d{1,9})\))?")
 _SIGNALLED = re.compile(r"(?:Sending|Unable to shutdown) process (\d{1,9}) (?:closing signal|via)")
-_SRUN = re.compile(r"srun: error: (\S+): tasks? (\d{1,7}): (Killed|Out Of Memory|Segmentation fault)")
+_SRUN = re.compile(
+    r"srun: error: (\S+): tasks? (\d{1,7}): (Killed|Out Of Memory|Segmentation fault)"
+)
 _SPAWN = re.compile(r"process (\d{1,6}) terminated with signal (SIG[A-Z]+)")
 _OWN_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
 

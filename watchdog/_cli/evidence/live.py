@@ -95,7 +95,12 @@ def _busy_workers(rank: RankProcess) -> list[schema.Worker]:
             if stack and not stack[-1].file.endswith("/queues.py"):
                 saved = saved_thread(Thread("", activity, stack), is_main=True)
                 workers.append(
-                    {"pid": process.pid, "sample": None, "activity": activity, "stack": saved["stack"]}
+                    {
+                        "pid": process.pid,
+                        "sample": None,
+                        "activity": activity,
+                        "stack": saved["stack"],
+                    }
                 )
     return workers
 

@@ -20,7 +20,14 @@ _TRACEBACK = "Traceback (most recent call last):"
 # A line without any of these matters only inside a traceback.
 _WORDS = (
     *(_TRACEBACK, "WorkNCCL(", "PG GUID", "Stack trace of the failed", "timed out after"),
-    *("op.preamble.length", "Fatal Python error", "NCCL WARN", " nranks ", "[Gloo] Rank"),
+    *(
+        "op.preamble.length",
+        "Fatal Python error",
+        "NCCL WARN",
+        "Duplicate GPU",
+        " nranks ",
+        "[Gloo] Rank",
+    ),
     *("x across cluster]", "Exception i", "-- Process ", *LauncherLog.WORDS),
 )
 _ANY_WORD = re.compile("|".join(map(re.escape, _WORDS)))
@@ -32,7 +39,9 @@ _WORK = re.compile(
     r"Timeout\(ms\)=(\d{1,15})\) (?:ran for|timed out)"
 )
 _GROUP = re.compile(r"PG GUID (\w+)(?:\((.*?)\))? Rank (\d+)\]")
-_COUNTS = re.compile(r"ast enqueued NCCL work: (-?\d{1,15}), last completed NCCL work: (-?\d{1,15})\D")
+_COUNTS = re.compile(
+    r"ast enqueued NCCL work: (-?\d{1,15}), last completed NCCL work: (-?\d{1,15})\D"
+)
 _NCCL2_TIMEOUT = re.compile(r"\[name=(\w+)\] Operation timed out after (\d{1,15}) ms")
 _SIZE = re.compile(r" nranks (\d{1,7}) |\[Gloo\] Rank \d+ is connected to (\d{1,7}) peer")
 
@@ -96,7 +105,12 @@ class LogEvents:
             is_telling = any(word in chunk for word in _WORDS)
             if is_telling or was_telling:
                 for line in chunk.split("\n"):
-                    if self._open or self._listing or self.launcher.is_open or _ANY_WORD.search(line):
+                    if (
+                        self._open
+                        or self._listing
+                        or self.launcher.is_open
+                        or _ANY_WORD.search(line)
+                    ):
                         self._read_line(split_line(line[:_LONGEST_LINE].rstrip()))
             if not is_telling:  # Whatever is still open was cut off.
                 self._open.clear()
@@ -175,7 +189,7 @@ class LogEvents:
             self.events[who].is_overflowed = True
         elif text.startswith("Fatal Python error: ") and "Aborted" not in text:
             self.events[who].fatal_error = text.partition(": ")[2]
-        elif "NCCL WARN" in text:
+        elif "NCCL WARN" in text or "Duplicate GPU" in text:
             self.events[who].nccl_warning = self.events[who].nccl_warning or text.strip()
         elif timeout := _NCCL2_TIMEOUT.search(text):
             own = self.events[who]

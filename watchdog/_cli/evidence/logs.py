@@ -20,8 +20,11 @@ _ECHO = re.compile(
     r"|setting up NCCL communicator|[Ss]ocket Timeout|Application timeout caused pair"
 )
 _ECHO_TYPES = ("DistStoreError", "DistNetworkError", "DistBackendError")
+_OWN_NCCL_ERROR = re.compile(r"invalid (usage|argument)|unhandled cuda error")
 _PEER_LEFT = re.compile(r"(closed|reset) by (remote )?peer|remote process exit|Broken pipe")
-_TIMEOUT = re.compile(r"(?:Timed out waiting|timeout after|timed out after|Barrier in) (\d{1,12}) ?ms")
+_TIMEOUT = re.compile(
+    r"(?:Timed out waiting|timeout after|timed out after|Barrier in) (\d{1,12}) ?ms"
+)
 _JOINED = re.compile(r"\d+/(\d{1,7}) clients joined")
 _FINGERPRINT = re.compile(
     r"is running collective: CollectiveFingerPrint\(SequenceNumber=(\d{1,15}),? ?OpType=(\w+)"
@@ -123,7 +126,11 @@ def _add_events(events: Events, own: RankEvidence, evidence: Evidence) -> None:
     elif events.nccl2_timeout is not None:
         name, own.timed_out_after_ms = events.nccl2_timeout
         own.wait = own.wait or LooseWait("", (), seems_default=name == "0")
-    if events.default_counts and not own.has_dump and all(it.label != "default" for it in own.groups):
+    if (
+        events.default_counts
+        and not own.has_dump
+        and all(it.label != "default" for it in own.groups)
+    ):
         enqueued, completed = (max(count, 0) for count in events.default_counts)
         calls = [Call(completed + 1, Signature(""), State.QUEUED)] if enqueued > completed else []
         own.groups.append(Group("0", "default", True, count=enqueued, calls=calls))
@@ -169,8 +176,10 @@ def _add_echo(error: Crash, own: RankEvidence, evidence: Evidence) -> bool:
         call = Call(1, signature, State.QUEUED, error.stack)
         own.groups = own.groups or [Group("detail", "", False, count=1, calls=[call])]
         return True
-    is_in_set_up = error.type == "RuntimeError" and "imed out" in error.text and wait_in(error.stack)
-    if not (_ECHO.search(error.text) or error.type.endswith(_ECHO_TYPES) or is_in_set_up):
+    is_in_set_up = (
+        error.type == "RuntimeError" and "imed out" in error.text and wait_in(error.stack)
+    )
+    if not (_is_echo(error) or is_in_set_up):
         return False
     if own.wait is None or not own.wait.stack:
         seems_default = own.wait is not None and own.wait.seems_default
@@ -230,4 +239,5 @@ def _add_exit(ended: Exit, was_signalled: bool, evidence: Evidence) -> None:
 
 
 def _is_echo(error: Crash) -> bool:
-    return bool(_ECHO.search(error.text)) or error.type.endswith(_ECHO_TYPES)
+    is_of_the_kind = error.type.endswith(_ECHO_TYPES) and not _OWN_NCCL_ERROR.search(error.text)
+    return is_of_the_kind or bool(_ECHO.search(error.text))

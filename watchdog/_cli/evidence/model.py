@@ -61,6 +61,7 @@ class RankEvidence:
 class Evidence:
     ranks: defaultdict[int, RankEvidence] = field(default_factory=lambda: defaultdict(RankEvidence))
     world_size: int = 0  # where a source states it
+    has_only_young_calls: bool = False  # each dump was written right after its last call
     may_hide_ranks: bool = False  # so silence means nothing
     own_verdict: str = ""  # the first line of ours, in a log
     has_unplaced_overflow: bool = False  # Gloo has ended a process, whose rank is unknown

@@ -56,4 +56,6 @@ def _telling_numbers(family: list[str]) -> list[int] | None:
     columns = zip(*(map(int, _NUMBER.findall(path)) for path in family), strict=False)
     telling = [it for it in columns if len(set(it)) > 1 and max(it) < MOST_RANKS]
     # Of a rank and a pid, both of which differ, the rank is the smaller.
-    return list(min(reversed(telling), key=lambda it: (-len(set(it)), max(it)))) if telling else None
+    return (
+        list(min(reversed(telling), key=lambda it: (-len(set(it)), max(it)))) if telling else None
+    )

@@ -10,10 +10,21 @@ from .model import MOST_RANKS, Evidence, LooseWait, Thread
 
 def saved_thread(thread: Thread, *, is_main: bool) -> schema.Thread:
     stack: list[schema.Frame] = [
-        {"file": it.file, "line": it.line, "function": it.function, "user": it.is_users, "text": it.text or None}
+        {
+            "file": it.file,
+            "line": it.line,
+            "function": it.function,
+            "user": it.is_users,
+            "text": it.text or None,
+        }
         for it in thread.stack
     ]
-    return {"name": thread.name or None, "main": is_main, "activity": thread.activity or None, "stack": stack}
+    return {
+        "name": thread.name or None,
+        "main": is_main,
+        "activity": thread.activity or None,
+        "stack": stack,
+    }
 
 
 def hand_over_processes(processes: list[schema.Process], evidence: Evidence) -> None:
@@ -30,14 +41,24 @@ def hand_over_processes(processes: list[schema.Process], evidence: Evidence) -> 
         evidence.state_world_size(process["world_size"])
         evidence.processes.append(process)
         own.host, own.pid = host, pid
-        own.threads = [Thread(it["name"] or "", it["activity"] or "", _stack_of(it["stack"])) for it in process["threads"]]
-        own.workers = [Thread("", it["activity"] or "", _stack_of(it["stack"]), it["pid"] % (1 << 31)) for it in process["workers"]]
+        own.threads = [
+            Thread(it["name"] or "", it["activity"] or "", _stack_of(it["stack"]))
+            for it in process["threads"]
+        ]
+        own.workers = [
+            Thread("", it["activity"] or "", _stack_of(it["stack"]), it["pid"] % (1 << 31))
+            for it in process["workers"]
+        ]
         if process["frozen"]:
             own.ending = "frozen"
         elif process["waits_in"] is not None and own.threads:
             peer = process["peer"] if process["peer"] in range(MOST_RANKS) else None
-            own.wait = LooseWait(process["waits_in"], own.threads[0].stack, process["seems_default"], peer)
+            own.wait = LooseWait(
+                process["waits_in"], own.threads[0].stack, process["seems_default"], peer
+            )
 
 
 def _stack_of(frames: list[schema.Frame]) -> Stack:
-    return tuple(Frame(it["file"], it["function"], it["line"] % (1 << 31), it["text"] or "") for it in frames)
+    return tuple(
+        Frame(it["file"], it["function"], it["line"] % (1 << 31), it["text"] or "") for it in frames
+    )

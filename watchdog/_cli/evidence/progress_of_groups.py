@@ -11,6 +11,7 @@ from .model import Evidence
 
 # Nobody finishes these before every member has made its call.
 _NEEDS_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+ROOTED = ("broadcast", "reduce", "gather", "scatter")  # Some may finish these without the others.
 
 
 @dataclass
@@ -74,12 +75,26 @@ def reopen_failed_calls(group: SharedGroup) -> bool:
     In a job that has stopped, the members have either got to the failed call or have not.
     """
     counts = set(group.counts.values())
-    reopened = False
-    for record in group.records.values() if len(counts) == 2 else ():
+    if len(counts) != 2:
+        return False
+    agreed, reopened = min(counts), False
+    behind = [it for rank, it in group.records.items() if group.counts[rank] == agreed]
+    if 2 * len(behind) > len(group.records) and all(
+        it.calls and it.calls[-1].signature.op in ROOTED for it in behind
+    ):
+        agreed -= 1  # It is more likely that the few got past a call in which the many failed.
+    for record in group.records.values():
         for at, call in enumerate(record.calls):
-            if call.state is State.ENDED and call.seq > min(counts):
+            if call.state is State.ENDED and call.seq > agreed:
                 record.calls[at], reopened = call._replace(state=State.QUEUED), True
     return reopened
+
+
+def forget_unfinished(groups: list[SharedGroup]) -> None:
+    for record in (it for group in groups for it in group.records.values()):
+        record.calls = [
+            it._replace(state=State.ENDED) if it.is_unfinished else it for it in record.calls
+        ]
 
 
 def find_outdated(groups: list[SharedGroup]) -> set[int]:
@@ -110,11 +125,15 @@ def find_stopped_devices(groups: list[SharedGroup]) -> set[int]:
         if not group.is_on_device or not group.records:
             continue
         unfinished = {rank: group.unfinished(rank) for rank in group.records}
-        finished = max(it[0].seq - 1 if it else group.counts[rank] for rank, it in unfinished.items())
+        finished = max(
+            it[0].seq - 1 if it else group.counts[rank] for rank, it in unfinished.items()
+        )
         reached = min(finished, *group.counts.values())
         behind = defaultdict(list)
         for rank, calls in unfinished.items():
-            behind[rank] = [it for it in calls if it.seq <= reached and it.signature.op in _NEEDS_ALL]
+            behind[rank] = [
+                it for it in calls if it.seq <= reached and it.signature.op in _NEEDS_ALL
+            ]
         ranks = [rank for rank, calls in behind.items() if calls]
         passed.update({rank: len(behind[rank]) for rank in ranks})
         # When a rank fails in the middle of a call, some of its peers may finish it and others not.

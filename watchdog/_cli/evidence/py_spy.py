@@ -41,7 +41,9 @@ def read_threads(pid: int) -> list[SpiedThread]:
     problem = f"no answer in {_TIME_LIMIT} s"
     for _ in range(_ATTEMPTS):
         try:
-            result = subprocess.run(command, capture_output=True, errors="replace", timeout=_TIME_LIMIT)
+            result = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=_TIME_LIMIT
+            )
         except subprocess.TimeoutExpired:
             break
         if result.returncode == 0:
@@ -57,7 +59,9 @@ def _threads_in(dumped: list[dict[str, Any]], pid: int) -> list[SpiedThread]:
         SpiedThread(
             each["thread_name"] or "",
             tuple(_frame_of(frame, pid) for frame in each["frames"]),
-            tuple({it["name"]: it["repr"] for it in frame["locals"] or ()} for frame in each["frames"]),
+            tuple(
+                {it["name"]: it["repr"] for it in frame["locals"] or ()} for frame in each["frames"]
+            ),
         )
         for each in reversed(dumped)  # The oldest comes last.
     ]
@@ -66,7 +70,9 @@ def _threads_in(dumped: list[dict[str, Any]], pid: int) -> list[SpiedThread]:
 
 def _frame_of(frame: dict[str, Any], pid: int) -> Frame:
     file = frame["filename"]
-    seen_from_here = f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
+    seen_from_here = (
+        f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
+    )
     is_source = file.endswith(".py") and os.path.isfile(seen_from_here)
     text = linecache.getline(seen_from_here, frame["line"]) if is_source else ""
     return Frame(file, frame["name"], frame["line"], text.strip())

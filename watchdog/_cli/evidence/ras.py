@@ -104,7 +104,9 @@ def hand_over_ras(communicators: list[Communicator], evidence: Evidence) -> None
             own.host, own.pid = own.host or host, own.pid or pid
     for communicator in communicators:
         members = {
-            at: ranks.get(communicator.processes.get(at, ("", 0)), at if communicator.size == world else -1)
+            at: ranks.get(
+                communicator.processes.get(at, ("", 0)), at if communicator.size == world else -1
+            )
             for at in range(communicator.size)
         }
         if all(rank in range(world) for rank in members.values()):
@@ -118,7 +120,11 @@ def hand_over_ras(communicators: list[Communicator], evidence: Evidence) -> None
 
 
 def _describe(communicator: Communicator, evidence: Evidence) -> None:
-    lowest = {min(it, key=it.__getitem__) for it in communicator.counts.values() if len({*it.values()}) > 1}
+    lowest = {
+        min(it, key=it.__getitem__)
+        for it in communicator.counts.values()
+        if len({*it.values()}) > 1
+    }
     for rank in [*communicator.missing, *communicator.failed, *lowest][:1]:
         host, pid = communicator.processes.get(rank, ("an unknown node", 0))
         evidence.unplaced_trouble = (
@@ -127,14 +133,14 @@ def _describe(communicator: Communicator, evidence: Evidence) -> None:
         )
 
 
-def _add_communicator(communicator: Communicator, members: dict[int, int], evidence: Evidence) -> None:
+def _add_communicator(
+    communicator: Communicator, members: dict[int, int], evidence: Evidence
+) -> None:
     for at, ending in communicator.missing.items():
         if at in members:
             evidence.rank(members[at]).ending = ending
     if failed := [members[at] for at in communicator.failed if at in members]:
-        evidence.unplaced_trouble = (
-            f"RAS shows an NCCL error on rank {failed[0]}. Its log has the text, under NCCL_DEBUG=WARN."
-        )
+        evidence.unplaced_trouble = f"RAS shows an NCCL error on rank {failed[0]}. Its log has the text, under NCCL_DEBUG=WARN."
     present = [at for at in members if at not in communicator.missing]
     counts = {op: it for op, it in communicator.counts.items() if all(at in it for at in present)}
     least = {op: min((it[at] for at in present), default=0) for op, it in counts.items()}

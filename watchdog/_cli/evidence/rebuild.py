@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from ..._flight_recorder import UNKNOWN, Call, Signature, State
 from ..phrases import ranks_phrase
-from .model import Evidence, LooseWait
+from .model import Evidence, LooseWait, RankEvidence
 from .progress_of_groups import (
+    ROOTED,
     SharedGroup,
     collectives,
     find_outdated,
     find_stopped_devices,
+    forget_unfinished,
     reopen_failed_calls,
     share_groups,
 )
@@ -45,15 +47,18 @@ class _Rebuilder:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         self._size = world_size_of(evidence)
+        self._may_blame_silence = True
         self._groups = self._current_groups()
         self._waiting = self._find_waiting()
         self._stopped = find_stopped_devices(self._groups)
-        if self._waiting <= self._stopped:
+        if self._waiting <= self._stopped or evidence.has_only_young_calls:
             self._stopped = set()
         self._waiting -= self._stopped
         counted = self._waiting | self._stopped
         self._loose = {
-            rank: own.wait for rank, own in evidence.ranks.items() if own.wait and rank not in counted
+            rank: own.wait
+            for rank, own in evidence.ranks.items()
+            if own.wait and rank not in counted
         }
         busy = self._waiting | self._loose.keys()
         self._idle = [rank for rank in range(self._size) if rank not in busy]
@@ -75,10 +80,12 @@ class _Rebuilder:
                 f"the job went on after the dump of {ranks_phrase(sorted(outdated))} was taken"
             )
             evidence.may_hide_ranks = True
-            for group in groups:
-                for rank, record in group.records.items():
-                    record.calls = [it for it in record.calls if not it.is_unfinished]
-                    group.counts[rank] = 0
+            forget_unfinished(groups)
+        elif all(map(_has_all_level, groups)):
+            if evidence.has_only_young_calls:
+                forget_unfinished(groups)
+            elif any(it.unfinished(rank) for it in groups for rank in it.records):
+                evidence.gaps.append("for how long, unless a log says: a busy job looks the same")
         elif [group for group in groups if reopen_failed_calls(group)]:
             evidence.gaps.append(
                 "whether the last calls failed, which Gloo records only from torch 2.15 on: the "
@@ -115,7 +122,10 @@ class _Rebuilder:
 
     def _may_be_needed(self) -> Sequence[int]:
         """By a group of unknown members. Of many idle ranks, most would be outside it."""
-        return self._idle if len(self._idle) <= max(1, self._size // 8) else ()
+        if len(self._idle) <= max(1, self._size // 8):
+            return self._idle
+        self._may_blame_silence = False
+        return [rank for rank in self._idle if self.job.ranks[rank].presence == "unknown"]
 
     def _add_group(self, group: SharedGroup) -> None:
         members, label = group.members, group.label
@@ -123,9 +133,15 @@ class _Rebuilder:
         if members is None:
             members = sorted(group.records)
             last_calls = {_last_collective(group, rank) for rank in members}
-            if is_waited_on and len(last_calls) == 1:  # Whoever is missing has left no record of it.
+            if (
+                is_waited_on and len(last_calls) == 1
+            ):  # Whoever is missing has left no record of it.
                 self._evidence.gaps.append(f"which ranks are in group {label}")
                 members, label = sorted({*members, *self._may_be_needed()}), ""
+        if any(
+            it.signature.op in ROOTED for rank in group.records for it in group.unfinished(rank)
+        ):
+            self._evidence.gaps.append("the roots of calls, which torch does not record")
         index = self.job.add_group(RebuiltGroup(label, members, group.is_on_device))
         has_dumps = any(self._evidence.ranks[rank].has_dump for rank in group.records)
         for rank in members if is_waited_on else group.records:
@@ -133,20 +149,18 @@ class _Rebuilder:
             if rank in group.records:
                 # A log tells less of a call than a dump, so the two would never look alike.
                 self._add_lane(group, index, rank, own is not None and own.has_dump == has_dumps)
-            elif own is not None and self._would_show(own.has_dump, rank, group):
+            elif own is not None and self._would_show(own, group, has_dumps):
                 self.job.ranks[rank].lanes.append(RebuiltLane(index, 0))
         if len(group.records) <= 256:
             self._count_sites(group, index)
 
-    def _would_show(self, has_dump: bool, rank: int, group: SharedGroup) -> bool:
+    @staticmethod
+    def _would_show(own: RankEvidence, group: SharedGroup, has_dumps: bool) -> bool:
         """Whether what is known of a rank would show a call of its own on this group."""
-        own = self._evidence.ranks[rank]
         kinds = {it.is_on_device for it in own.groups} - {None}
-        if has_dump:
+        if own.has_dump:
             return not kinds or group.is_on_device in kinds
-        return bool(own.groups) and not any(
-            self._evidence.ranks[other].has_dump for other in list(group.records)[:1]
-        )
+        return bool(own.threads) or (bool(own.groups) and not has_dumps)
 
     def _add_lane(self, group: SharedGroup, index: int, rank: int, is_comparable: bool) -> None:
         rebuilt, record = self.job.ranks[rank], group.records[rank]
@@ -182,7 +196,9 @@ class _Rebuilder:
                 peer = members[peer] if 0 <= peer < len(members) else UNKNOWN
                 opened[stream := Signature(op, peer=peer)] += 1
                 site = self.job.ranks[rank].site_of(call.stack)
-                signature = call.signature._replace(peer=peer)
+                signature = call.signature._replace(
+                    peer=peer, bytes=_bytes_to_compare(call, group, rank)
+                )
                 last[stream] = RebuiltCall(opened[stream], 0, signature, site, False)
                 self._add_wait(rank, call, RebuiltWait("transfer", lane.group, last[stream]))
         lane.last_transfers = list(last.values())
@@ -193,11 +209,15 @@ class _Rebuilder:
 
     def _count_sites(self, group: SharedGroup, index: int) -> None:
         """Over the calls that every member still shows, for the first divergence."""
-        lanes = [it for rank in group.records for it in self.job.ranks[rank].lanes if it.group == index]
+        lanes = [
+            it for rank in group.records for it in self.job.ranks[rank].lanes if it.group == index
+        ]
         if not lanes or not all(lane.calls for lane in lanes):
             return
         first = max(lane.calls[0].slot for lane in lanes)
-        end = min(next((it.slot for it in lane.calls if not it.done), lane.issued + 1) for lane in lanes)
+        end = min(
+            next((it.slot for it in lane.calls if not it.done), lane.issued + 1) for lane in lanes
+        )
         for lane in lanes:
             seqs = defaultdict(list)
             for call in lane.calls:
@@ -248,7 +268,9 @@ class _Rebuilder:
         needed = self._idle if seems_default else self._may_be_needed()
         index = self.job.add_group(RebuiltGroup("", sorted({*loose, *needed}), False))
         # Unless every rank is in one, the calls may differ only because some are further on.
+        commonest = Counter(wait.op for wait in loose.values()).most_common(1)[0][0]
         is_comparable = len(loose) == self._size and all(map(_is_comparable, loose.values()))
+        is_comparable &= commonest not in ROOTED or len(loose) == 2
         self._evidence.gaps.append(
             "the group, number and size of a call that only a stack or a timeout shows"
             + ("; these were taken to be on the default group" if seems_default else "")
@@ -259,7 +281,9 @@ class _Rebuilder:
         for rank, wait in loose.items():
             rebuilt = self.job.ranks[rank]
             peer = UNKNOWN if wait.peer is None else wait.peer
-            call = RebuiltCall(1, 0, Signature(wait.op, peer=peer), rebuilt.site_of(wait.stack), False)
+            call = RebuiltCall(
+                1, 0, Signature(wait.op, peer=peer), rebuilt.site_of(wait.stack), False
+            )
             lane = RebuiltLane(index, 1, [call] if is_comparable else [])
             kind = wait.op if wait.op in _SET_UP else "collective"
             if wait.peer is not None:
@@ -271,12 +295,14 @@ class _Rebuilder:
     def _judge_silence(self) -> None:
         evidence, job = self._evidence, self.job
         owns = evidence.ranks.values()
-        job.overflowed = [rank for rank, own in evidence.ranks.items() if own.ending == "overflowed"]
+        job.overflowed = [
+            rank for rank, own in evidence.ranks.items() if own.ending == "overflowed"
+        ]
         silent = [rank for rank, each in enumerate(job.ranks) if each.presence == "unknown"]
         if not silent or not any(each.waits for each in job.ranks):
             return
         evidence.gaps.insert(0, f"what {ranks_phrase(silent)} did")
-        if evidence.may_hide_ranks or 2 * len(silent) > self._size:
+        if evidence.may_hide_ranks or not self._may_blame_silence or 2 * len(silent) > self._size:
             return
         job.silent = [rank for rank in silent if not evidence.ranks[rank].has_damaged_dump]
         # A rank that times out closes its connections too, and so does one that has failed.
@@ -287,8 +313,24 @@ class _Rebuilder:
                 job.ranks[rank].presence = "dead"
 
 
+def _has_all_level(group: SharedGroup) -> bool:
+    """Every member has made the same number of calls, and no transfer is open."""
+    calls = (it for record in group.records.values() for it in record.calls)
+    is_whole = len(group.records) == len(group.members or group.records)
+    has_transfer = any(it.is_unfinished and it.signature.is_transfer for it in calls)
+    return is_whole and len(set(group.counts.values())) <= 1 and not has_transfer
+
+
 def _may_be_unawaited(call: Call) -> bool:
     return call.signature.is_transfer and call.is_overtaken
+
+
+def _bytes_to_compare(call: Call, group: SharedGroup, rank: int) -> int:
+    """Only the sole open transfer of a rank is sure to be the one that its peer's meets."""
+    is_sole = sum(it.is_unfinished for it in group.records[rank].calls[-64:]) == 1
+    if is_sole and group.is_on_device and not call.is_overtaken and call.signature.bytes >= 0:
+        return call.signature.bytes
+    return 0 if call.signature.op == "send" else 1 << 62
 
 
 def _is_comparable(wait: LooseWait) -> bool:

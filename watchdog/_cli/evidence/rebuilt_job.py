@@ -30,7 +30,9 @@ class RebuiltLane:
     issued: int
     calls: list[RebuiltCall] = field(default_factory=list)
     last_transfers: list[RebuiltCall] = field(default_factory=list)  # for each peer and direction
-    site_counts: list[tuple[int, int, int, int]] = field(default_factory=list)  # and first, last seq
+    site_counts: list[tuple[int, int, int, int]] = field(
+        default_factory=list
+    )  # and first, last seq
 
 
 @dataclass(slots=True)

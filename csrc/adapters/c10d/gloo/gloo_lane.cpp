@@ -3,8 +3,8 @@
 
 #include "adapters/c10d/common/errors.h"
 #include "adapters/c10d/gloo/dead_mans_switch.h"
-#include "adapters/portable/gloo_crash.h"
 #include "adapters/c10d/gloo/proxy_work.h"
+#include "adapters/portable/gloo_crash.h"
 #include "core/base/text.h"
 #include "core/deliver/hold.h"
 #include "core/host/host.h"

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <climits>
 
-#include "adapters/portable/gloo_crash.h"
 #include "adapters/c10d/gloo/gloo_lane.h"
+#include "adapters/portable/gloo_crash.h"
 #include "core/base/detached.h"
 #include "core/base/fault.h"
 

@@ -3,9 +3,9 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "adapters/c10d/common/errors.h"
-#include "adapters/portable/gloo_crash.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/module/kernel.h"
+#include "adapters/portable/gloo_crash.h"
 #include "core/monitor/closing.h"
 #include "core/monitor/runtime.h"
 #ifdef WATCHDOG_NCCL
