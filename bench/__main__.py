@@ -20,7 +20,8 @@ def parse_arguments() -> argparse.Namespace:
         epilog="The exit code is 1 if a part fails. A missed target is not a failure.",
     )
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(parts.DEFAULT)} (default), or soak")
+    usual = ", ".join(parts.DEFAULT)
+    add("parts", nargs="*", metavar="PART", help=f"{usual} (default), soak or explain")
     add("--quick", action="store_true", help="tiny sizes: checks the parts, measures nothing well")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and plots")
     add("--skip-growth", action="store_true", help="leave out footprint's 10 million collectives")

@@ -34,6 +34,7 @@ print(1000 * (time.perf_counter() - started))
 def measure(options: Options) -> Findings:
     found = Findings()
     _add_background(found, options)
+    _add_basic_background(found, options)
     _add_memory(found, options)
     if options.skip_growth:
         found.omit("memory growth", "skipped")
@@ -57,6 +58,19 @@ def _add_background(found: Findings, options: Options) -> None:
                 name = f"background threads, {state}, {role}"
                 share = median(100 * each[rank] for each in shares)
                 found.add(name, share, "%", 0.2, f"of a core, {RANKS} ranks")
+
+
+def _add_basic_background(found: Findings, options: Options) -> None:
+    """The first window spends the reads that the adapter has saved up."""
+    windows, seconds = (1, 0.3) if options.quick else (4, 5.0)
+    basic = {"COLLECTIVE_WATCHDOG_ADAPTER": "basic"}
+    with Job(functools.partial(Trainer, options), RANKS, env=basic) as job:
+        job.call("fill_recorder")
+        for state in "training", "waiting for a straggler":
+            job.call("background_share", state, 2 * seconds)
+            shares = [job.call("background_share", state, seconds) for _ in range(windows)]
+            share = 100 * max(sum(each) for each in zip(*shares, strict=True)) / windows
+            found.add(f"basic adapter, {state}", share, "%", 0.5, "of a core, mean, worst rank")
 
 
 def _add_memory(found: Findings, options: Options) -> None:
@@ -117,12 +131,17 @@ class Trainer:
         if state == "idle":
             time.sleep(seconds)
         else:
-            self._train_until(started + seconds)
+            self._train_until(started + seconds, delay=0 if state == "training" else 0.6)
         return clock.seconds() / (time.monotonic() - started)
 
-    def _train_until(self, end: float) -> None:
+    def fill_recorder(self) -> None:
+        for _ in range(2000):
+            dist.all_reduce(torch.zeros(1))
+
+    def _train_until(self, end: float, delay: float) -> None:
         is_over = torch.tensor(0)
         while not is_over:
+            time.sleep(delay * dist.get_rank())
             self._optimizer.zero_grad()
             self._model(self._tokens).backward()
             self._optimizer.step()

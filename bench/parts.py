@@ -9,12 +9,13 @@ from .options import Options
 from .processes import ChildFailed, in_new_interpreter
 
 DEFAULT = ("calls", "steps", "footprint", "latency", "scale")
-ALL = (*DEFAULT, "soak")
+ALL = (*DEFAULT, "soak", "explain")
 _LIMIT = 1800  # seconds
 # Each of these would change what "default settings" means.
 _SETTINGS = (
     "COLLECTIVE_WATCHDOG",
     "COLLECTIVE_WATCHDOG_ACTION",
+    "COLLECTIVE_WATCHDOG_ADAPTER",
     "COLLECTIVE_WATCHDOG_PROMETHEUS",
     "COLLECTIVE_WATCHDOG_TIMEOUT",
     "COLLECTIVE_WATCHDOG_WARN_AFTER",

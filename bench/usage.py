@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from pathlib import Path
 
 
@@ -33,8 +34,12 @@ class BackgroundClock:
     @staticmethod
     def _read() -> dict[str, int]:
         used = {}
+        # Python before 3.14 does not pass a thread's name on to the kernel.
+        named = {
+            str(it.native_id) for it in threading.enumerate() if it.name.startswith("watchdog")
+        }
         for task in Path("/proc/self/task").iterdir():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if (task / "comm").read_text().startswith("watchdog"):
+                if task.name in named or (task / "comm").read_text().startswith("watchdog"):
                     used[task.name] = int((task / "schedstat").read_text().split()[0])
         return used

@@ -121,7 +121,7 @@ def test_paths_that_cannot_be_used_are_named(tmp_path, capsys):
         ([tmp_path / "absent"], "absent: No such file or directory"),
         ([tmp_path], "Is a directory"),
         ([own, "--html", tmp_path / "absent/page.html"], "cannot write"),
-        ([own, "--html", own], "is the report itself"),
+        ([own, "--html", own], "is the input itself"),
     ]:
         assert main(["show", *map(str, arguments)]) == 1
         assert complaint in capsys.readouterr().err

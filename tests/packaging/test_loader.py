@@ -165,6 +165,37 @@ def test_an_unsupported_torch_is_named(toy, version):
     assert f"torch 2.9 to 2.16, and this is torch {version}." in build_error(toy.run())
 
 
+LOAD_FOR = "from watchdog._build import load_for\nfor _ in 'ab': print(load_for({!r}, print)[1])"
+
+
+def test_auto_takes_the_basic_adapter_for_an_unknown_torch_and_says_so_once(built):
+    assert built.run(LOAD_FOR.format("auto")).stdout == "native\nnative\n"
+    built.set_torch("3.0.0")
+    said, *chosen = built.run(LOAD_FOR.format("auto"), **NO_COMPILER).stdout.splitlines()
+    assert "basic adapter" in said
+    assert "this is torch 3.0.0" in said
+    assert chosen == ["basic", "basic"]
+    assert built.run(LOAD_FOR.format("basic"), **NO_COMPILER).stdout == "basic\nbasic\n"
+    assert "this is torch 3.0.0" in build_error(built.run(LOAD_FOR.format("native")))
+
+
+def test_auto_takes_the_basic_adapter_where_only_the_core_is_built(built):
+    built.set_torch("2.14.1")
+    assert built.run(LOAD_FOR.format("auto"), **NO_COMPILER).stdout.endswith("basic\nbasic\n")
+    assert built.run(BUILD_COMMAND.format([]), **NO_COMPILER).returncode == 1
+    asked = built.run(BUILD_COMMAND.format([]), COLLECTIVE_WATCHDOG_ADAPTER="basic", **NO_COMPILER)
+    assert asked.stdout == f"{built.cores()[0]}\n"
+    built.cores()[0].unlink()
+    assert "no C++ compiler" in built.run(LOAD_FOR.format("auto"), **NO_COMPILER).stderr
+
+
+def test_the_command_builds_only_the_core_for_an_unknown_torch(toy):
+    toy.set_torch("2.8.0")
+    result = toy.run(BUILD_COMMAND.format([]))
+    assert (result.stdout, toy.adapters()) == (f"{toy.cores()[0]}\n", [])
+    assert "only the core is built" in result.stderr
+
+
 def test_a_torch_without_distributed_is_named(toy):
     toy.set_torch("2.13.0", distributed=False)
     assert "without torch.distributed" in build_error(toy.run())

@@ -28,13 +28,15 @@ def blocked_thread(caller: str) -> Blocked | None:
     for thread in threads:
         ident, frames = thread.ident or 0, _frames_if_waiting(thread.ident or 0)
         # This gives up the GIL, for which a busy thread would also be asleep on a lock.
-        if (
-            frames
-            and _state.native.sleeps_on_lock(thread.native_id or 0)
-            and frames == _frames_if_waiting(ident)
-        ):
+        if frames and _sleeps_on_lock(thread) and frames == _frames_if_waiting(ident):
             return Blocked(ident, frames)
     return None
+
+
+def _sleeps_on_lock(thread: threading.Thread) -> bool:
+    # In a forked child, the main thread still has the `native_id` of the parent's.
+    is_main = thread is threading.main_thread()
+    return _state.native.sleeps_on_lock(os.getpid() if is_main else thread.native_id or 0)
 
 
 def _frames_if_waiting(ident: int) -> Frames:

@@ -81,7 +81,9 @@ Finding diagnoseInHindsight(const Job& job) {
   }
   Finding nothing{.variant = Variant::NothingWrong};
   for (Rank rank = 0; rank < job.size(); ++rank) {
-    nothing.involved.push_back({.rank = rank, .role = Role::Bystander});
+    if (job[rank].presence != Presence::Unknown) {
+      nothing.involved.push_back({.rank = rank, .role = Role::Bystander});
+    }
   }
   return nothing;
 }

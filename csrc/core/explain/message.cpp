@@ -120,7 +120,9 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   opening.emplace_back();
   Lines lines = fit(summaries, kMostMessageLines - opening.size() - closing.size() - 1);
   lines.insert(lines.begin(), opening.begin(), opening.end());
-  lines.emplace_back();
+  if (summaries.shown > 0) {
+    lines.emplace_back();
+  }
   lines.insert(lines.end(), closing.begin(), closing.end());
   for (std::string& line : lines) {
     line = printable(line, 600); // all of it has come from other processes

@@ -10,7 +10,7 @@ from ..._flight_recorder import Call, Frame, Group, Signature, Stack
 from ..phrases import counted
 from ..terminal import CommandError
 from .model import Evidence
-from .names import ranks_of_dumps
+from .names import family_of, ranks_of_dumps
 
 _YOUNG_NS = 1_500_000_000  # nccl2 notes the end of a call up to a second late.
 
@@ -37,7 +37,9 @@ class Dumps:
     def hand_over(self, evidence: Evidence) -> None:
         if not self._groups:
             return
-        ranks = ranks_of_dumps([*self._groups, *self._damaged])
+        families = set(map(family_of, self._groups))
+        damaged = [path for path in self._damaged if family_of(path) in families]
+        ranks = ranks_of_dumps([*self._groups, *damaged])
         chosen: dict[tuple[int, frozenset[bool | None]], str] = {}
         for path, groups in self._groups.items():
             if path not in ranks:
@@ -51,9 +53,8 @@ class Dumps:
             own = evidence.rank(rank)
             own.groups += self._groups[path]
             own.has_dump = bool(own.groups)
-        for path in self._damaged:
-            if ranks.get(path, -1) in range(2 * len(ranks)):
-                evidence.rank(ranks[path]).has_damaged_dump = True
+        for path in filter(ranks.__contains__, damaged):
+            evidence.rank(ranks[path]).has_damaged_dump = True
         if any(self._groups.values()):
             evidence.read.append(counted(len(self._groups), "dump"))
         else:

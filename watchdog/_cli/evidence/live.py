@@ -16,10 +16,10 @@ from .model import LooseWait, Thread
 from .process_tree import RankProcess, find_ranks
 from .processes import saved_thread
 from .py_spy import SpiedThread, read_threads
-from .stacks import likely_wait_in
+from .stacks import likely_wait_in, seems_to_await_device
 
-_LOOKS = 3
-_BETWEEN_LOOKS = 0.7  # seconds
+_LOOKS = 5
+_BETWEEN_LOOKS = 0.53  # seconds
 _MOST_WORKERS = 16
 
 _Look = tuple[list[SpiedThread], int]  # its threads, and how often the main one has slept
@@ -44,6 +44,8 @@ def look_at_processes(pids: list[int], gaps: list[str]) -> list[schema.Process]:
     seen = [each for each in ranks if len(looks[each.process.pid]) == _LOOKS]
     if not seen:
         raise CommandError("the job's processes ended while they were being read.")
+    if any(seems_to_await_device(it[-1][0][0].stack) for it in looks.values() if it and it[-1][0]):
+        gaps.append("whether a rank that waits for its GPU waits for a call: ask again in a minute")
     return [_describe(each, looks[each.process.pid]) for each in seen]
 
 
@@ -74,12 +76,15 @@ def _describe(rank: RankProcess, looks: list[_Look]) -> schema.Process:
 def _wait_of(looks: list[_Look], activity: str) -> LooseWait | None:
     """A healthy rank may spend most of its time in one call, but not in one and the same."""
     mains = [threads[0] for threads, _ in looks if threads]
+    main = mains[0]
+    if any(each != main for each in mains):
+        return None
+    if seems_to_await_device(main.stack):
+        return LooseWait("", main.stack, seems_default=True)
     has_woken = len({sleeps for _, sleeps in looks}) > 1
     is_locked = activity == "waiting on a lock"
-    if any(each != mains[0] for each in mains) or (has_woken and is_locked):
-        return None
-    main = mains[0]
-    wait = likely_wait_in(main.stack, is_spinning=activity == "spinning or computing")
+    computes = not is_locked and bool(main.stack) and "/torch/autograd/" in main.stack[0].file
+    wait = None if computes or (has_woken and is_locked) else likely_wait_in(main.stack)
     if wait is None or wait.op not in ("send", "recv"):
         return wait
     peer = main.variables[0].get("dst" if wait.op == "send" else "src", "")

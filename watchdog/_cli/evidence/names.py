@@ -38,10 +38,15 @@ def families_of_logs(paths: Iterable[str]) -> list[dict[str, int]]:
     return families
 
 
+def family_of(path: str) -> str:
+    """The same for names that differ only in their numbers."""
+    return _NUMBER.sub("\0", path.removesuffix(".gz"))
+
+
 def _families(paths: Iterable[str]) -> list[list[str]]:
     families = defaultdict(list)
     for path in paths:
-        families[_NUMBER.sub("\0", path.removesuffix(".gz"))].append(path)
+        families[family_of(path)].append(path)
     return list(families.values())
 
 

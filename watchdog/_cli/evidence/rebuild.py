@@ -246,14 +246,13 @@ class _Rebuilder:
             ahead: dict[tuple[str, int], int] = {}
             for rank in group.records:
                 for call, _ in self._calls_of.get(rank, ()):
-                    if call.signature.is_transfer:
+                    if _may_be_unawaited(call):
                         key = call.signature.op, call.seq
                         ahead[key] = max(ahead.get(key, 0), group.counts[rank])
             for rank in group.records if ahead else ():
                 pairs = self._calls_of.get(rank, ())
                 if all(
-                    _may_be_unawaited(call)
-                    and ahead[call.signature.op, call.seq] > group.counts[rank]
+                    ahead.get((call.signature.op, call.seq), 0) > group.counts[rank]
                     for call, _ in pairs
                 ):
                     for _, wait in pairs:

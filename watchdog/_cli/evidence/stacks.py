@@ -42,13 +42,18 @@ def failed_wait_in(stack: Stack) -> LooseWait:
     return wait_in(stack) or LooseWait("", stack, seems_default=False)
 
 
-def likely_wait_in(stack: Stack, *, is_spinning: bool) -> LooseWait | None:
-    """By the text of its line too. On NCCL a host blocks after its call, and CUDA spins."""
+def seems_to_await_device(stack: Stack) -> bool:
+    """On NCCL a host blocks only after its call, when it needs a result."""
+    return bool(stack) and bool(
+        stack[0].function == "synchronize" or _AWAITS_DEVICE.search(stack[0].text)
+    )
+
+
+def likely_wait_in(stack: Stack) -> LooseWait | None:
+    """By the text of its line too."""
     if (wait := wait_in(stack)) is not None or not stack:
         return wait
     line = stack[0]
-    if is_spinning and (line.function == "synchronize" or _AWAITS_DEVICE.search(line.text)):
-        return LooseWait("", stack, seems_default=True)
     is_torchs = "/torch/distributed/" in line.file and ".wait(" in line.text
     if is_torchs or (line.is_users and _AWAITS_HANDLE.search(line.text)):
         return LooseWait("", stack, seems_default=False)
