@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +42,12 @@ def measure(options: Options) -> Findings:
     found, dump = Findings(), _real_dump()
     ranks, log_size = (64, 10**6) if options.quick else (16_384, 10**9)
     for share in 4, 1:
-        name = f"{ranks // share:,} pickles"
-        _run(found, name, lambda to, n=ranks // share: _write_dumps(to, dump, n, _as_pickle))
-        name = f"{log_size // share / 1e9:g} GB of log"
-        _run(found, name, lambda to, n=log_size // share: _write_log(to, n, _STEP))
-    _run(found, f"{ranks:,} JSON dumps", lambda to: _write_dumps(to, dump, ranks, _as_json))
+        count, size = ranks // share, log_size // share
+        _run(found, f"{count:,} pickles", partial(_write_dumps, dump, count, _as_pickle))
+        _run(found, f"{size / 1e9:g} GB of log", partial(_write_log, size, _STEP))
+    _run(found, f"{ranks:,} JSON dumps", partial(_write_dumps, dump, ranks, _as_json))
     name = f"{log_size / 1e9:g} GB of tracebacks"
-    _run(found, name, lambda to: _write_log(to, log_size, _RETRY))
+    _run(found, name, partial(_write_log, log_size, _RETRY))
     return found
 
 
@@ -73,7 +73,7 @@ def _as_json(dump: dict[str, Any]) -> bytes:
 
 
 def _write_dumps(
-    folder: Path, dump: dict[str, Any], ranks: int, encode: Callable[..., bytes]
+    dump: dict[str, Any], ranks: int, encode: Callable[..., bytes], folder: Path
 ) -> None:
     *finished, last = dump["entries"]
     config = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(ranks)))}}
@@ -83,7 +83,7 @@ def _write_dumps(
         (folder / f"trace_{rank}").write_bytes(contents[rank == _GUILTY])
 
 
-def _write_log(folder: Path, size: int, line: str) -> None:
+def _write_log(size: int, line: str, folder: Path) -> None:
     block = "".join(map(line.format, range(_LOG_RANKS)))
     with open(folder / "job.log", "w") as file:
         file.writelines(block for _ in range(size // len(block)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import io
+import itertools
 import json
 import math
 import pickle
@@ -225,9 +226,7 @@ def _without_finished_parts(
         # The ends of finished blocks are left out, so a group that has a block is taken to batch
         # all its transfers.
         keys = [_block_of(entry) for entry in entries]
-        blocks = open_blocks | {
-            key for key, after in zip(keys, keys[1:], strict=False) if key == after
-        }
+        blocks = open_blocks | {key for key, after in itertools.pairwise(keys) if key == after}
         batching = {key[0] for key in blocks if key[2] > 0}
         blocks |= {
             _block_of(each) for each in entries if each["is_p2p"] and each["pg_id"] in batching

@@ -95,7 +95,7 @@ class BasicAdapter:
         return self._explained == text
 
     def stop(self) -> None:
-        """Python ends a thread that is in native code at its exit, and C++ does not survive that."""
+        """At its exit Python ends a thread that is in native code, which C++ does not survive."""
         self._stopping.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(_EXIT_PATIENCE)

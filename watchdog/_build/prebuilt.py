@@ -9,13 +9,13 @@ from pathlib import Path
 from . import cache
 from .errors import BuildError
 from .loader import built_library
-from .target import current_target
+from .target import CoreTarget, Target, current_target, is_torch_supported
 
 
 def fill(folder: Path) -> None:
-    adapter = current_target()
+    targets: list[Target] = [current_target()] if is_torch_supported() else []
     folder.mkdir(parents=True)
-    for target in (adapter, adapter.core):
+    for target in (*targets, CoreTarget()):
         shutil.copyfile(built_library(target), folder / cache.prebuilt_name(target))
 
 

@@ -12,7 +12,7 @@ from functools import partial
 
 from ..._build import BuildError, cache, load_native
 from ..._build.loader import NATIVE_VARIABLE
-from ..._build.target import AdapterTarget, current_target
+from ..._build.target import AdapterTarget, current_target, is_torch_supported
 from ..._build.tools import find_tools
 from ..._settings import PREFIX, is_switched_off, read_settings
 from .child import run_bounded
@@ -30,6 +30,12 @@ def check_install(*, may_build: bool) -> Iterator[Finding]:
     # In an image that sets this, importing torch would start the watchdog and a build of its own.
     os.environ.pop(PREFIX, None)
     try:
+        if not is_torch_supported():
+            version = sys.modules["torch"].__version__
+            yield Finding(
+                Level.NOTE, f"torch {version} has only the basic adapter, which sees less"
+            )
+            return
         target = current_target()
     except BuildError as error:
         yield Finding(Level.PROBLEM, str(error))

@@ -70,7 +70,7 @@ def _refuse_to_clear(evidence: Evidence) -> None:
     """Something has gone wrong, though no rule can place it."""
     if evidence.own_verdict:
         raise CommandError(
-            f"the watchdog has explained this job, in its log and its report: {evidence.own_verdict}"
+            f"the watchdog has explained this job in its log: {evidence.own_verdict}"
         )
     if evidence.unplaced_trouble:
         raise CommandError(evidence.unplaced_trouble)

@@ -1,4 +1,4 @@
-"""Reads pickles and JSON, each file in a worker: they are many, and a damaged one may take it down."""
+"""Reads pickles and JSON in workers: they are many, and a damaged one may crash its reader."""
 
 from __future__ import annotations
 

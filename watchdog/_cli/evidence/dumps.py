@@ -59,8 +59,8 @@ class Dumps:
             evidence.read.append(counted(len(self._groups), "dump"))
         else:
             evidence.skipped.append(
-                f"{next(iter(self._groups))} is an empty dump: Flight Recorder was off, or it is that of "
-                "another backend, or no call was made"
+                f"{next(iter(self._groups))} is an empty dump: Flight Recorder was off, or it is "
+                "that of another backend, or no call was made"
             )
         if not any(self._stacks) and any(self._groups.values()):
             evidence.gaps.append("the source lines, since the dumps have no frames")

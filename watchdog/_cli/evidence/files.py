@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -52,7 +53,7 @@ def _check_log_size(size: int) -> None:
 
 
 class _Reader:
-    def __init__(self, evidence: Evidence, bar: tqdm) -> None:  # type: ignore[type-arg]
+    def __init__(self, evidence: Evidence, bar: tqdm[NoReturn]) -> None:
         self._evidence, self._bar = evidence, bar
         self._dumps = Dumps()
         self._logs: dict[str, LogEvents] = {}

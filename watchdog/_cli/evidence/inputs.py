@@ -40,7 +40,7 @@ def opened(path: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Its content, and the file itself, whose position shows the progress."""
     with open(path, "rb") as file:
         is_gzip = file.peek(2).startswith(b"\x1f\x8b")
-        yield (io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzip else file), file  # type: ignore[misc]
+        yield (io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzip else file), file
 
 
 def text_of(content: IO[bytes]) -> IO[str]:

@@ -35,7 +35,7 @@ _FRAME = re.compile(r'\s*File "(.+)", line (\d{1,9}), in (.+)')
 _NUMBERED_FRAME = re.compile(r"#(\d+) (.+?) from (.+):(\d{1,9})$")
 _EXCEPTION = re.compile(r"\s*((?:[A-Za-z_][\w<>]*\.)*_?[A-Z]\w*|\w+\.\w+)(?:: (.*)|:?)$")
 _WORK = re.compile(
-    r"WorkNCCL\(SeqNum=(\d{1,15}), OpType=(\w+), NumelIn=(\d{1,15}), NumelOut=(\d{1,15}), "
+    r"WorkNCCL\(SeqNum=(\d{1,15}), OpType=(\w+), NumelIn=(\d{1,15}), NumelOut=\d+, "
     r"Timeout\(ms\)=(\d{1,15})\) (?:ran for|timed out)"
 )
 _GROUP = re.compile(r"PG GUID (\w+)(?:\((.*?)\))? Rank (\d+)\]")
@@ -51,7 +51,6 @@ class TimedOutWork:
     seq: int
     op: str
     elements_in: int
-    elements_out: int
     timeout_ms: int
     group: tuple[str, str] | None = None  # its name and its description
     stack: list[Frame] = field(default_factory=list)
@@ -200,7 +199,7 @@ class LogEvents:
     def _read_nccl_message(self, writer: str, own: Events, text: str) -> None:
         group = _GROUP.search(text)
         if own.work is None and (work := _WORK.search(text)):
-            own.work = TimedOutWork(int(work[1]), work[2], *map(int, work.groups()[2:]))
+            own.work = TimedOutWork(int(work[1]), work[2], int(work[3]), int(work[4]))
         if group and group[2] == "default_pg" and (counts := _COUNTS.search(text)):
             own.default_counts = own.default_counts or (int(counts[1]), int(counts[2]))
         if own.work is None:

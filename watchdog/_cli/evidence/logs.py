@@ -39,8 +39,8 @@ def hand_over_logs(logs: dict[str, LogEvents], evidence: Evidence) -> None:
     ranks_of_files = _ranks_of_files(logs)
     exits = [(it, log) for log in logs.values() for it in log.launcher.exits]
     prefixed = {rank for log in logs.values() for rank in log.ranks}
-    for rank in (*prefixed, *ranks_of_files.values()):
-        evidence.rank(rank)
+    for each in (*prefixed, *ranks_of_files.values()):
+        evidence.rank(each)
     failed = {it.rank for it, _ in exits if it.code > 0}
     printed: dict[int, Crash] = {}
     for path, log in logs.items():
@@ -194,7 +194,7 @@ def _add_echo(error: Crash, own: RankEvidence, evidence: Evidence) -> bool:
 
 
 def _add_printed_errors(printed: dict[int, Crash], failed: set[int], evidence: Evidence) -> None:
-    """A traceback without torch's prefix may have been caught, so something else must confirm it."""
+    """A traceback without torch's prefix may have been caught, so it needs confirming."""
     others = {
         rank: error
         for rank, error in printed.items()

@@ -15,7 +15,7 @@ _RANK = re.compile(r"(?<!local)(?<!local[_-])(?<!node[_-])rank[_=-]?(\d{1,7})(?!
 
 def ranks_of_dumps(paths: Iterable[str]) -> dict[str, int]:
     """A number after "rank"; else the last one that differs between files of like names."""
-    ranks = {}
+    ranks: dict[str, int] = {}
     for family in _families(paths):
         numbers = _telling_numbers(family)
         if numbers is None and len(family) == 1:

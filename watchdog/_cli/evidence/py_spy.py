@@ -33,7 +33,7 @@ def permission_error(pid: int) -> CommandError:
 
 
 def read_threads(pid: int) -> list[SpiedThread]:
-    """The main one first. Raises ProcessLookupError, with py-spy's words, if they cannot be read."""
+    """The main one first. Raises ProcessLookupError, in py-spy's words, if it fails."""
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     if (program := shutil.which("py-spy", path=folders)) is None:
         raise CommandError(INSTALL)

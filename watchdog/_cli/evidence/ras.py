@@ -140,7 +140,7 @@ def _add_communicator(
         if at in members:
             evidence.rank(members[at]).ending = ending
     if failed := [members[at] for at in communicator.failed if at in members]:
-        evidence.unplaced_trouble = f"RAS shows an NCCL error on rank {failed[0]}. Its log has the text, under NCCL_DEBUG=WARN."
+        evidence.unplaced_trouble = f"RAS shows an NCCL error on rank {failed[0]}: see its log."
     present = [at for at in members if at not in communicator.missing]
     counts = {op: it for op, it in communicator.counts.items() if all(at in it for at in present)}
     least = {op: min((it[at] for at in present), default=0) for op, it in counts.items()}
