@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 UNKNOWN = -1  # a count, a size or a peer
+_INCOMPARABLE = -2  # the size of a coalesced call, which may stand for several of another rank's
 _MOST_UNFINISHED = 256
 _MOST_FRAMES = 96
 # Longer names come before their prefixes. Underscores are left out.
@@ -102,6 +103,10 @@ class Call(NamedTuple):
     @property
     def is_unfinished(self) -> bool:
         return self.state in (State.QUEUED, State.STARTED)
+
+    @property
+    def may_be_unawaited(self) -> bool:
+        return self.signature.is_transfer and self.is_overtaken
 
 
 @dataclass
@@ -266,7 +271,8 @@ def _add_call(group: Group, call: Call, name: str) -> None:
     if not call.signature.is_transfer and last is not None and is_part:
         ends_transfers = name.endswith(":coalesced") and last.state != call.state
         op = call.signature.op if name.endswith("_coalesced") else last.signature.op
-        group.calls[-1] = last if ends_transfers else last._replace(signature=Signature(op))
+        block = last._replace(signature=Signature(op, bytes=_INCOMPARABLE))
+        group.calls[-1] = last if ends_transfers else block
     elif not name.endswith(":coalesced"):
         group.calls.append(call)
 
@@ -285,6 +291,9 @@ def _signature_of(entry: Entry) -> Signature:
         return Signature(op, peer=peer)
     elements = _elements(entry[f"{side}_sizes"])
     dtype, width = _DTYPES.get(entry[f"{side}_dtypes"][0], ("", 0))
+    name = entry["profiling_name"]
+    if name.endswith("coalesced") and len(entry["input_sizes"]) > 1 and not name.startswith("gloo"):
+        return Signature(op, dtype, elements, _INCOMPARABLE)
     # The inputs of an all_gather may be uneven, but every rank has the same total.
     agreed = _elements(entry["output_sizes"]) if op == "all_gather" else elements
     may_differ = op in ("all_to_all", "scatter") or width == 0

@@ -3,7 +3,7 @@
 
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, type_check_only
 
 from torch.distributed import ProcessGroup
 
@@ -81,7 +81,11 @@ def prepare_to_exit() -> None: ...
 # Its seq, and its op, dtype, count, bytes and peer.
 _Call: TypeAlias = tuple[int, tuple[str, str, int, int, int]]
 
-class PolledLane:
+@type_check_only
+class _Pybind11Type(type): ...
+
+class PolledLane(metaclass=_Pybind11Type):
+    def __init__(self, *args: object, **kwargs: object) -> None: ...  # Only open_lane makes one.
     def set_count(self, count: int, /) -> None: ...
     def note_finished(self, calls: Sequence[_Call], /) -> None: ...
     def set_stuck(self, call: _Call, frames: _Frames, /) -> None: ...

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +24,7 @@ from torch.distributed import distributed_c10d as c10d
 class Feature:
     cost: str  # of its absence
     applies: bool = True  # False where this torch has nothing for it to do
+    is_basics: bool = False  # the native adapter does not need it
     missing: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -162,6 +162,75 @@ _RPC = Feature(
 _HAS_RPC_AGENT = _RPC.name("distributed.rpc._is_current_rpc_agent_set")
 
 
+# The basic adapter's.
+RECORDING = Feature("the basic adapter sees no call", is_basics=True)
+_GET_BACKEND = RECORDING.name(f"{_GROUP}._get_backend")
+_DEVICES = RECORDING.name(f"{_GROUP}._device_types")
+_DUMP = RECORDING.name("_C._distributed_c10d._dump_fr_trace")
+_DUMP_JSON = RECORDING.name("_C._distributed_c10d._dump_fr_trace_json")
+_LEGACY_RECORDING = Feature("the basic adapter sees no NCCL call", _HAS_LEGACY_NCCL, is_basics=True)
+_DUMP_NCCL = _LEGACY_RECORDING.name("_C._distributed_c10d._dump_nccl_trace")
+_DUMP_NCCL_JSON = _LEGACY_RECORDING.name("_C._distributed_c10d._dump_nccl_trace_json")
+_CONTEXTS = Feature(
+    "a read of NCCL's calls may use the first GPU", _HAS_LEGACY_NCCL, is_basics=True
+)
+_HAS_CONTEXT = _CONTEXTS.name("_C._cuda_hasPrimaryContext")
+_RECORDER_NAMES = {
+    "ProcessGroupGloo": "gloo",
+    "ProcessGroupNCCL": "nccl",
+    "ProcessGroupNCCL2": "nccl2",
+}
+RECORDS_BY_DEFAULT = _RELEASE >= "2.9"
+BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+
+
+class FlightRecorder(NamedTuple):
+    """Each backend may have its own."""
+
+    name: str
+    status: Callable[[], bytes]  # JSON, without calls
+    calls: Callable[[bool], bytes]  # a pickle, with or without stacks
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.name != "gloo"
+
+    @property
+    def queries_events(self) -> bool:
+        return self.name == "nccl"
+
+
+def flight_recorder(backend: str) -> FlightRecorder | None:
+    if not RECORDING or (backend == "nccl" and not _LEGACY_RECORDING):
+        return None
+    names = (_DUMP_NCCL, _DUMP_NCCL_JSON) if backend == "nccl" else (_DUMP, _DUMP_JSON)
+    pickled, as_json = (each.get() for each in names)
+    takes_backend = "backend" in (pickled.__doc__ or "").partition("\n")[0]
+    named = {"backend": backend} if takes_backend else {}
+    return FlightRecorder(
+        backend,
+        functools.partial(as_json, False, False, **named),
+        lambda with_stacks: pickled(True, with_stacks, False, **named),
+    )
+
+
+def flight_recorders_of(group: dist.ProcessGroup) -> list[FlightRecorder]:
+    kinds = {type(_GET_BACKEND.of(group)(device)).__name__ for device in _DEVICES.of(group)}
+    names = [name for kind, name in _RECORDER_NAMES.items() if kind in kinds]
+    names = [name for name in names if name != "nccl2" or recorder_hook_of(group) is not None]
+    return list(filter(None, map(flight_recorder, names)))
+
+
+def can_dump_stacks() -> bool:
+    """For them torch imports its compiler, which takes seconds and freezes its settings."""
+    return "torch._inductor.codecache" in sys.modules
+
+
+def gpu_in_use() -> int | None:
+    devices = range(torch.cuda.device_count())
+    return next(filter(_HAS_CONTEXT.get(), devices), None) if _CONTEXTS else None
+
+
 def is_rpc_running() -> bool:
     return bool(_RPC and _HAS_RPC_AGENT.get()())
 
@@ -171,77 +240,11 @@ FILES_THAT_WAIT = (
     *("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/graph.py"),
     *("/torch/futures/", "/torch/_ops.py"),
 )
-_BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_OWN_BUFFER_SIZE = 500  # A read costs in proportion.
-
-
-class FlightRecorder(NamedTuple):
-    """Each backend may have its own."""
-
-    name: str
-    is_on_device: bool
-    status: Callable[[], bytes]  # JSON, without calls
-    calls: Callable[[bool], bytes]  # a pickle, with or without stacks
-
-
-def _flight_recorder(backend: str) -> FlightRecorder:
-    module = torch._C._distributed_c10d
-    stem = "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"
-    pickled, as_json = getattr(module, stem), getattr(module, f"{stem}_json")
-    named = {"backend": backend} if "backend" in pickled.__doc__.partition("\n")[0] else {}
-    return FlightRecorder(
-        backend,
-        backend != "gloo",
-        functools.partial(as_json, False, False, **named),
-        lambda with_stacks: pickled(True, with_stacks, False, **named),
-    )
-
-
-def turn_flight_recorder_on() -> bool:
-    """Returns whether it is on. Each recorder reads its size once, when it is first used."""
-    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json") or not GROUPS:
-        return False
-    given = next(filter(None, map(os.environ.get, _BUFFER_VARIABLES)), None)
-    if given is not None:
-        return given.strip().isdecimal() and int(given) > 0
-    if _RELEASE >= "2.9":
-        return True
-    global _has_turned_recorder_on
-    if not _has_turned_recorder_on and DEFAULT_GROUP.get() is None:
-        os.putenv(_BUFFER_VARIABLES[0], str(_OWN_BUFFER_SIZE))
-        try:
-            used = [_flight_recorder(each).status() for each in ("gloo", "nccl")[: 1 + _HAS_NCCL]]
-        finally:
-            os.unsetenv(_BUFFER_VARIABLES[0])
-        _has_turned_recorder_on = bool(used)
-    return _has_turned_recorder_on
-
-
-_has_turned_recorder_on = False
-
-
-def flight_recorders_of(group: dist.ProcessGroup) -> list[FlightRecorder]:
-    kinds = {type(group._get_backend(device)).__name__ for device in group._device_types}
-    names = [_RECORDER_NAMES[kind] for kind in sorted(kinds) if kind in _RECORDER_NAMES]
-    if "nccl2" in names and recorder_hook_of(group) is None:
-        names.remove("nccl2")
-    recorders = [_flight_recorder(name) for name in names]
-    for recorder in recorders:
-        if recorder.is_on_device:  # Stacks import torch's compiler, which is no job for a thread.
-            importlib.import_module("torch._inductor.codecache")
-    return recorders
-
-
-_RECORDER_NAMES = {
-    "ProcessGroupGloo": "gloo",
-    "ProcessGroupNCCL": "nccl",
-    "ProcessGroupNCCL2": "nccl2",
-}
 
 
 def members_of(group: dist.ProcessGroup) -> list[int]:
     """Of a group that a split has made, before torch lists it."""
-    options = getattr(nccl_backend_of(group), "options", None)
+    options = getattr(nccl_backend_of(group) if SPLITS else None, "options", None)
     return list(getattr(options, "global_ranks_in_group", ()))
 
 
@@ -272,12 +275,18 @@ def fsdp_names() -> tuple[Feature, list[Name]]:
 
 def missing_names() -> list[tuple[str, str]]:
     """Each name that this torch lacks, and what that costs."""
-    return [(name, feature.cost) for feature in FEATURES for name in feature.missing]
+    return [
+        (name, feature.cost)
+        for feature in FEATURES
+        if not feature.is_basics
+        for name in feature.missing
+    ]
 
 
 def missing_for_basic() -> list[tuple[str, str]]:
     """The same, of the features that the basic adapter has."""
-    return [(name, each.cost) for each in (GROUPS, SHUTDOWN, LOADERS) for name in each.missing]
+    features = (GROUPS, SHUTDOWN, LOADERS, *(each for each in FEATURES if each.is_basics))
+    return [(name, each.cost) for each in features for name in each.missing]
 
 
 class NewGroup(NamedTuple):

@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import random
+import resource
 import subprocess
 
 import pytest
@@ -196,3 +197,17 @@ def test_progress_exceptions_and_transfers_are_among_the_stacks(show):
         'a thread died of KeyError: pixels, at io.py:7 in read, on thread "pixels", 2 times' in out
     )
     assert "send(float32[4], dst=1) #9 at pixels" in out
+
+
+def test_a_report_takes_memory_by_its_size_and_not_by_the_limit(tmp_path):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (200 << 20,) * 2)
+
+    large = tmp_path / "large.json"
+    large.write_text(
+        json.dumps(json.loads(REPORT.read_text()) | {"message": "a line\n" * 3_000_000})
+    )
+    assert run("show", large, preexec_fn=cap).stdout.count("a line") == 3_000_000
+    with open(large, "ab") as file:
+        file.truncate(1 << 30)
+    assert "larger than the limit of 256 MiB" in run("show", large, preexec_fn=cap).stderr

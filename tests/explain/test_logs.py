@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import os
 import time
 
@@ -171,3 +172,57 @@ def test_our_own_report_is_preferred_and_our_error_is_no_crash(run_gloo):
     report = run_gloo(job)[0].report
     assert explain(run_gloo.folder) == report
     assert "watchdog.MismatchError: rank 1 called" in refusal(*run_gloo.folder.glob("?.log"))
+
+
+def test_a_rank_whose_traceback_is_cut_off_was_not_silent(logs, tmp_path):
+    (tmp_path / "0.log").write_text("\n".join(logs[0]).partition("c10d_logger")[0])
+    (tmp_path / "1.log").write_text("\n".join(logs[1]))
+    assert verdict(tmp_path) == ("stalled", [])
+
+
+@pytest.mark.parametrize("start", ['{\n "lr": 0.1\n}\n', "starting\n" + "\0" * 3000])
+def test_a_log_is_one_whatever_it_starts_with(logs, tmp_path, start):
+    (tmp_path / "log").write_text(start + interleaved(logs, "{}: "))
+    assert_names_rank_2(tmp_path)
+
+
+AGENT = "E0301 10:00:00.000000 44 torch/distributed/elastic/multiprocessing/api.py:1007] "
+FAILED = AGENT + "failed (exitcode: 1) local_rank: 0 (pid: 50) of binary: python\n"
+SUMMARY = """\
+Root Cause (first observed failure):
+[0]:
+  host      : b
+  rank      : 2 (local_rank: 0)
+  exitcode  : 1 (pid: 50)
+============================================================
+"""
+BEFORE_INIT = """\
+{0}Traceback (most recent call last):
+{0}  File "/src/train.py", line 3, in <module>
+{0}    open("/data/train.bin")
+{0}FileNotFoundError: /data/train.bin
+"""
+
+
+@pytest.mark.parametrize("writer", ["", "[default0]:", "1: "])
+def test_a_local_rank_or_a_task_is_not_taken_for_a_rank(tmp_path, writer):
+    (tmp_path / "log").write_text(BEFORE_INIT.format(writer) + FAILED + SUMMARY)
+    assert verdict(tmp_path) == ("crashed", [2])
+
+
+def test_an_exit_code_alone_blames_nobody(tmp_path):
+    (tmp_path / "log").write_text(FAILED + SUMMARY)
+    assert "Rank 2 exited with code 1" in refusal(tmp_path)
+
+
+def test_only_the_last_attempt_counts(logs, tmp_path):
+    first = BEFORE_INIT.format("[rank0]: ") + FAILED
+    (tmp_path / "log").write_text(first + interleaved(logs, "[default{}]:") + FAILED)
+    assert_names_rank_2(tmp_path)
+
+
+def test_a_report_of_another_run_does_not_hide_this_one(logs, tmp_path):
+    (tmp_path / "log").write_text("step 1\n")
+    (tmp_path / "old.json").write_text(json.dumps(explain(tmp_path)))
+    (tmp_path / "log").write_text(interleaved(logs, "{}: "))
+    assert_names_rank_2(tmp_path)

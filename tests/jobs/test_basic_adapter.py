@@ -1,9 +1,11 @@
 """The basic adapter: what it finds, and above all the healthy jobs that it must leave alone."""
 
+import atexit
 import contextlib
 import ctypes
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -172,3 +174,68 @@ def test_a_recorder_that_is_off_is_named(run_gloo):
     ranks = run_gloo(job, 2, enable=BASIC, env={"TORCH_FR_BUFFER_SIZE": "0"})
     assert_healthy(ranks)
     assert "Flight Recorder is off" in ranks[0].log
+
+
+@pytest.mark.parametrize("leaves", ["past a wrapped recorder", "from an exit hook", "at once"])
+def test_a_rank_whose_last_call_went_unseen_is_not_missed(run_gloo, leaves):
+    def job(rank):
+        def gather():
+            dist.gather(ones(), [ones() for _ in range(3)] if rank == 1 else None, dst=1)
+
+        if rank == 0 and leaves == "from an exit hook":
+            atexit.register(gather)
+        alone = dist.new_group([0])
+        watchdog.enable(adapter="basic")
+        check_sum()
+        time.sleep(4 * (rank == 2))
+        if rank != 0 or leaves != "from an exit hook":
+            gather()
+        if rank == 0 and leaves == "past a wrapped recorder":
+            for _ in range(30):
+                check_sum(alone)
+            dist.destroy_process_group()
+        if rank == 0 and leaves == "at once":
+            os._exit(0)
+
+    assert_left_alone(run_gloo(job, enable=None, env={"TORCH_FR_BUFFER_SIZE": "20"}))
+
+
+def test_a_late_enable_does_not_take_an_earlier_world_for_this_one(run_gloo):
+    def job(rank):
+        warm_up()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{folder()}/store", rank=rank, world_size=2)
+        watchdog.enable(adapter="basic")
+        time.sleep(rank)
+        watchdog.status()
+        time.sleep(rank)
+        dist.barrier()
+
+    assert_left_alone(run_gloo(job, 2, enable=None))
+
+
+def test_a_coalesced_call_may_meet_plain_ones(run_nccl):
+    def job(rank):
+        warm_up()
+        first, second = ones(4), ones(8)
+        time.sleep(3.5 * (rank == 2))
+        if rank == 0:
+            dist.all_reduce_coalesced([first, second])
+        else:
+            dist.all_reduce(first)
+            dist.all_reduce(second)
+        assert second.tolist() == [3] * 8
+
+    assert_healthy(run_nccl(job, enable=BASIC))
+
+
+def test_a_crashed_rank_that_lingers_is_named(run_gloo):
+    def job(rank):
+        warm_up()
+        if rank == 1:
+            threading.Thread(target=time.sleep, args=(60,)).start()
+            raise KeyError("image_id")
+        check_sum()
+
+    ranks = run_gloo(job, 2, enable=BASIC, gone=[1])
+    assert_told(ranks[:1], run_gloo.folder, cause="crashed", suspects=[1], says=["image_id"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -15,9 +16,12 @@ from .._errors import HangError
 from .._exceptions import as_bytes, describe
 from .._flight_recorder import group_label
 from .lane import WatchedLane
-from .recorder import RecorderReader
+from .recorder import POLLER_NAME, RecorderReader
+from .recording import ensure_recording
 
 _POLL_EVERY = 0.1  # seconds; the core takes a lane for out of date after 0.25
+_LONGEST_PAUSE = 0.5
+_SHARE_OF_A_CORE = 0.001  # for polls while no call is stuck
 _EXIT_PATIENCE = 2.0
 
 
@@ -26,7 +30,7 @@ class BasicAdapter:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self._is_recording = private.turn_flight_recorder_on()
+        self._is_recording = ensure_recording()
         self._lock = threading.RLock()  # Over all below, and over writing to a lane.
         self._readers: dict[str, RecorderReader] = {}
         self._lanes: weakref.WeakKeyDictionary[ProcessGroup, list[WatchedLane]]
@@ -34,7 +38,7 @@ class BasicAdapter:
         self._explained = b""  # the text of the error
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-        if not self._is_recording:
+        if not self._is_recording and private.RECORDING:
             _state.logger.warning(
                 "watchdog: Flight Recorder is off, so the basic adapter sees no call. Set "
                 "TORCH_FR_BUFFER_SIZE=2000, or call enable() before init_process_group"
@@ -52,12 +56,12 @@ class BasicAdapter:
                 native = _state.native.open_lane(name, label, members, rank, recorder.is_on_device)
                 if native is not None:
                     reader = self._readers.setdefault(recorder.name, RecorderReader(recorder))
-                    old_ids = reader.group_ids() if is_new else set()
+                    old_ids = reader.group_ids() if is_new else None
                     lanes.append(WatchedLane(native, name, recorder.is_on_device, old_ids))
                     reader.lanes.append(lanes[-1])
             self._lanes[group] = lanes
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="watchdog-basic", daemon=True)
+            self._thread = threading.Thread(target=self._run, name=POLLER_NAME, daemon=True)
             self._thread.start()
 
     def close(self, group: ProcessGroup, whole_world: bool) -> list[int]:
@@ -68,6 +72,13 @@ class BasicAdapter:
             for reader in self._readers.values():
                 reader.lanes = [it for it in reader.lanes if it not in own and not whole_world]
         return _state.native.close_lanes([each.native for each in own], whole_world)
+
+    def forget_world(self) -> None:
+        self.catch_up()
+        with self._lock:
+            self._lanes.clear()
+            for reader in self._readers.values():
+                reader.lanes = []
 
     def catch_up(self) -> None:
         """Before this rank says that it makes no more calls: its peers will trust its counts."""
@@ -106,9 +117,22 @@ class BasicAdapter:
                 if reader.lanes:
                     reader.poll(is_asked=is_asked, is_final=is_final)
 
+    def _has_stuck_call(self) -> bool:
+        with self._lock:
+            return any(it.unfinished for reader in self._readers.values() for it in reader.lanes)
+
     def _run(self) -> None:
         try:
-            while not self._stopping.wait(_POLL_EVERY) and _state.is_running():
-                self._poll(is_asked=_state.native.take_read_request())
+            pause = _POLL_EVERY
+            while not self._stopping.wait(pause) and _state.is_running():
+                began, is_asked = time.thread_time(), _state.native.take_read_request()
+                self._poll(is_asked=is_asked)
+                # The status grows with each group that was ever used, and with their members.
+                affordable = min((time.thread_time() - began) / _SHARE_OF_A_CORE, _LONGEST_PAUSE)
+                pause = (
+                    _POLL_EVERY
+                    if is_asked or self._has_stuck_call()
+                    else max(affordable, _POLL_EVERY)
+                )
         except Exception as error:
-            _state.native.report_fault("watchdog-basic", as_bytes(repr(error)))
+            _state.native.report_fault(POLLER_NAME, as_bytes(repr(error)))

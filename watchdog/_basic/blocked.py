@@ -33,6 +33,11 @@ def blocked_thread(caller: str) -> Blocked | None:
     return None
 
 
+def main_threads_frames() -> Frames:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frames_of(traceback.walk_stack(frame)) if frame else []
+
+
 def _sleeps_on_lock(thread: threading.Thread) -> bool:
     # In a forked child, the main thread still has the `native_id` of the parent's.
     is_main = thread is threading.main_thread()

@@ -6,67 +6,93 @@ one of them stays unfinished, when the ranks compare notes, and when this rank l
 
 from __future__ import annotations
 
+import ctypes
 import json
+import threading
 import time
 
+import torch
+
 from .. import _flight_recorder
-from .._torch_private import FlightRecorder
+from .. import _torch_private as private
 from .lane import WatchedLane
 
+POLLER_NAME = "watchdog-basic"
 _STILL_FOR = 0.3  # seconds
 _STILL_ON_DEVICE_FOR = 1.5  # nccl2 notes the end of a call up to a second late
 _SHARE_OF_A_CORE = 0.002  # for reads that nobody has asked for
 _BURST = 0.2  # seconds of them
 _RECENT_CALLS = 64
 _MOST_STACKS = 64
-
-_Status = dict[str, dict[str, str]]
+_RELAXED_CAPTURE = 2
 
 
 class RecorderReader:
-    def __init__(self, recorder: FlightRecorder) -> None:
+    def __init__(self, recorder: private.FlightRecorder) -> None:
         self._recorder = recorder
         self._still_for = _STILL_ON_DEVICE_FOR if recorder.is_on_device else _STILL_FOR
         self.lanes: list[WatchedLane] = []
-        self._seen: _Status | None = None
-        self._seen_since = 0.0
-        self._read: _Status | None = None
+        self._status = b""
+        self._status_since = 0.0
+        self._has_unfinished: bool | None = None  # by that status; None until it is parsed
+        self._status_at_read = b""
+        self._groups: list[_flight_recorder.Group] = []
         self._newest_ns = 0
         self._paid_until = 0.0
 
     def group_ids(self) -> set[int]:
-        return set(map(int, self._status()))
+        return set(map(int, _by_group(self._recorder.status())))
 
     def poll(self, *, is_asked: bool, is_final: bool = False) -> None:
-        status, now = self._status(), time.monotonic()
-        if status != self._seen:
-            self._seen, self._seen_since = status, now
-        is_still = now - self._seen_since >= self._still_for
-        has_unfinished = any(
-            each["last_enqueued_collective"] != each["last_completed_collective"]
-            for each in status.values()
-        )
+        status, now = self._recorder.status(), time.monotonic()
+        if status != self._status:
+            self._status, self._status_since, self._has_unfinished = status, now, None
+        is_still = now - self._status_since >= self._still_for
         is_affordable = self._paid_until - now < _BURST / _SHARE_OF_A_CORE
-        is_due = is_asked or (is_still and has_unfinished and is_affordable)
-        if is_final or (status != self._read and is_due):
+        is_news = status != self._status_at_read
+        is_due = is_news and (is_asked or (is_still and is_affordable and self._is_unfinished()))
+        if is_due:
             began = time.thread_time()
-            self._read_calls(has_unfinished, is_final)
-            self._read = status
+            self._read_calls()
             cost = (time.thread_time() - began) / _SHARE_OF_A_CORE
             self._paid_until = max(self._paid_until, now) + (0 if is_asked else cost)
         for lane in self.lanes:
-            if status == self._read:
+            if is_due or is_final:
+                lane.take(self._groups, is_final=is_final)
+            if is_due or not is_news:
                 lane.confirm(self._newest_ns, is_still=is_still)
-            elif not has_unfinished:
-                lane.native.clear_stuck()
+            elif lane.unfinished is not None and not self._is_unfinished():
+                lane.forget_unfinished()
 
-    def _status(self) -> _Status:
-        return json.loads(self._recorder.status())["pg_status"] or {}
+    def _is_unfinished(self) -> bool:
+        if self._has_unfinished is None:
+            self._has_unfinished = any(
+                each["last_enqueued_collective"] != each["last_completed_collective"]
+                for each in _by_group(self._status).values()
+            )
+        return self._has_unfinished
 
-    def _read_calls(self, has_unfinished: bool, is_final: bool) -> None:
-        with_stacks = has_unfinished and any(lane.is_on_device for lane in self.lanes)
-        dump = _flight_recorder.load_pickle(self._recorder.calls(with_stacks))
-        groups = _flight_recorder.read_groups(dump, recent=_RECENT_CALLS, most_stacks=_MOST_STACKS)
-        self._newest_ns = max((it.calls[-1].time_ns for it in groups if it.calls), default=0)
-        for lane in self.lanes:
-            lane.take(groups, is_final=is_final)
+    def _read_calls(self) -> None:
+        is_stuck_on_device = self._recorder.is_on_device and self._is_unfinished()
+        if is_stuck_on_device and self._recorder.queries_events:
+            _prepare_thread_for_events()
+        content = self._recorder.calls(is_stuck_on_device and private.can_dump_stacks())
+        self._groups = _flight_recorder.read_groups(
+            _flight_recorder.load_pickle(content), recent=_RECENT_CALLS, most_stacks=_MOST_STACKS
+        )
+        self._newest_ns = max((it.calls[-1].time_ns for it in self._groups if it.calls), default=0)
+        self._status_at_read = self._status
+
+
+def _by_group(status: bytes) -> dict[str, dict[str, str]]:
+    return json.loads(status)["pg_status"] or {}
+
+
+def _prepare_thread_for_events() -> None:
+    """Else a query would break another thread's graph capture, or make a context on GPU 0."""
+    is_ours = threading.current_thread().name == POLLER_NAME
+    if is_ours and (device := private.gpu_in_use()) is not None:
+        torch.cuda.set_device(device)
+        # Torch's wheels load CUDA's runtime for all to see. A static build may hide it.
+        if exchange := getattr(ctypes.CDLL(None), "cudaThreadExchangeStreamCaptureMode", None):
+            exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import enum
 import os
+import re
 import sys
 import unicodedata
 from typing import TextIO
 
 _LONGEST_DEADLINE = 86_400
+_NOT_PLAIN = re.compile(r"[^\n -~]")
 
 
 class CommandError(Exception):
@@ -27,7 +29,7 @@ class Style(enum.Enum):
 
 def printable(text: str) -> str:
     """Spells out control characters, bidirectional overrides and the like. Keeps line breaks."""
-    return "".join(letter if _is_harmless(letter) else ascii(letter)[1:-1] for letter in text)
+    return _NOT_PLAIN.sub(lambda found: _spelt_out(found[0]), text)
 
 
 def say(text: str = "", style: Style = Style.PLAIN, stream: TextIO | None = None) -> None:
@@ -56,5 +58,6 @@ def _takes_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def _is_harmless(letter: str) -> bool:
-    return letter.isprintable() or letter == "\n" or unicodedata.category(letter) == "Zs"
+def _spelt_out(letter: str) -> str:
+    is_harmless = letter.isprintable() or unicodedata.category(letter) == "Zs"
+    return letter if is_harmless else ascii(letter)[1:-1]

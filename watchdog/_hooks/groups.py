@@ -201,6 +201,8 @@ def _update_default(original: Callable[..., Any], group: dist.ProcessGroup | Non
     global _nonce
     if group is None and _own_world() is not None:
         with harmless("destroy_process_group"):
+            if (basic := _state.basic_adapter()) is not None:
+                basic.forget_world()
             forget()
             _state.native.close_world(True)
     _nonce = None if group is None else _nonce

@@ -7,8 +7,7 @@ namespace watchdog {
 namespace {
 
 // A rank that died without a word may have done its part first. Its peers then finish within
-// moments. Gloo nearly always raises by itself, so there we can afford to wait longer. We must,
-// where we poll a record that lags behind.
+// moments. Gloo nearly always raises by itself, so there we can afford to wait longer.
 constexpr Millis kDevicePatience = 300;
 constexpr Millis kGlooPatience = 2000;
 
@@ -33,6 +32,25 @@ bool finishedItsPart(const Member& member, const Waiter& waiter) {
   const LaneState* own = member.snapshot.lane(wait.lane);
   const Call* call = own != nullptr ? own->callAt(wait.call.slot) : nullptr;
   return call != nullptr && call->done;
+}
+
+// A polled count may lack calls, such as those of a rank's exit hooks. So it takes a call that
+// stays unfinished for long after the last of the ranks that are left has arrived.
+bool hasOutlastedTheLiving(const Job& job, const Meeting& meeting) {
+  const auto hasGone = [&](Rank rank) {
+    return job[rank].hasDeparted() || hasClosed(job[rank], meeting.wait().lane);
+  };
+  const auto isOld = [](const Waiter& each) { return each.wait->age >= kGlooPatience; };
+  const auto arrivedLongAgo = [&](Rank rank) {
+    const LaneState* lane = job[rank].snapshot.lane(meeting.wait().lane);
+    return hasGone(rank) || (lane != nullptr && lane->issuedAgo >= kGlooPatience);
+  };
+  if (!std::all_of(meeting.missing.begin(), meeting.missing.end(), hasGone) ||
+      !std::all_of(meeting.waiters.begin(), meeting.waiters.end(), isOld)) {
+    return false;
+  }
+  const std::vector<Rank> members = meeting.lane->members.list();
+  return std::all_of(members.begin(), members.end(), arrivedLongAgo);
 }
 
 bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool missing) {
@@ -62,8 +80,7 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
   return !(mayHaveDoneItsPart && mayJustBeSlow) &&
          std::min(member.absentFor, meeting.age()) >=
-             (meeting.lacks(Trait::NoticesLostPeer) && !meeting.has(Trait::Polled) ? kDevicePatience
-                                                                                   : kGlooPatience);
+             (meeting.lacks(Trait::NoticesLostPeer) ? kDevicePatience : kGlooPatience);
 }
 
 std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
@@ -77,7 +94,9 @@ std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
            (hasClosed(member, wait.lane) || member.snapshot.life == Life::Exiting);
   };
   std::vector<Rank> departed;
-  if (wait.kind == WaitKind::Destroy || unawaited ||
+  const bool mayYetEnd =
+      meeting.has(Trait::Polled) && !meeting.hasError() && !hasOutlastedTheLiving(job, meeting);
+  if (wait.kind == WaitKind::Destroy || unawaited || mayYetEnd ||
       std::all_of(meeting.waiters.begin(), meeting.waiters.end(), hasAbandoned)) {
     return departed;
   }

@@ -18,6 +18,9 @@ struct SlotCheck {
   bool givesUp = false;
 
   void add(const Call& call) {
+    if (call.signature.bytes == Signature::kIncomparable) {
+      return;
+    }
     const uint64_t own = call.signature.matchKey();
     differs = differs || (callers > 0 && own != key);
     // A monitored barrier with a short timeout is the program's own check for this very fault.
@@ -38,7 +41,8 @@ Callers callersOf(const Job& job, const LaneState& lane, uint64_t slot) {
   Callers callers;
   for (const Rank rank : lane.members.list()) {
     const LaneState* own = job[rank].snapshot.lane(lane.id);
-    if (const Call* call = own != nullptr ? own->callAt(slot) : nullptr) {
+    const Call* call = own != nullptr ? own->callAt(slot) : nullptr;
+    if (call != nullptr && call->signature.bytes != Signature::kIncomparable) {
       callers.push_back({.rank = rank, .role = Role::Caller, .call = call, .lane = lane.id});
     }
   }

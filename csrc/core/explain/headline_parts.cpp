@@ -9,7 +9,9 @@ HeadlineParts::HeadlineParts(const Job& diagnosed, const Finding& found)
     : job(diagnosed), finding(found), suspects(found.suspects) {
   std::vector<Rank> ranks;
   for (const Involved& each : finding.involved) {
-    if (each.role == Role::Waiter && each.waitsFor == finding.stuck.waitsFor) {
+    // Waits without a number all meet, whatever their ops.
+    if (each.role == Role::Waiter && each.waitsFor == finding.stuck.waitsFor &&
+        (!job.hindsight || opOf(each) == opOf(finding.stuck))) {
       ranks.push_back(each.rank);
     }
   }

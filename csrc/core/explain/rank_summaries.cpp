@@ -75,7 +75,9 @@ void describeCall(
   if (lane != nullptr && !lane->label.empty() && !isStuckCall) {
     summary.detail += cat(" (", numberOf(job, involved), ')');
   }
-  if (involved.waitsFor && !involved.waitsFor->empty()) {
+  const Signature& call = involved.call->signature;
+  const bool lacksPeer = job.hindsight && isTransfer(call.op) && call.peer == kNoRank;
+  if (involved.waitsFor && !involved.waitsFor->empty() && !lacksPeer) {
     summary.waitsFor = *involved.waitsFor;
     summary.detail +=
         cat(summary.detail.ends_with(')') ? " for " : ", for ", summary.waitsFor.describe());

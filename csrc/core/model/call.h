@@ -39,6 +39,8 @@ inline bool isTransfer(Op op) {
 // What a call asked for.
 struct Signature {
   static constexpr int64_t kAnySize = -1;
+  // The size of a coalesced call in torch's record, which may stand for several of another rank's.
+  static constexpr int64_t kIncomparable = -2;
   // For a dtype or an operator that the source does not record. A count or a root is then -1.
   static constexpr uint8_t kUnrecorded = UINT8_MAX;
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from typing import cast
 
 from ..._build import load_core
 from ..._flight_recorder import State
@@ -24,10 +25,10 @@ _AND_DUMPS = (
 
 
 def conclude(evidence: Evidence) -> Report:
-    if evidence.reports:
-        return _latest_report(evidence)
     if count := len(evidence.processes):
         evidence.read.append(f"the stacks of {count:,} process{'es' * (count > 1)}")
+    if (report := _report_to_show(evidence)) is not None:
+        return report
     if not evidence.read:
         raise CommandError(_why_nothing(evidence))
     job = rebuild(evidence)
@@ -36,7 +37,7 @@ def conclude(evidence: Evidence) -> Report:
         _refuse_to_clear(evidence)
     job.notes = _notes(evidence, has_trouble or bool(job.overflowed))
     text, is_wrong = load_core().explain_in_hindsight(job)
-    report: Report = json.loads(text)
+    report = cast(Report, json.loads(text))
     report["time"], report["notes"] = int(time.time()), job.notes
     if not is_wrong:
         report["cause"] = NO_CAUSE
@@ -45,12 +46,26 @@ def conclude(evidence: Evidence) -> Report:
     return report
 
 
-def _latest_report(evidence: Evidence) -> Report:
-    """The watchdog saw more than any other file shows."""
-    path, report = max(evidence.reports, key=lambda it: (it[1]["cause"] != NO_CAUSE, it[1]["time"]))
-    if others := len({it["message"] for _, it in evidence.reports}) - 1:
-        note = f"This is {path}, the latest of {others + 1} reports. `show` prints any of them."
-        report["message"] += f"\n{note}"
+def _report_to_show(evidence: Evidence) -> Report | None:
+    """The watchdog saw more than other files show, unless its report is of an earlier run."""
+    groups = (group for own in evidence.ranks.values() for group in own.groups)
+    last_call = max((it.calls[-1].time_ns for it in groups if it.calls), default=0) / 1e9
+    has_more = (
+        any(own.says_something for own in evidence.ranks.values()) and not evidence.own_verdict
+    )
+    reports = [
+        (path, report)
+        for path, report in evidence.reports
+        if not has_more or ("notes" not in report and report["time"] + 60 > last_call > 0)
+    ]
+    if not reports:
+        evidence.skipped += [
+            f"{path} may be the report of another run" for path, _ in evidence.reports
+        ]
+        return None
+    path, report = max(reports, key=lambda it: (it[1]["cause"] != NO_CAUSE, it[1]["time"]))
+    if has_more or len({it["message"] for _, it in reports}) > 1:
+        report["message"] += f"\nThis is {path}, the latest report. The other files were not used."
     return report
 
 
@@ -77,10 +92,10 @@ def _refuse_to_clear(evidence: Evidence) -> None:
 
 
 def _notes(evidence: Evidence, has_trouble: bool) -> list[str]:
-    notes = evidence.findings[:2]
+    notes = list(dict.fromkeys(evidence.findings))[:2]
     if evidence.unplaced_trouble:
         notes.append(evidence.unplaced_trouble)
-    if evidence.unplaced_errors and not any(it.crash for it in evidence.ranks.values()):
+    elif evidence.unplaced_errors and not any(it.crash for it in evidence.ranks.values()):
         where, error = evidence.unplaced_errors[0]
         notes.append(
             f"An error that may have been caught is in {where}: {error.type}: {error.text[:200]}"

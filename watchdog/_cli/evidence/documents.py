@@ -32,7 +32,12 @@ class Document(NamedTuple):
     groups: list[Group] | None = None  # a dump's
     report: Report | None = None
     ras: dict[str, Any] | None = None
+    is_log: bool = False  # that only starts with a JSON object
     problem: str = ""  # continues a sentence that starts with the file's name
+
+
+class _MoreThanJson(Exception):
+    pass
 
 
 def read_documents(inputs: list[Input]) -> Iterator[tuple[Input, Document]]:
@@ -75,6 +80,8 @@ def _read(file: Input, recent: int) -> Document:
         if isinstance(document, dict) and {"schema", "cause"} <= document.keys() and not is_pickle:
             return Document(report=check_document(document, Report))
         return Document()
+    except _MoreThanJson:
+        return Document(is_log=True)
     except (DumpError, SchemaError) as error:
         return Document(problem=str(error))
     except DAMAGE as error:
@@ -92,4 +99,6 @@ def _load_json(content: bytes) -> Any:
     try:
         return json.loads(content)
     except (RecursionError, ValueError) as error:
+        if isinstance(error, UnicodeDecodeError) or str(error).startswith("Extra data"):
+            raise _MoreThanJson from None
         raise DumpError(f"is JSON that is cut short or damaged ({error})") from None

@@ -54,7 +54,7 @@ class Dumps:
             own.groups += self._groups[path]
             own.has_dump = bool(own.groups)
         for path in filter(ranks.__contains__, damaged):
-            evidence.rank(ranks[path]).has_damaged_dump = True
+            evidence.rank(ranks[path]).is_cut_off = True
         if any(self._groups.values()):
             evidence.read.append(counted(len(self._groups), "dump"))
         else:

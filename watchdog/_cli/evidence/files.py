@@ -15,7 +15,7 @@ from .dumps import Dumps
 from .inputs import DAMAGE, Input, Kind, find_inputs, opened, text_of
 from .log_events import LogEvents
 from .log_lines import COLOUR
-from .logs import hand_over_logs
+from .logs import RESTARTED, hand_over_logs
 from .model import Evidence
 from .processes import hand_over_processes
 
@@ -37,8 +37,11 @@ def gather_files(paths: list[str], evidence: Evidence) -> None:
     with tqdm(total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None) as bar:
         reader = _Reader(evidence, bar)
         for file, document in read_documents(documents):
-            reader.add_document(file.path, document)
-            bar.update(file.size)
+            if document.is_log:
+                texts.append(file)
+            else:
+                reader.add_document(file.path, document)
+                bar.update(file.size)
         for file in texts:
             reader.read_text(file)
     reader.hand_over()
@@ -77,7 +80,12 @@ class _Reader:
             self._dumps.add_damaged(path)
 
     def read_text(self, file: Input) -> None:
-        log, done = LogEvents(), self._bar.n
+        done = self._bar.n
+        if restarts := self._read_log(file, LogEvents(), done).launcher.restarts:
+            self._read_log(file, LogEvents(restarts), done)
+            self._evidence.findings.append(RESTARTED)
+
+    def _read_log(self, file: Input, log: LogEvents, done: float) -> LogEvents:
         self._logs[file.path] = log
         if file.kind is Kind.EMPTY:
             self._dumps.add_damaged(file.path)
@@ -100,6 +108,8 @@ class _Reader:
             self._evidence.gaps.append(f"the end of {file.path}, which is cut short or damaged")
         except OSError as error:
             self._evidence.skipped.append(f"{file.path} cannot be read: {error.strerror}")
+        log.finish()
+        return log
 
     def hand_over(self) -> None:
         evidence = self._evidence

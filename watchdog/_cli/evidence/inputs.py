@@ -91,8 +91,9 @@ def _kind_of(path: str) -> Kind:
         return Kind.PICKLE
     if not head:
         return Kind.EMPTY
-    if "\0" in text.strip("\0"):
+    text = text.replace("\0", "")  # Writers that share a file can leave holes in it.
+    if 10 * len(re.findall(r"[\x01-\x07\x0e-\x1a\ufffd]", text)) > len(text):
         return Kind.BINARY
-    # Not a log that has an object on each line.
-    is_json = re.match(r'\s*\{\s*"', text) and not re.match(r"\s*\{.*\}[ \r]*\n\s*\S", text)
+    # Not a log that has an object on each line, or its settings at the top.
+    is_json = re.match(r'\s*\{\s*"', text) and not re.search(r"(?m)^(\{.*)?\}[ \r]*\n\s*\S", text)
     return Kind.JSON if is_json else Kind.TEXT

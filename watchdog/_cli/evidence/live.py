@@ -13,7 +13,7 @@ from ..._flight_recorder import Stack
 from .. import schema
 from ..terminal import CommandError
 from .model import LooseWait, Thread
-from .process_tree import RankProcess, find_ranks
+from .process_tree import RankProcess, find_ranks, has_loaded
 from .processes import saved_thread
 from .py_spy import SpiedThread, read_threads
 from .stacks import likely_wait_in, seems_to_await_device
@@ -44,15 +44,16 @@ def look_at_processes(pids: list[int], gaps: list[str]) -> list[schema.Process]:
     seen = [each for each in ranks if len(looks[each.process.pid]) == _LOOKS]
     if not seen:
         raise CommandError("the job's processes ended while they were being read.")
-    if any(seems_to_await_device(it[-1][0][0].stack) for it in looks.values() if it and it[-1][0]):
-        gaps.append("whether a rank that waits for its GPU waits for a call: ask again in a minute")
-    return [_describe(each, looks[each.process.pid]) for each in seen]
+    processes = [_describe(each, looks[each.process.pid]) for each in seen]
+    if any(each["waits_in"] == "" for each in processes):
+        gaps.append("whether a wait for the GPU or for a handle lasts: ask again in a minute")
+    return processes
 
 
 def _describe(rank: RankProcess, looks: list[_Look]) -> schema.Process:
     pid, threads = rank.process.pid, looks[-1][0]
     activity = load_core().activity_of(pid, pid)
-    wait = _wait_of(looks, activity) if threads else None
+    wait = _wait_of(looks, activity, uses_gpu=has_loaded(pid, "libcuda.so")) if threads else None
     is_frozen = False
     with contextlib.suppress(psutil.NoSuchProcess):
         is_frozen = rank.process.status() == psutil.STATUS_STOPPED
@@ -73,13 +74,13 @@ def _describe(rank: RankProcess, looks: list[_Look]) -> schema.Process:
     }
 
 
-def _wait_of(looks: list[_Look], activity: str) -> LooseWait | None:
+def _wait_of(looks: list[_Look], activity: str, *, uses_gpu: bool) -> LooseWait | None:
     """A healthy rank may spend most of its time in one call, but not in one and the same."""
     mains = [threads[0] for threads, _ in looks if threads]
     main = mains[0]
     if any(each != main for each in mains):
         return None
-    if seems_to_await_device(main.stack):
+    if uses_gpu and activity != "asleep" and seems_to_await_device(main.stack):
         return LooseWait("", main.stack, seems_default=True)
     has_woken = len({sleeps for _, sleeps in looks}) > 1
     is_locked = activity == "waiting on a lock"

@@ -28,7 +28,7 @@ _WORDS = (
         " nranks ",
         "[Gloo] Rank",
     ),
-    *("x across cluster]", "Exception i", "-- Process ", *LauncherLog.WORDS),
+    *("x across cluster]", "Exception i", "-- Process ", "gloo/transport", *LauncherLog.WORDS),
 )
 _ANY_WORD = re.compile("|".join(map(re.escape, _WORDS)))
 _FRAME = re.compile(r'\s*File "(.+)", line (\d{1,9}), in (.+)')
@@ -65,6 +65,7 @@ class Events:
     nccl2_timeout: tuple[str, int] | None = None  # the group's name, and milliseconds
     errors: list[Crash] = field(default_factory=list)  # uncaught, with those that led to them
     printed_error: Crash | None = None  # the last that may have been caught
+    is_cut_off: bool = False  # in the middle of an uncaught one
     is_overflowed: bool = False
     fatal_error: str = ""
     nccl_warning: str = ""
@@ -79,7 +80,10 @@ class _Traceback:
 class LogEvents:
     """A process is known by its rank, or else by the launcher's prefix."""
 
-    def __init__(self) -> None:
+    def __init__(self, restarts: int = 0) -> None:
+        """It leaves out the attempts before that many restarts."""
+        self._restarts = restarts
+        self.is_from_spawn = False
         self.events: defaultdict[int | str, Events] = defaultdict(Events)
         self.ranks_of_writers: defaultdict[str, set[int]] = defaultdict(set)
         self.ranks: set[int] = set()
@@ -111,13 +115,26 @@ class LogEvents:
                         or _ANY_WORD.search(line)
                     ):
                         self._read_line(split_line(line[:_LONGEST_LINE].rstrip()))
-            if not is_telling:  # Whatever is still open was cut off.
-                self._open.clear()
-                self._listing.clear()
+            if not is_telling:
+                self._close_all()
             was_telling = is_telling
+
+    def finish(self) -> None:
+        self._close_all()
+
+    def _close_all(self) -> None:
+        for who, traceback in self._open.items():
+            self.events[who].is_cut_off |= traceback.is_uncaught
+        self._open.clear()
+        self._listing.clear()
 
     def _read_line(self, line: Line) -> None:
         writer, rank, text = line
+        if self._restarts:
+            self.launcher.read(writer, text)
+            if max(self.launcher.failures.values(), default=0) >= self._restarts:
+                self._restarts, self.launcher = 0, LauncherLog()
+            return
         if len(self.events) + len(self.ranks_of_writers) > 4 * MOST_RANKS:
             return
         if rank is not None:
@@ -183,9 +200,13 @@ class LogEvents:
         elif text.startswith(("Exception in thread", "Exception ignored")):
             self._next_traceback[writer] = None
         elif spawned := re.match(r"-- Process (\d{1,6}) terminated with the following", text):
-            self._next_traceback[writer] = int(spawned[1])
+            self._next_traceback[writer], self.is_from_spawn = int(spawned[1]), True
         elif "op.preamble.length" in text:
             self.events[who].is_overflowed = True
+        elif "gloo/transport" in text and not text.startswith(("[W", "[E", "  ")):
+            own = self.events[who]  # The job has caught it, and printed only its text.
+            if own.printed_error is None or "gloo/transport" not in own.printed_error.text:
+                own.printed_error = Crash("RuntimeError", text, ())
         elif text.startswith("Fatal Python error: ") and "Aborted" not in text:
             self.events[who].fatal_error = text.partition(": ")[2]
         elif "NCCL WARN" in text or "Duplicate GPU" in text:

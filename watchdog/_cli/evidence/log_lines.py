@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from typing import NamedTuple
 
@@ -21,8 +22,8 @@ _WRITER = (
     r"|[a-z][\w.-]*\d: "  # pdsh
 )
 _PREFIXES = re.compile(rf"(?:{_STAMP.pattern}|(?!\[rank\d){_WRITER}){{0,8}}")
-_TASK = re.compile(r" *(\d+): (?:\[rank\d+\]:)?|\[\d+,(\d+)\]<\w+>:")
-_LOCAL_RANK = re.compile(r"\[[A-Za-z_]+(\d+)\]:")
+_TASK = re.compile(r" *(\d+): |\[\d+,(\d{1,7})\]<\w+>:")
+_LOCAL_RANK = re.compile(r"\[[A-Za-z_]+(\d{1,7})\]:")
 
 
 class Line(NamedTuple):
@@ -33,6 +34,7 @@ class Line(NamedTuple):
 
 def split_line(line: str) -> Line:
     """Torch's prefix may come after anything, even after another process's unfinished line."""
+    line = _unwrapped(line) if line.startswith('{"log":') else line
     if (ranked := RANK_PREFIX.search(line)) is not None:
         before = line[: ranked.start()]
         return Line(_writer_of(before)[0] if before else "", int(ranked[1]), line[ranked.end() :])
@@ -47,7 +49,21 @@ def _writer_of(line: str) -> tuple[str, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def number_of(writer: str) -> int | None:
-    """Its task or its local rank, if it has just one of them. That may be its rank."""
-    found = _TASK.fullmatch(writer) or _LOCAL_RANK.fullmatch(writer)
-    return int(found[found.lastindex or 0]) if found else None
+def task_of(writer: str) -> int | None:
+    """Slurm's or MPI's number for it."""
+    found = _TASK.fullmatch(writer)
+    return int(found[1] or found[2]) if found else None
+
+
+@functools.lru_cache(maxsize=1024)
+def local_rank_of(writer: str) -> int | None:
+    found = _LOCAL_RANK.fullmatch(writer)
+    return int(found[1]) if found else None
+
+
+def _unwrapped(line: str) -> str:
+    """Docker keeps each line in a JSON object."""
+    try:
+        return str(json.loads(line)["log"]).rstrip()
+    except (KeyError, RecursionError, ValueError):
+        return line

@@ -5,12 +5,21 @@ from __future__ import annotations
 import re
 import signal
 
-from ..._flight_recorder import UNKNOWN, Call, Group, Signature, State, group_label, op_family
+from ..._flight_recorder import (
+    UNKNOWN,
+    Call,
+    Frame,
+    Group,
+    Signature,
+    Stack,
+    State,
+    group_label,
+    op_family,
+)
 from .launcher_log import Exit
 from .log_events import Events, LogEvents, TimedOutWork
-from .log_lines import number_of
+from .log_ranks import WriterRanks, ranks_of_files, without_earlier_attempts
 from .model import Crash, Evidence, LooseWait, RankEvidence, Thread
-from .names import families_of_logs
 from .stacks import failed_wait_in, wait_in
 
 # Errors that only say that a wait for other ranks has failed.
@@ -30,69 +39,86 @@ _FINGERPRINT = re.compile(
     r"is running collective: CollectiveFingerPrint\(SequenceNumber=(\d{1,15}),? ?OpType=(\w+)"
     r"(?:, TensorShape=(\[[\d, ]*\]))?"
 )
+RESTARTED = "The job was restarted, and only its last attempt was read."
 _INTERRUPTS = ("KeyboardInterrupt", "SignalException")
 _OUR_ERRORS = re.compile(r"(collective_)?watchdog\.\w+Error")
 
 
-def hand_over_logs(logs: dict[str, LogEvents], evidence: Evidence) -> None:
-    """`logs` is by path, with the empty files."""
-    ranks_of_files = _ranks_of_files(logs)
-    exits = [(it, log) for log in logs.values() for it in log.launcher.exits]
-    prefixed = {rank for log in logs.values() for rank in log.ranks}
-    for each in (*prefixed, *ranks_of_files.values()):
+def hand_over_logs(all_logs: dict[str, LogEvents], evidence: Evidence) -> None:
+    """`all_logs` is by path, with the empty files."""
+    logs = without_earlier_attempts(all_logs)
+    if len(logs) < len(all_logs):
+        evidence.findings.append(RESTARTED)
+    of_files = ranks_of_files(logs)
+    for each in (*(rank for log in logs.values() for rank in log.ranks), *of_files.values()):
         evidence.rank(each)
-    failed = {it.rank for it, _ in exits if it.code > 0}
+    is_only_log = sum(log.is_of_a_job for log in logs.values()) == 1
+    has_torchrun = any(log.launcher.is_torchruns for log in logs.values())
     printed: dict[int, Crash] = {}
+    exits: list[tuple[Exit, bool]] = []
     for path, log in logs.items():
-        evidence.state_world_size(log.world_size)
-        if log.has_folded_lines:
-            evidence.may_hide_ranks = True
-            evidence.gaps.append("the lines that Ray has folded: set RAY_DEDUP_LOGS=0")
-        numbers_are_ranks = _writers_are_ranks(log)
+        writers = WriterRanks(log, of_files.get(path), is_only_log=is_only_log)
+        _add_whole_log(log, evidence)
         for who, events in sorted(log.events.items(), key=lambda item: isinstance(item[0], str)):
-            rank = _rank_of(who, log, numbers_are_ranks, ranks_of_files.get(path))
+            rank = who if isinstance(who, int) else writers.rank_of(who)
             if rank is None:
                 _note_unplaced(events, path, evidence)
                 continue
             _add_events(events, evidence.rank(rank), evidence)
             if events.printed_error is not None:
                 printed[rank] = events.printed_error
-        _count_torchruns_ranks(log, evidence)
-    _add_printed_errors(printed, failed, evidence)
-    for ended, log in exits:
-        if not ended.is_task or (_writers_are_ranks(log) and len(exits) == _tasks_among(exits)):
-            _add_exit(ended, ended.pid in log.launcher.signalled, evidence)
-        else:
-            evidence.findings.append(f"Slurm's task {ended.rank} on {ended.host} was killed.")
+        for ended in log.launcher.exits:
+            if not ended.is_task or (writers.are_tasks_ranks and not has_torchrun):
+                exits.append((ended, ended.pid in log.launcher.signalled))
+            else:
+                evidence.findings.append(f"Slurm's task {ended.rank} on {ended.host} was killed.")
+    _join_waiters_at_one_line(evidence)
+    _add_printed_errors(printed, {it.rank for it, _ in exits if it.code > 0}, evidence)
+    # Before init_process_group, torch puts no rank before a traceback.
+    unplaced = {error for _, error in evidence.unplaced_errors}
+    echo = next(filter(_is_echo, unplaced), None)
+    for ended, was_signalled in exits:
+        sole_error = next(iter(unplaced)) if len(unplaced) == 1 and echo is None else None
+        _add_exit(ended, was_signalled, sole_error, evidence)
+    own_errors = (error for _, error in evidence.unplaced_errors if not _is_echo(error))
+    _note_unplaced_trouble(echo and next(own_errors, echo), evidence)
 
 
-def _tasks_among(exits: list[tuple[Exit, LogEvents]]) -> int:
-    return sum(it.is_task for it, _ in exits)
+def _join_waiters_at_one_line(evidence: Evidence) -> None:
+    """An interrupt may catch a rank on its way into the call in which the others are."""
+
+    def line_of(stack: Stack) -> Frame | None:
+        return next((frame for frame in stack if frame.is_users), None)
+
+    waits = {line_of(own.wait.stack): own.wait for own in evidence.ranks.values() if own.wait}
+    for own in evidence.ranks.values():
+        if own.threads and not own.wait and not own.pid and (line := line_of(own.threads[0].stack)):
+            own.wait = waits.get(line)
 
 
-def _ranks_of_files(logs: dict[str, LogEvents]) -> dict[str, int]:
-    """Names count only where no file of their kind contradicts its own, as a node's log does."""
-    ranks = {path: min(log.ranks) for path, log in logs.items() if len(log.ranks) == 1}
-    ranks = {path: rank for path, rank in ranks.items() if not logs[path].launcher.exits}
-    for family in families_of_logs(logs):
-        if all(logs[path].ranks <= {rank} for path, rank in family.items()):
-            ranks |= family
-    return ranks
+def _add_whole_log(log: LogEvents, evidence: Evidence) -> None:
+    evidence.state_world_size(log.world_size)
+    evidence.was_stopped |= bool(log.launcher.signalled)
+    evidence.may_hide_ranks |= log.has_folded_lines or log.is_from_spawn
+    if log.has_folded_lines:
+        evidence.gaps.append("the lines that Ray has folded: set RAY_DEDUP_LOGS=0")
+    if log.is_from_spawn:
+        evidence.gaps.append("the other ranks' errors, since mp.spawn shows only the first")
+    _count_torchruns_ranks(log, evidence)
 
 
-def _writers_are_ranks(log: LogEvents) -> bool:
-    return all(
-        ranks == {number_of(writer)} or number_of(writer) is None
-        for writer, ranks in log.ranks_of_writers.items()
-    )
-
-
-def _rank_of(who: int | str, log: LogEvents, is_numbered: bool, of_file: int | None) -> int | None:
-    if isinstance(who, int):
-        return who
-    if who and len(ranks := log.ranks_of_writers.get(who, ())) == 1:
-        return min(ranks)
-    return number_of(who) if is_numbered and number_of(who) is not None else of_file
+def _note_unplaced_trouble(error: Crash | None, evidence: Evidence) -> None:
+    if evidence.has_unplaced_overflow and not any(it.ending for it in evidence.ranks.values()):
+        evidence.unplaced_trouble = "Gloo has ended a rank for a message that was too large."
+    elif error is not None:
+        evidence.unplaced_trouble = (
+            f"A rank that the log does not name has failed with {error.type}: {error.text[:200]}"
+        )
+    elif evidence.was_stopped and not any(it.says_something for it in evidence.ranks.values()):
+        evidence.unplaced_trouble = evidence.unplaced_trouble or (
+            "The launcher ended the job before any rank had logged an error. Next time, run "
+            "`collective-watchdog explain --pid` on it first."
+        )
 
 
 def _count_torchruns_ranks(log: LogEvents, evidence: Evidence) -> None:
@@ -119,6 +145,7 @@ def _note_nccl_warning(warning: str, evidence: Evidence) -> None:
 def _add_events(events: Events, own: RankEvidence, evidence: Evidence) -> None:
     if events.nccl_warning:
         _note_nccl_warning(events.nccl_warning, evidence)
+    own.is_cut_off |= events.is_cut_off
     if events.is_overflowed:
         own.ending = "overflowed"
     if events.work is not None:
@@ -146,11 +173,10 @@ def _add_work(work: TimedOutWork, own: RankEvidence) -> None:
     own.timed_out_after_ms = own.timed_out_after_ms or work.timeout_ms
     op, stack = op_family(work.op), tuple(work.stack)
     op = "barrier" if op == "all_reduce" and stack and stack[0].function == "barrier" else op
+    is_default = work.group is not None and work.group[1] == "default_pg"
+    own.wait = own.wait or LooseWait(op, stack, is_default)
     # Transfers, also in a batch, have numbers of their own.
-    if work.group is None or op in ("", "send", "recv"):
-        is_default = work.group is not None and work.group[1] == "default_pg"
-        own.wait = own.wait or LooseWait(op, stack, is_default)
-    elif not own.has_dump:
+    if work.group is not None and op not in ("", "send", "recv") and not own.has_dump:
         # Without the dtype, only the sizes of a reduction can be compared.
         agreed = work.elements_in if op in ("all_reduce", "reduce_scatter", "reduce") else UNKNOWN
         # Torch logs a barrier as an all_reduce of one element, and not every rank has a stack.
@@ -169,6 +195,7 @@ def _add_echo(error: Crash, own: RankEvidence, evidence: Evidence) -> bool:
     if error.type.endswith(_INTERRUPTS):
         own.wait = own.wait or wait_in(error.stack)
         own.threads = own.threads or [Thread("", "", error.stack)]
+        evidence.gaps.append("whether the job hung at all: an interrupt shows only one moment")
         return True
     if found := _FINGERPRINT.search(error.text):  # TORCH_DISTRIBUTED_DEBUG=DETAIL
         sizes = [int(it) for it in re.findall(r"\d{1,9}", found[3] or "")][:1]
@@ -188,6 +215,7 @@ def _add_echo(error: Crash, own: RankEvidence, evidence: Evidence) -> bool:
         own.saw_peer_leave = bool(_PEER_LEFT.search(error.text))
     if timeout := _TIMEOUT.search(error.text):
         own.timed_out_after_ms = own.timed_out_after_ms or int(timeout[1])
+    evidence.may_hide_ranks |= "connectFullMesh" in error.text  # All had got to the store by then.
     if joined := _JOINED.search(error.text):
         evidence.state_world_size(int(joined[1]))
     return True
@@ -213,7 +241,9 @@ def _add_printed_errors(printed: dict[int, Crash], failed: set[int], evidence: E
             evidence.unplaced_errors.append((f"the log of rank {rank}", error))
 
 
-def _add_exit(ended: Exit, was_signalled: bool, evidence: Evidence) -> None:
+def _add_exit(
+    ended: Exit, was_signalled: bool, sole_error: Crash | None, evidence: Evidence
+) -> None:
     own = evidence.rank(ended.rank)
     own.host, own.pid = own.host or ended.host, own.pid or ended.pid
     has_own_story = own.wait or own.timed_out_after_ms or own.crash or own.ending
@@ -221,15 +251,13 @@ def _add_exit(ended: Exit, was_signalled: bool, evidence: Evidence) -> None:
         return
     if ended.code == -signal.SIGABRT and evidence.has_unplaced_overflow:
         own.ending = "overflowed"
-    elif ended.code > 0:
-        if evidence.own_verdict:
-            return
-        # Before init_process_group, torch puts no rank before a traceback.
-        errors = {it for _, it in evidence.unplaced_errors if not _is_echo(it)}
-        if len(errors) == len({it for _, it in evidence.unplaced_errors}) <= 1:
-            own.crash = errors.pop() if errors else Crash(f"exit code {ended.code}", "", ())
-        else:
-            evidence.findings.append(f"Rank {ended.rank} exited with code {ended.code}.")
+    elif ended.code > 0 and sole_error is not None:
+        own.crash = sole_error
+    elif ended.code > 0:  # It may only have been waiting, and have caught the error.
+        own.is_cut_off = True
+        evidence.unplaced_trouble = evidence.unplaced_trouble or (
+            f"Rank {ended.rank} exited with code {ended.code}, and no traceback is known for it."
+        )
     else:
         own.ending = "dead"
         hint = " That is how the out-of-memory killer ends a process." * (ended.code == -9)

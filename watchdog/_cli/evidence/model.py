@@ -41,7 +41,7 @@ class LooseWait(NamedTuple):
 class RankEvidence:
     groups: list[Group] = field(default_factory=list)
     has_dump: bool = False  # else its groups come from a log or from RAS, and tell less
-    has_damaged_dump: bool = False
+    is_cut_off: bool = False  # its dump or its traceback, so it was not silent
     wait: LooseWait | None = None
     timed_out_after_ms: int = 0
     saw_peer_leave: bool = False
@@ -62,6 +62,7 @@ class Evidence:
     ranks: defaultdict[int, RankEvidence] = field(default_factory=lambda: defaultdict(RankEvidence))
     world_size: int = 0  # where a source states it
     has_only_young_calls: bool = False  # each dump was written right after its last call
+    was_stopped: bool = False  # its launcher has ended some ranks
     may_hide_ranks: bool = False  # so silence means nothing
     own_verdict: str = ""  # the first line of ours, in a log
     has_unplaced_overflow: bool = False  # Gloo has ended a process, whose rank is unknown

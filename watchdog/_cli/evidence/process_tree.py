@@ -36,7 +36,7 @@ def find_ranks(pids: list[int], unread: list[str]) -> list[RankProcess]:
         except psutil.NoSuchProcess:
             raise CommandError(f"there is no process {pid} on this host.") from None
         except psutil.AccessDenied as error:
-            raise permission_error(error.pid) from None
+            raise permission_error(error.pid or pid) from None
         if not ranks:
             reason = f" ({unread[0]})" if unread else ""
             raise CommandError(f"neither process {pid} nor any under it runs torch{reason}.")
@@ -45,7 +45,7 @@ def find_ranks(pids: list[int], unread: list[str]) -> list[RankProcess]:
 
 
 def _ranks_under(process: psutil.Process, unread: list[str]) -> list[RankProcess]:
-    own = _as_rank(process, unread) if _has_torch(process) else None
+    own = _as_rank(process, unread) if has_loaded(process.pid, "libtorch_python") else None
     below: list[RankProcess] = []
     for child in process.children():
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -59,12 +59,12 @@ def _ranks_under(process: psutil.Process, unread: list[str]) -> list[RankProcess
     return others if own.rank is None and others else [own, *others]
 
 
-def _has_torch(process: psutil.Process) -> bool:
+def has_loaded(pid: int, library: str) -> bool:
     try:
-        with open(f"/proc/{process.pid}/maps", "rb") as maps:
-            return b"libtorch_python" in maps.read()
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            return library.encode() in maps.read()
     except PermissionError:
-        raise permission_error(process.pid) from None
+        raise permission_error(pid) from None
     except OSError:
         return False
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ..._flight_recorder import UNKNOWN, Call, Signature, State
 from ..phrases import ranks_phrase
-from .model import Evidence, LooseWait, RankEvidence
+from .idle_ranks import IdleRanks
+from .loose_waits import add_loose_waits
+from .model import Evidence, RankEvidence
+from .open_calls import OpenCalls, add_in_order, release_passed_transfers
 from .progress_of_groups import (
     ROOTED,
     SharedGroup,
@@ -27,8 +30,6 @@ from .rebuilt_job import (
     RebuiltWait,
 )
 
-_SET_UP = ("init_process_group", "new_group")
-
 
 def rebuild(evidence: Evidence) -> RebuiltJob:
     """It adds to the evidence's `gaps` what it has had to assume."""
@@ -47,7 +48,8 @@ class _Rebuilder:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         self._size = world_size_of(evidence)
-        self._may_blame_silence = True
+        if self._size == 1 and any(own.wait for own in evidence.ranks.values()):
+            self._size, evidence.may_hide_ranks = 2, True  # Nobody waits alone.
         self._groups = self._current_groups()
         self._waiting = self._find_waiting()
         self._stopped = find_stopped_devices(self._groups)
@@ -55,27 +57,26 @@ class _Rebuilder:
             self._stopped = set()
         self._waiting -= self._stopped
         counted = self._waiting | self._stopped
-        self._loose = {
+        loose = {
             rank: own.wait
             for rank, own in evidence.ranks.items()
             if own.wait and rank not in counted
         }
-        busy = self._waiting | self._loose.keys()
-        self._idle = [rank for rank in range(self._size) if rank not in busy]
-        self._calls_of: dict[int, list[tuple[Call, RebuiltWait]]] = defaultdict(list)
+        self._calls_of: OpenCalls = defaultdict(list)
         self.job = RebuiltJob([self._rank(rank) for rank in range(self._size)])
         self.job.device_stopped = sorted(self._stopped)
+        self._idle = IdleRanks(self.job, self._waiting | loose.keys())
         for group in self._groups:
             self._add_group(group)
-        self._order_waits()
-        self._release_passed_transfers()
-        self._add_loose_waits()
-        self._judge_silence()
+        add_in_order(self.job, self._calls_of)
+        release_passed_transfers(self._groups, self._calls_of)
+        add_loose_waits(self.job, loose, self._idle, evidence)
+        self._idle.judge_silence(evidence)
 
     def _current_groups(self) -> list[SharedGroup]:
         evidence = self._evidence
         groups = share_groups(evidence, self._size)
-        if outdated := find_outdated(groups):
+        if outdated := {it for it in find_outdated(groups) if evidence.ranks[it].has_dump}:
             evidence.gaps.append(
                 f"the job went on after the dump of {ranks_phrase(sorted(outdated))} was taken"
             )
@@ -102,7 +103,7 @@ class _Rebuilder:
             for call in record.calls
             if call.is_unfinished
         ]
-        firm = {rank for rank, call, _ in open_calls if not _may_be_unawaited(call)}
+        firm = {rank for rank, call, _ in open_calls if not call.may_be_unawaited}
         return firm | {rank for rank, _, is_on_device in open_calls if is_on_device and firm}
 
     def _rank(self, rank: int) -> RebuiltRank:
@@ -120,24 +121,16 @@ class _Rebuilder:
             rebuilt.presence = own.ending
         return rebuilt
 
-    def _may_be_needed(self) -> Sequence[int]:
-        """By a group of unknown members. Of many idle ranks, most would be outside it."""
-        if len(self._idle) <= max(1, self._size // 8):
-            return self._idle
-        self._may_blame_silence = False
-        return [rank for rank in self._idle if self.job.ranks[rank].presence == "unknown"]
-
     def _add_group(self, group: SharedGroup) -> None:
         members, label = group.members, group.label
         is_waited_on = any(it.is_unfinished for own in group.records.values() for it in own.calls)
         if members is None:
             members = sorted(group.records)
             last_calls = {_last_collective(group, rank) for rank in members}
-            if (
-                is_waited_on and len(last_calls) == 1
-            ):  # Whoever is missing has left no record of it.
+            # Whoever is missing has left no record of this group.
+            if is_waited_on and len(last_calls) == 1:
                 self._evidence.gaps.append(f"which ranks are in group {label}")
-                members, label = sorted({*members, *self._may_be_needed()}), ""
+                members, label = sorted({*members, *self._idle.that_may_be_needed()}), ""
         if any(
             it.signature.op in ROOTED for rank in group.records for it in group.unfinished(rank)
         ):
@@ -225,92 +218,6 @@ class _Rebuilder:
                     seqs[call.site].append(call.seq)
             lane.site_counts = [(site, len(it), it[0], it[-1]) for site, it in seqs.items()]
 
-    def _order_waits(self) -> None:
-        calls = [call for pairs in self._calls_of.values() for call, _ in pairs]
-        newest = max((call.time_ns for call in calls), default=0)
-        knows_starts = any(call.state is State.STARTED for call in calls)
-        for rank, pairs in self._calls_of.items():
-            waits, previous = self.job.ranks[rank].waits, 0
-            for call, wait in sorted(pairs, key=lambda pair: pair[0].time_ns):
-                waits.append(wait)
-                wait.older_by_ms = (newest - call.time_ns) // 1_000_000 if call.time_ns else 0
-                if self.job.groups[wait.group].is_on_device:
-                    wait.started = call.state is State.STARTED or not knows_starts
-                    wait.behind = previous if call.state is State.QUEUED else 0
-                    # What a later call has overtaken is on a stream of its own.
-                    previous = previous if call.is_overtaken else len(waits)
-
-    def _release_passed_transfers(self) -> None:
-        """An open transfer does not hold a rank up if a peer has run on past the same one."""
-        for group in self._groups:
-            ahead: dict[tuple[str, int], int] = {}
-            for rank in group.records:
-                for call, _ in self._calls_of.get(rank, ()):
-                    if _may_be_unawaited(call):
-                        key = call.signature.op, call.seq
-                        ahead[key] = max(ahead.get(key, 0), group.counts[rank])
-            for rank in group.records if ahead else ():
-                pairs = self._calls_of.get(rank, ())
-                if all(
-                    ahead.get((call.signature.op, call.seq), 0) > group.counts[rank]
-                    for call, _ in pairs
-                ):
-                    for _, wait in pairs:
-                        wait.holds = False
-
-    def _add_loose_waits(self) -> None:
-        """They all meet in one group, with whichever ranks might be needed."""
-        if not self._loose:
-            return
-        loose = self._loose
-        seems_default = any(wait.seems_default for wait in loose.values())
-        needed = self._idle if seems_default else self._may_be_needed()
-        index = self.job.add_group(RebuiltGroup("", sorted({*loose, *needed}), False))
-        # Unless every rank is in one, the calls may differ only because some are further on.
-        commonest = Counter(wait.op for wait in loose.values()).most_common(1)[0][0]
-        is_comparable = len(loose) == self._size and all(map(_is_comparable, loose.values()))
-        is_comparable &= commonest not in ROOTED or len(loose) == 2
-        self._evidence.gaps.append(
-            "the group, number and size of a call that only a stack or a timeout shows"
-            + ("; these were taken to be on the default group" if seems_default else "")
-        )
-        for rank in needed:
-            if self.job.ranks[rank].presence == "live":
-                self.job.ranks[rank].lanes.append(RebuiltLane(index, 0))
-        for rank, wait in loose.items():
-            rebuilt = self.job.ranks[rank]
-            peer = UNKNOWN if wait.peer is None else wait.peer
-            call = RebuiltCall(
-                1, 0, Signature(wait.op, peer=peer), rebuilt.site_of(wait.stack), False
-            )
-            lane = RebuiltLane(index, 1, [call] if is_comparable else [])
-            kind = wait.op if wait.op in _SET_UP else "collective"
-            if wait.peer is not None:
-                kind, lane = "transfer", RebuiltLane(index, 0, last_transfers=[call])
-            after_ms = self._evidence.ranks[rank].timed_out_after_ms
-            rebuilt.lanes.append(lane)
-            rebuilt.waits.append(RebuiltWait(kind, index, call, timed_out_after_ms=after_ms))
-
-    def _judge_silence(self) -> None:
-        evidence, job = self._evidence, self.job
-        owns = evidence.ranks.values()
-        job.overflowed = [
-            rank for rank, own in evidence.ranks.items() if own.ending == "overflowed"
-        ]
-        silent = [rank for rank, each in enumerate(job.ranks) if each.presence == "unknown"]
-        if not silent or not any(each.waits for each in job.ranks):
-            return
-        evidence.gaps.insert(0, f"what {ranks_phrase(silent)} did")
-        if evidence.may_hide_ranks or not self._may_blame_silence or 2 * len(silent) > self._size:
-            return
-        job.silent = [rank for rank in silent if not evidence.ranks[rank].has_damaged_dump]
-        # A rank that times out closes its connections too, and so does one that has failed.
-        is_explained = any(own.timed_out_after_ms or own.crash or own.ending for own in owns)
-        if job.silent and any(own.saw_peer_leave for own in owns) and not is_explained:
-            evidence.gaps.append("whether the rank that is gone was killed, or ended early")
-            for rank in job.silent:
-                job.ranks[rank].presence = "dead"
-
 
 def _has_all_level(group: SharedGroup) -> bool:
     """Every member has made the same number of calls, and no transfer is open."""
@@ -320,20 +227,12 @@ def _has_all_level(group: SharedGroup) -> bool:
     return is_whole and len(set(group.counts.values())) <= 1 and not has_transfer
 
 
-def _may_be_unawaited(call: Call) -> bool:
-    return call.signature.is_transfer and call.is_overtaken
-
-
 def _bytes_to_compare(call: Call, group: SharedGroup, rank: int) -> int:
     """Only the sole open transfer of a rank is sure to be the one that its peer's meets."""
     is_sole = sum(it.is_unfinished for it in group.records[rank].calls[-64:]) == 1
     if is_sole and group.is_on_device and not call.is_overtaken and call.signature.bytes >= 0:
         return call.signature.bytes
     return 0 if call.signature.op == "send" else 1 << 62
-
-
-def _is_comparable(wait: LooseWait) -> bool:
-    return wait.seems_default and wait.op not in ("", "send", "recv", *_SET_UP)
 
 
 def _last_collective(group: SharedGroup, rank: int) -> Iterable[object]:

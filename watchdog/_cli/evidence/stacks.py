@@ -20,7 +20,9 @@ _NATIVE_WAITS = {
 }
 _NAMES_A_GROUP = re.compile(r"group|mesh|\bpg\b|_pg\b|\*\*", re.IGNORECASE)
 _AWAITS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy)\(\)|synchronize\(")
-_AWAITS_HANDLE = re.compile(r"(work|handle|req|fut|async_op)\w*\b.*\.wait\(", re.IGNORECASE)
+_INNER_BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
+# How many arguments come before the group. It is two for the other ops.
+_BEFORE_GROUP = {"barrier": 0, "reduce": 3, "gather": 3, "scatter": 3, "reduce_scatter": 3}
 
 
 def wait_in(stack: Stack) -> LooseWait | None:
@@ -30,7 +32,7 @@ def wait_in(stack: Stack) -> LooseWait | None:
         if set_up in in_c10d:
             return LooseWait(set_up, stack, seems_default=set_up == "init_process_group")
     if stack and stack[0].file.endswith(_C10D) and (op := op_family(stack[0].function.lstrip("i"))):
-        return LooseWait(op, stack, _seems_default(stack))
+        return LooseWait(op, stack, _seems_default(stack) and not _may_pass_group(op, stack))
     for frame in stack[:2]:
         if "/torch/" in frame.file and frame.function in _NATIVE_WAITS:
             return LooseWait(_NATIVE_WAITS[frame.function], stack, _seems_default(stack))
@@ -54,8 +56,8 @@ def likely_wait_in(stack: Stack) -> LooseWait | None:
     if (wait := wait_in(stack)) is not None or not stack:
         return wait
     line = stack[0]
-    is_torchs = "/torch/distributed/" in line.file and ".wait(" in line.text
-    if is_torchs or (line.is_users and _AWAITS_HANDLE.search(line.text)):
+    # The waits of threads, queues and processes would each have a frame of their own.
+    if ".wait(" in line.text and (line.is_users or "-packages/" in line.file):
         return LooseWait("", stack, seems_default=False)
     return None
 
@@ -67,6 +69,16 @@ def _seems_default(stack: Stack) -> bool:
         return False
     is_whole = bool(caller.text) and caller.text.count("(") == caller.text.count(")")
     return is_whole and not _NAMES_A_GROUP.search(caller.text)
+
+
+def _may_pass_group(op: str, stack: Stack) -> bool:
+    """By position."""
+    caller = next(it for it in stack if not _only_passes_on(it))
+    arguments = caller.text[caller.text.rfind(op) :].partition("(")[2]
+    while (flat := _INNER_BRACKETS.sub("", arguments)) != arguments:
+        arguments = flat
+    given = [it for it in arguments.partition(")")[0].split(",") if it.strip() and "=" not in it]
+    return len(given) > _BEFORE_GROUP.get(op, 2) or any(it.lstrip()[0] == "*" for it in given)
 
 
 def _only_passes_on(frame: Frame) -> bool:
