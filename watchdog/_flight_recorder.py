@@ -132,7 +132,8 @@ class _PlainData(pickle.Unpickler):
 
 def load_pickle(content: bytes) -> Any:
     try:
-        return _PlainData(io.BytesIO(content)).load()
+        # From a stream that cannot peek, it would read each opcode by a call of its own.
+        return _PlainData(io.BufferedReader(io.BytesIO(content), 1 << 17)).load()
     except (DumpError, MemoryError):
         raise
     except Exception as error:  # Damaged pickles raise nearly anything.

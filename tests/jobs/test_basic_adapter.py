@@ -225,8 +225,10 @@ def test_a_coalesced_call_may_meet_plain_ones(run_nccl):
             dist.all_reduce(first)
             dist.all_reduce(second)
         assert second.tolist() == [3] * 8
+        check_sum()
+        dist.barrier()
 
-    assert_healthy(run_nccl(job, enable=BASIC))
+    assert_left_alone(run_nccl(job, enable=BASIC))
 
 
 def test_a_crashed_rank_that_lingers_is_named(run_gloo):

@@ -82,7 +82,7 @@ class BasicAdapter:
 
     def catch_up(self) -> None:
         """Before this rank says that it makes no more calls: its peers will trust its counts."""
-        self._poll(is_asked=True, is_final=True)
+        self._poll(is_asked=True)
 
     def explain(self, error: BaseException) -> bool:
         """If the error is Gloo's, looks for its cause. Returns whether a verdict was printed."""
@@ -111,11 +111,11 @@ class BasicAdapter:
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(_EXIT_PATIENCE)
 
-    def _poll(self, *, is_asked: bool, is_final: bool = False) -> None:
+    def _poll(self, *, is_asked: bool) -> None:
         with self._lock:
             for reader in self._readers.values():
                 if reader.lanes:
-                    reader.poll(is_asked=is_asked, is_final=is_final)
+                    reader.poll(is_asked=is_asked)
 
     def _has_stuck_call(self) -> bool:
         with self._lock:

@@ -33,7 +33,7 @@ class WatchedLane:
     def last_call(self) -> Call | None:
         return self._collectives[-1] if self._collectives else None
 
-    def take(self, groups: list[Group], *, is_final: bool) -> None:
+    def take(self, groups: list[Group]) -> None:
         group = next(filter(self._is_own, groups), None)
         calls = group.calls if group is not None else []
         # Sends and receives are left out: nothing shows whether anybody waits for one.
@@ -43,7 +43,7 @@ class WatchedLane:
             self.native.clear_stuck()
         self.unfinished = unfinished
         # On a device, ranks that coalesce differently number their calls differently.
-        if is_final or not self.is_on_device:
+        if not self.is_on_device:
             finished = (it for it in self._collectives if not unfinished or it.seq < unfinished.seq)
             self.native.note_finished([(each.seq, each.signature) for each in finished])
         if group is not None and group.count is not None:

@@ -36,14 +36,13 @@ class RecorderReader:
         self._status_since = 0.0
         self._has_unfinished: bool | None = None  # by that status; None until it is parsed
         self._status_at_read = b""
-        self._groups: list[_flight_recorder.Group] = []
         self._newest_ns = 0
         self._paid_until = 0.0
 
     def group_ids(self) -> set[int]:
         return set(map(int, _by_group(self._recorder.status())))
 
-    def poll(self, *, is_asked: bool, is_final: bool = False) -> None:
+    def poll(self, *, is_asked: bool) -> None:
         status, now = self._recorder.status(), time.monotonic()
         if status != self._status:
             self._status, self._status_since, self._has_unfinished = status, now, None
@@ -53,12 +52,12 @@ class RecorderReader:
         is_due = is_news and (is_asked or (is_still and is_affordable and self._is_unfinished()))
         if is_due:
             began = time.thread_time()
-            self._read_calls()
+            groups = self._read_calls()
             cost = (time.thread_time() - began) / _SHARE_OF_A_CORE
             self._paid_until = max(self._paid_until, now) + (0 if is_asked else cost)
         for lane in self.lanes:
-            if is_due or is_final:
-                lane.take(self._groups, is_final=is_final)
+            if is_due:
+                lane.take(groups)
             if is_due or not is_news:
                 lane.confirm(self._newest_ns, is_still=is_still)
             elif lane.unfinished is not None and not self._is_unfinished():
@@ -72,16 +71,17 @@ class RecorderReader:
             )
         return self._has_unfinished
 
-    def _read_calls(self) -> None:
+    def _read_calls(self) -> list[_flight_recorder.Group]:
         is_stuck_on_device = self._recorder.is_on_device and self._is_unfinished()
         if is_stuck_on_device and self._recorder.queries_events:
             _prepare_thread_for_events()
         content = self._recorder.calls(is_stuck_on_device and private.can_dump_stacks())
-        self._groups = _flight_recorder.read_groups(
+        groups = _flight_recorder.read_groups(
             _flight_recorder.load_pickle(content), recent=_RECENT_CALLS, most_stacks=_MOST_STACKS
         )
-        self._newest_ns = max((it.calls[-1].time_ns for it in self._groups if it.calls), default=0)
+        self._newest_ns = max((it.calls[-1].time_ns for it in groups if it.calls), default=0)
         self._status_at_read = self._status
+        return groups
 
 
 def _by_group(status: bytes) -> dict[str, dict[str, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import IO
 from ..._flight_recorder import Frame, Stack
 from .launcher_log import LauncherLog
 from .log_lines import COLOUR, RANK_PREFIX, Line, split_line
-from .model import MOST_RANKS, Crash
+from .model import Crash, Evidence
 
 _CHUNK = 1 << 18  # characters
 _LONGEST_LINE = 4000
@@ -77,6 +78,18 @@ class _Traceback:
     frames: list[Frame] = field(default_factory=list)  # outermost first
 
 
+# A job that retries prints the same few frames for hours.
+@functools.lru_cache(maxsize=4096)
+def _frame_in(text: str) -> Frame | None:
+    found = _FRAME.match(text)
+    return Frame(found[1], found[3], int(found[2])) if found else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_text(frame: Frame, text: str) -> Frame:
+    return frame._replace(text=text.strip())
+
+
 class LogEvents:
     """A process is known by its rank, or else by the launcher's prefix."""
 
@@ -105,6 +118,7 @@ class LogEvents:
             on_chunk(chunk)
             chunk = COLOUR.sub("", chunk) if "\x1b" in chunk else chunk
             self.ranks.update(map(int, set(RANK_PREFIX.findall(chunk))))
+            Evidence.check_size(max(len(self.events), len(self.ranks_of_writers)) // 2)
             is_telling = any(word in chunk for word in _WORDS)
             if is_telling or was_telling:
                 for line in chunk.split("\n"):
@@ -135,13 +149,11 @@ class LogEvents:
             if max(self.launcher.failures.values(), default=0) >= self._restarts:
                 self._restarts, self.launcher = 0, LauncherLog()
             return
-        if len(self.events) + len(self.ranks_of_writers) > 4 * MOST_RANKS:
-            return
         if rank is not None:
             self.ranks_of_writers[writer].add(rank)
         who = writer if rank is None else rank
-        self.has_folded_lines |= text.endswith("x across cluster]") or "RAY_DEDUP_LOGS" in text
-        text = text.partition(" [repeated ")[0]
+        if "x across cluster]" in text:
+            self.has_folded_lines, text = True, text.partition(" [repeated ")[0]
         if text.endswith(_TRACEBACK):
             self._begin_traceback(line)
         elif who in self._open and self._continue_traceback(who, text):
@@ -162,12 +174,12 @@ class LogEvents:
 
     def _continue_traceback(self, who: int | str, text: str) -> bool:
         frames = self._open[who].frames
-        if frame := _FRAME.match(text):
-            frames.append(Frame(frame[1], frame[3], int(frame[2])))
+        if frame := _frame_in(text):
+            frames.append(frame)
             del frames[1 : 1 + (len(frames) > _MOST_FRAMES)]
         elif text.startswith((" ", "\t")):
             if frames and not frames[-1].text:
-                frames[-1] = frames[-1]._replace(text=text.strip())
+                frames[-1] = _with_text(frames[-1], text)
         elif frames and (exception := _EXCEPTION.match(text)):
             self._end_traceback(who, exception[1], exception[2] or "", tuple(reversed(frames)))
         else:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import json
 import re
-from typing import NamedTuple
 
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d| UTC)?"
 _TIME = rf"(?:(?:\d{{4}}[-/]\d\d[-/]\d\d[T _]|[A-Z][a-z][a-z] [ \d]\d )?{_CLOCK}|\d{{10}}\.\d+)"
 _STAMP = re.compile(rf"\[{_TIME}\] ?|{_TIME}(?: std(?:out|err) [FP])?(?: [|-])?[ \t]")
+_SHORTEST_STAMP = len("00:00:00 ")
 _WRITER = (
     r"\[[A-Za-z_]+\d+\]:"  # torchrun --tee
     r"|\[\d+,\d+\]<std(?:out|err)>:"  # mpirun --tag-output
@@ -26,26 +26,25 @@ _TASK = re.compile(r" *(\d+): |\[\d+,(\d{1,7})\]<\w+>:")
 _LOCAL_RANK = re.compile(r"\[[A-Za-z_]+(\d{1,7})\]:")
 
 
-class Line(NamedTuple):
-    writer: str  # the launcher's prefixes, without times
-    rank: int | None  # from torch's own prefix
-    text: str
+# The launcher's prefixes without times, the rank in torch's own prefix, and the text.
+Line = tuple[str, int | None, str]
 
 
 def split_line(line: str) -> Line:
     """Torch's prefix may come after anything, even after another process's unfinished line."""
     line = _unwrapped(line) if line.startswith('{"log":') else line
-    if (ranked := RANK_PREFIX.search(line)) is not None:
+    if "[rank" in line and (ranked := RANK_PREFIX.search(line)) is not None:
         before = line[: ranked.start()]
-        return Line(_writer_of(before)[0] if before else "", int(ranked[1]), line[ranked.end() :])
+        return _writer_of(before)[0] if before else "", int(ranked[1]), line[ranked.end() :]
     writer, end = _writer_of(line)
-    return Line(writer, None, line[end:])
+    return writer, None, line[end:]
 
 
 def _writer_of(line: str) -> tuple[str, int]:
     prefixes = _PREFIXES.match(line)
     assert prefixes is not None
-    return _STAMP.sub("", prefixes[0]) if prefixes[0] else "", prefixes.end()
+    found = prefixes[0]
+    return found if len(found) < _SHORTEST_STAMP else _STAMP.sub("", found), len(found)
 
 
 @functools.lru_cache(maxsize=1024)
