@@ -180,7 +180,9 @@ def test_a_rank_whose_traceback_is_cut_off_was_not_silent(logs, tmp_path):
     assert verdict(tmp_path) == ("stalled", [])
 
 
-@pytest.mark.parametrize("start", ['{\n "lr": 0.1\n}\n', "starting\n" + "\0" * 3000])
+@pytest.mark.parametrize(
+    "start", ['{\n "lr": 0.1\n}\n', '{"lr": 0.1} ', "starting\n" + "\0" * 3000]
+)
 def test_a_log_is_one_whatever_it_starts_with(logs, tmp_path, start):
     (tmp_path / "log").write_text(start + interleaved(logs, "{}: "))
     assert_names_rank_2(tmp_path)

@@ -10,7 +10,7 @@ from ..._build import load_core
 from ..._flight_recorder import State
 from ..phrases import ranks_phrase
 from ..schema import NO_CAUSE, Report
-from ..terminal import CommandError
+from ..terminal import CommandError, printable
 from .model import Evidence
 from .rebuild import rebuild, world_size_of
 
@@ -38,7 +38,7 @@ def conclude(evidence: Evidence) -> Report:
     job.notes = _notes(evidence, has_trouble or bool(job.overflowed))
     text, is_wrong = load_core().explain_in_hindsight(job)
     report = cast(Report, json.loads(text))
-    report["time"], report["notes"] = int(time.time()), job.notes
+    report["time"], report["notes"] = int(time.time()), [printable(note) for note in job.notes]
     if not is_wrong:
         report["cause"] = NO_CAUSE
     if evidence.processes:

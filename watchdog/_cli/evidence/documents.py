@@ -15,6 +15,8 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from typing import Any, NamedTuple
 
+import orjson
+
 from ... import _flight_recorder
 from ..._flight_recorder import DumpError, Group
 from ..schema import Report, SchemaError, check_document, read_limited
@@ -97,8 +99,9 @@ def _load_json(content: bytes) -> Any:
         # NCCL 2.28.9 leaves out a comma when a rank is dead.
         content = re.sub(rb'([\d"el}\]])(\s*\n\s*["{])', rb"\1,\2", content)
     try:
-        return json.loads(content)
-    except (RecursionError, ValueError) as error:
-        if isinstance(error, UnicodeDecodeError) or str(error).startswith("Extra data"):
+        # The standard library takes twice as long over a dump.
+        return orjson.loads(content.decode(json.detect_encoding(content), "replace"))
+    except orjson.JSONDecodeError as error:
+        if "content after document" in error.msg:
             raise _MoreThanJson from None
         raise DumpError(f"is JSON that is cut short or damaged ({error})") from None
