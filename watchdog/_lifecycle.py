@@ -11,7 +11,6 @@ from types import ModuleType
 import torch
 
 from . import _errors, _host, _known_code, _metrics, _state, _torch_private
-from ._basic import BasicAdapter
 from ._hooks import cuda, exceptions, exits, groups, models, progress, shutdown, store
 from ._hooks.patches import Patches
 from ._settings import Settings
@@ -99,6 +98,8 @@ def _start(settings: Settings) -> None:
         settings.adapter == "native",
     )
     if settings.adapter == "basic":
+        from ._basic import BasicAdapter
+
         _state.basic = _state.basic or BasicAdapter()
         _state.native.catch_gloo_crashes(settings.raises)
 

@@ -131,6 +131,13 @@ def test_dumps_from_different_moments_of_a_running_job_show_nothing_wrong(tmp_pa
     assert verdict(tmp_path) == ("none", [])
 
 
+def test_an_old_dump_of_a_rank_that_has_died_since_counts_as_none(tmp_path):
+    for rank in range(4):
+        calls = done("0", 1) if rank == 2 else [*done("0", 1, 2, 3), call("0", "all_reduce", 4)]
+        (tmp_path / f"{rank}.json").write_text(json.dumps(dump_of(rank, calls, False)))
+    assert verdict(tmp_path) == ("stalled", [2])
+
+
 FORMS = {
     "job7/rank_{}/trace.pkl.gz": lambda dump: gzip.compress(pickle.dumps(dump)),
     "trace_{}_1767000000.json": lambda dump: (

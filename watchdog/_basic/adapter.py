@@ -19,7 +19,7 @@ from .lane import WatchedLane
 from .recorder import POLLER_NAME, RecorderReader
 from .recording import ensure_recording
 
-_POLL_EVERY = 0.1  # seconds; the core takes a lane for out of date after 0.25
+_POLL_EVERY = 0.15  # seconds; the core takes a lane for out of date after 0.4
 _LONGEST_PAUSE = 0.5
 _SHARE_OF_A_CORE = 0.001  # for polls while no call is stuck
 _EXIT_PATIENCE = 2.0

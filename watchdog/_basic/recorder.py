@@ -20,7 +20,7 @@ from .lane import WatchedLane
 POLLER_NAME = "watchdog-basic"
 _STILL_FOR = 0.3  # seconds
 _STILL_ON_DEVICE_FOR = 1.5  # nccl2 notes the end of a call up to a second late
-_SHARE_OF_A_CORE = 0.002  # for reads that nobody has asked for
+_SHARE_OF_A_CORE = 0.0015  # for reads that nobody has asked for
 _BURST = 0.2  # seconds of them
 _RECENT_CALLS = 64
 _MOST_STACKS = 64

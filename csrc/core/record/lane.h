@@ -120,7 +120,7 @@ class Lane {
   }
   // A call may have ended since a polled lane was last read.
   bool isOutOfDate() const {
-    constexpr Millis kFreshFor = 250; // two and a half polls
+    constexpr Millis kFreshFor = 400; // less than it takes the poller to report a call as stuck
     return has(Trait::Polled) && steadyMillis() - polledAt > kFreshFor;
   }
   bool isBusyOnStream() const {

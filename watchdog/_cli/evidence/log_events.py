@@ -117,6 +117,7 @@ class LogEvents:
             chunk += text.readline(_CHUNK)
             on_chunk(chunk)
             chunk = COLOUR.sub("", chunk) if "\x1b" in chunk else chunk
+            chunk = chunk.replace("\xa0", " ")  # As in text that was copied from a web page.
             self.ranks.update(map(int, set(RANK_PREFIX.findall(chunk))))
             Evidence.check_size(max(len(self.events), len(self.ranks_of_writers)) // 2)
             is_telling = any(word in chunk for word in _WORDS)

@@ -80,6 +80,10 @@ class _Rebuilder:
             evidence.gaps.append(
                 f"the job went on after the dump of {ranks_phrase(sorted(outdated))} was taken"
             )
+            if 2 * len(outdated) <= self._size and not evidence.has_only_young_calls:
+                for rank in outdated:  # As when a job dumps now and then, and a rank has died.
+                    evidence.ranks[rank].groups, evidence.ranks[rank].has_dump = [], False
+                return share_groups(evidence, self._size)
             evidence.may_hide_ranks = True
             forget_unfinished(groups)
         elif all(map(_has_all_level, groups)):
