@@ -188,7 +188,25 @@ def _read_groups(dump: dict[str, Any], recent: int, most_stacks: int) -> list[Gr
         has_stack = record_id in with_stack or most_stacks >= len(chosen)
         call = _call_of(entry, record_id in unfinished_ids, has_stack, record_id < overtaken_below)
         _add_call(groups[entry["pg_id"]], call, entry["profiling_name"])
+    for local_id in () if only_unfinished else _ids_that_count_batches(tail):
+        groups[local_id].calls = [
+            call._replace(signature=call.signature._replace(bytes=_INCOMPARABLE))
+            for call in groups[local_id].calls
+            if call.is_unfinished
+        ]
     return _with_config(dump, groups)
+
+
+def _ids_that_count_batches(entries: list[Entry]) -> set[int]:
+    """Where a batch of transfers takes a collective's number, ranks' numbers drift apart."""
+    found, counts = set(), dict[int, int]()
+    for entry in entries:
+        local_id, count = entry["pg_id"], entry["collective_seq_id"]
+        is_nccls_transfer = entry["is_p2p"] and entry["profiling_name"].startswith("nccl:")
+        if is_nccls_transfer and count != counts.get(local_id, count):
+            found.add(local_id)
+        counts[local_id] = count
+    return found
 
 
 def _group_of(last: Entry) -> Group:

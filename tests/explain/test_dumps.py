@@ -124,6 +124,21 @@ def test_the_parts_of_a_finished_batch_are_no_waits(write):
     assert verdict(write(*map(batch, range(4)))) == ("none", [])
 
 
+def test_numbers_that_batches_have_shifted_are_not_compared(write):
+    def stage(batches):
+        sends = [
+            call("0", "send 0->1", 2 + at, transfers=1 + at, done=True) for at in range(batches)
+        ]
+        return [
+            *done("0", 1),
+            *sends,
+            *done("0", 2 + batches),
+            call("0", "barrier", 3 + batches, done=True),
+        ]
+
+    assert verdict(write(*map(stage, (1, 2, 2, 1)))) == ("none", [])
+
+
 def test_dumps_from_different_moments_of_a_running_job_show_nothing_wrong(tmp_path):
     for rank in range(4):
         calls = [*done("0", *range(1, 5 + rank)), call("0", "all_reduce", 5 + rank)]

@@ -12,7 +12,7 @@
 namespace watchdog {
 
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 400 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 500 + kCauses.size();
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {
