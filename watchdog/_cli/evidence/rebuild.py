@@ -80,7 +80,8 @@ class _Rebuilder:
             evidence.gaps.append(
                 f"the job went on after the dump of {ranks_phrase(sorted(outdated))} was taken"
             )
-            if 2 * len(outdated) <= self._size and not evidence.has_only_young_calls:
+            is_minority = 2 * len(outdated) <= self._size and not evidence.has_only_young_calls
+            if is_minority and all(_is_stuck_together(it, outdated) for it in groups):
                 for rank in outdated:  # As when a job dumps now and then, and a rank has died.
                     evidence.ranks[rank].groups, evidence.ranks[rank].has_dump = [], False
                 return share_groups(evidence, self._size)
@@ -221,6 +222,12 @@ class _Rebuilder:
                 if first <= call.slot < end:
                     seqs[call.site].append(call.seq)
             lane.site_counts = [(site, len(it), it[0], it[-1]) for site, it in seqs.items()]
+
+
+def _is_stuck_together(group: SharedGroup, outdated: set[int]) -> bool:
+    """The dumps of a job that moves would show its ranks in different calls."""
+    unfinished = (group.unfinished(rank) for rank in group.records if rank not in outdated)
+    return len({calls[0].seq for calls in unfinished if calls}) <= 1
 
 
 def _has_all_level(group: SharedGroup) -> bool:
