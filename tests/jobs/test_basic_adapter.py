@@ -217,6 +217,8 @@ def test_a_late_enable_does_not_take_an_earlier_world_for_this_one(run_gloo):
 def test_a_coalesced_call_may_meet_plain_ones(run_nccl):
     def job(rank):
         warm_up()
+        # Else rank 0 alone would wait for what NCCL sets up at the first such call.
+        dist.all_reduce_coalesced([ones(4), ones(8)])
         first, second = ones(4), ones(8)
         time.sleep(3.5 * (rank == 2))
         if rank == 0:
