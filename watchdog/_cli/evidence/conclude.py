@@ -32,10 +32,12 @@ def conclude(evidence: Evidence) -> Report:
     if not evidence.read:
         raise CommandError(_why_nothing(evidence))
     job = rebuild(evidence)
-    has_trouble = any(it.waits or it.crash or it.presence in ("dead", "frozen") for it in job.ranks)
-    if not has_trouble and not job.overflowed:
+    has_trouble = bool(job.overflowed) or any(
+        it.waits or it.crash or it.presence in ("dead", "frozen") for it in job.ranks
+    )
+    if not has_trouble:
         _refuse_to_clear(evidence)
-    job.notes = _notes(evidence, has_trouble or bool(job.overflowed))
+    job.notes = _notes(evidence, has_trouble)
     text, is_wrong = load_core().explain_in_hindsight(job)
     report = cast(Report, json.loads(text))
     report["time"], report["notes"] = int(time.time()), [printable(note) for note in job.notes]

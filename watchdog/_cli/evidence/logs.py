@@ -77,8 +77,8 @@ def hand_over_logs(all_logs: dict[str, LogEvents], evidence: Evidence) -> None:
     # Before init_process_group, torch puts no rank before a traceback.
     unplaced = {error for _, error in evidence.unplaced_errors}
     echo = next(filter(_is_echo, unplaced), None)
+    sole_error = next(iter(unplaced)) if len(unplaced) == 1 and echo is None else None
     for ended, was_signalled in exits:
-        sole_error = next(iter(unplaced)) if len(unplaced) == 1 and echo is None else None
         _add_exit(ended, was_signalled, sole_error, evidence)
     own_errors = (error for _, error in evidence.unplaced_errors if not _is_echo(error))
     _note_unplaced_trouble(echo and next(own_errors, echo), evidence)
@@ -177,12 +177,14 @@ def _add_work(work: TimedOutWork, own: RankEvidence) -> None:
     own.wait = own.wait or LooseWait(op, stack, is_default)
     # Transfers, also in a batch, have numbers of their own.
     if work.group is not None and op not in ("", "send", "recv") and not own.has_dump:
-        # Without the dtype, only the sizes of a reduction can be compared.
-        agreed = work.elements_in if op in ("all_reduce", "reduce_scatter", "reduce") else UNKNOWN
         # Torch logs a barrier as an all_reduce of one element, and not every rank has a stack.
-        signature = Signature("all_reduce" if op == "barrier" else op, "", work.elements_in, agreed)
-        signature = signature._replace(bytes=work.elements_in) if op == "barrier" else signature
-        call = Call(work.seq, signature, State.QUEUED, stack)
+        logged_op = "all_reduce" if op == "barrier" else op
+        # Without the dtype, only the sizes of a reduction can be compared.
+        is_reduction = logged_op in ("all_reduce", "reduce_scatter", "reduce")
+        agreed = work.elements_in if is_reduction else UNKNOWN
+        call = Call(
+            work.seq, Signature(logged_op, "", work.elements_in, agreed), State.QUEUED, stack
+        )
         label = group_label(*work.group)
         own.groups.append(Group(work.group[0], label, True, count=work.seq, calls=[call]))
 

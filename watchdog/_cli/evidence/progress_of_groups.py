@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -129,11 +129,10 @@ def find_stopped_devices(groups: list[SharedGroup]) -> set[int]:
             it[0].seq - 1 if it else group.counts[rank] for rank, it in unfinished.items()
         )
         reached = min(finished, *group.counts.values())
-        behind = defaultdict(list)
-        for rank, calls in unfinished.items():
-            behind[rank] = [
-                it for it in calls if it.seq <= reached and it.signature.op in _NEEDS_ALL
-            ]
+        behind = {
+            rank: [it for it in calls if it.seq <= reached and it.signature.op in _NEEDS_ALL]
+            for rank, calls in unfinished.items()
+        }
         ranks = [rank for rank, calls in behind.items() if calls]
         passed.update({rank: len(behind[rank]) for rank in ranks})
         # When a rank fails in the middle of a call, some of its peers may finish it and others not.
