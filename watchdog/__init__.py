@@ -10,6 +10,7 @@ share_names(__name__)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._communicator import Communicator
     from ._control import disable, enable, fence, is_enabled, last_report, status
     from ._errors import (
         DeadlockError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ._section import section
 
 __all__ = [
+    "Communicator",
     "DeadlockError",
     "HangError",
     "MismatchError",
@@ -46,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'watchdog' has no attribute {name!r}")
-    home = {"Report": "_report", "section": "_section"}.get(name, "_control")
+    home = f"_{name.lower()}" if name in ("Communicator", "Report", "section") else "_control"
     if name.endswith("Error"):
         __import__("torch")  # First: under COLLECTIVE_WATCHDOG=1, its import needs the errors.
         home = "_errors"

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 _ESTABLISHED = "01"
 # Slurm's is a plain number only on one host. On more it reads like "8(x2),4".
@@ -20,17 +20,18 @@ _RANKS_ON_THIS_HOST = (
 )
 
 
-def choose_address(store: tuple[str, int] | None, world_size: int) -> str:
+def choose_address(store: tuple[str, int] | None, world_size: int | None) -> str:
     """Loopback for a job on one host; else an address by which the others already reach this one.
 
-    `store` is the host and port of the job's store, if it has them.
+    `store` is the host and port of the job's store, if it has them. `world_size` is None for a
+    world that the launcher knows nothing of.
     """
-    if _launcher_says_one_host(world_size):
-        return _LOOPBACK
+    if world_size is not None and _launcher_says_one_host(world_size):
+        return LOOPBACK
     host, port = store or ("", 0)
     # The store's own host may call it localhost, while the others use its true name.
     if _is_loopback(host) and _address_reached_from_afar(port) is None:
-        return _LOOPBACK
+        return LOOPBACK
     if address := _address_of_interface(os.environ.get("GLOO_SOCKET_IFNAME", "")):
         return address
     if host and (address := _source_address_for(host)):
@@ -39,9 +40,9 @@ def choose_address(store: tuple[str, int] | None, world_size: int) -> str:
     if address := _address_reached_from_afar(port) or _source_address_for(socket.gethostname()):
         return address
     if store is None:
-        return _LOOPBACK  # Gloo will use the same.
+        return LOOPBACK  # Gloo will use the same.
     named = _address_of_interface(os.environ.get("NCCL_SOCKET_IFNAME", ""))
-    return named or _address_of_interface(_interface_of_default_route()) or _LOOPBACK
+    return named or _address_of_interface(_interface_of_default_route()) or LOOPBACK
 
 
 def _launcher_says_one_host(world_size: int) -> bool:

@@ -37,6 +37,7 @@ def enable(
     on_hang_timeout: Duration | None = None,
     prometheus: bool | None = None,
     adapter: Literal["auto", "native", "basic"] | None = None,
+    nccl_profiler: bool | None = None,
 ) -> None:
     """Watches this process's collectives. Call it on every rank, before or after its group is made.
 
@@ -58,6 +59,8 @@ def enable(
         prometheus: Whether to export metrics through prometheus_client.
         adapter: "native" sees every call, and is compiled for this torch. "basic" reads Flight
             Recorder, and promises less. "auto", the default, is "basic" where "native" fails.
+        nccl_profiler: Whether to warn of hangs in NCCL calls that bypass torch, through a plugin
+            for NCCL's profiler. It must be on before the process makes its first communicator.
     """
     if is_switched_off():
         return
@@ -71,6 +74,7 @@ def enable(
         on_hang_timeout=on_hang_timeout,
         prometheus=prometheus,
         adapter=adapter,
+        nccl_profiler=nccl_profiler,
     )
     if settings.prometheus:
         _metrics.export(_status_for_metrics)

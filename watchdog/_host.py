@@ -5,21 +5,27 @@ from __future__ import annotations
 import contextlib
 import inspect
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from . import _errors as errors
-from . import _known_code, _state
+from . import _known_code, _ray, _state
 from ._background import background, cached_line
+from ._communicator import abort
 from ._hooks import cuda
+from ._hooks.nccl_profiler import meet_on_nccl
 from ._threads import list_threads
 
 __all__ = [
+    "abort",
     "background",
     "cached_line",
     "errors",
+    "is_in_task",
     "log",
+    "meet_on_nccl",
     "must_be_forced",
     "rescue",
     "set_signal_handler",
@@ -45,7 +51,9 @@ def _has_signal() -> bool:
 
 
 def _raise_verdict(number: int, frame: FrameType | None) -> None:
-    if (report_json := _state.native.take_interrupt()) is not None:
+    if _ray.is_idle(frame):
+        _state.native.deflect_interrupt()
+    elif (report_json := _state.native.take_interrupt()) is not None:
         raise errors.error_from(report_json)
 
 
@@ -53,7 +61,13 @@ def must_be_forced(ident: int) -> bool:
     """Whether this thread needs an asynchronous exception, because no signal will raise in it."""
     if ident != threading.main_thread().ident:
         return True
+    if _ray.is_idle(sys._current_frames().get(ident)):
+        _state.native.deflect_interrupt()
     return not _has_signal() and _state.native.take_interrupt() is not None
+
+
+def is_in_task(ident: int) -> bool:
+    return _ray.runs_users_code(sys._current_frames().get(ident))
 
 
 def threads() -> list[tuple[int, int, int, bytes]] | None:

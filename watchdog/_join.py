@@ -1,4 +1,4 @@
-"""Finds the other ranks' channel through the job's own store."""
+"""Finds the other ranks' channel through their world's own store."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Protocol
 from urllib.parse import parse_qs, urlparse
 
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, TCPStore
 
 from . import _state
-from ._address import choose_address
+from ._address import LOOPBACK, choose_address
 
 _KEY = "collective_watchdog/1"
 _MOST_ROUNDS = 4
@@ -27,6 +28,29 @@ _WIND_UP_TIME = 3.0  # seconds; longer than one dial
 _LEADER_TIME = 8.0  # seconds from its claim to its invitation
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SCHEDULER_VARIABLES = ("GROUP_RANK", "SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
+
+
+class Store(Protocol):
+    def add(self, key: str, amount: int, /) -> int: ...
+    def get(self, key: str, /) -> bytes: ...
+    def set(self, key: str, value: str, /) -> None: ...
+
+
+def random_id() -> int:
+    return int.from_bytes(os.urandom(8), "little") | 1
+
+
+@dataclass
+class Outside:
+    """A world other than the default one: one group or communicator. It outlives disable()."""
+
+    name: str
+    id: int = field(default_factory=random_id)  # within this process
+    may_be_home: bool = False  # It judges loaders and sections, if there is no default group.
+    leader: int | None = None  # the only rank that may lead, where the store cannot add atomically
+    is_on_one_host: bool = False
+    nonce: int = field(default_factory=random_id)
+    life: int = 0  # how many worlds this rank had met at its store by then
 
 
 @dataclass(frozen=True)
@@ -73,11 +97,20 @@ def launcher_note() -> str:
 
 
 class World:
-    """This rank's place in one default group."""
+    """This rank's place in one world: that of a default group, or one outside it."""
 
     def __init__(
-        self, rank: int, size: int, nonce: int, *, late: bool, endpoint: Endpoint | None
+        self,
+        rank: int,
+        size: int,
+        nonce: int,
+        *,
+        late: bool,
+        endpoint: Endpoint | None = None,
+        outside: Outside | None = None,
     ) -> None:
+        self.id = outside.id if outside else 0
+        self._outside = outside
         self.rank, self.size, self.endpoint, self.pid = rank, size, endpoint, os.getpid()
         self.has_connected = False  # whether its backends have been tried
         self._nonce, self._late = nonce, late
@@ -86,13 +119,22 @@ class World:
         self._joining = threading.Lock()  # Among our threads, for a whole join; then _opening.
         self._opening = threading.Lock()  # So that no channel is opened after cancel().
         self._cancelled = False
-        _state.native.open_world(rank, size, nonce, "", late)  # Local timeouts hold from now on.
+        self._open()  # Local timeouts hold from now on.
+
+    @classmethod
+    def of(cls, outside: Outside, rank: int, size: int, *, late: bool = False) -> World:
+        return cls(rank, size, outside.nonce, late=late, outside=outside)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancelled
 
     def cancel(self) -> None:
         with self._opening if self.pid == os.getpid() else contextlib.nullcontext():
             self._cancelled = True
 
-    def join(self, store: Store) -> None:
+    def join(self, store: Store | Callable[[], Store]) -> None:
+        """A store that has yet to be connected comes as a function."""
         if self.size > 1:
             # A call to a frozen store never returns, so the thread has to be expendable. We wait a
             # little because Gloo is about to block the store's one connection.
@@ -140,30 +182,46 @@ class World:
                     self._join(PrefixStore("default_pg", store))
                 return
 
-    def _join(self, store: Store) -> None:
+    def _join(self, given: Store | Callable[[], Store]) -> None:
         try:
+            store = given() if callable(given) else given
             with self._joining:
                 # After an early join, the ranks that have come since may show a better address.
-                address = choose_address(_location_of(store), self.size)
+                address = self._choose_address(store)
                 if address == self._address:
                     return
                 self._address = address
                 problem = self._meet(store)
         except Exception as error:
             problem = f"cannot use the job's store ({str(error).partition(chr(10))[0]})"
-        if problem and not self._cancelled and _state.is_running():
+        if problem and not self._cancelled and _state.native.is_in_world(self.id):
+            of = f" of {self._outside.name!r}" if self._outside else ""
             _state.logger.warning(
-                "watchdog: rank %d %s, so it has only its own timeouts", self.rank, problem
+                "watchdog: rank %d%s %s, so it has only its own timeouts", self.rank, of, problem
             )
+
+    def _choose_address(self, store: Store) -> str:
+        if self._outside and self._outside.is_on_one_host:
+            return LOOPBACK
+        return choose_address(_location_of(store), None if self._outside else self.size)
+
+    def _open(self) -> object:
+        outside = self._outside or Outside("", 0)
+        return _state.native.open_world(
+            self.rank,
+            self.size,
+            self._nonce,
+            self._address,
+            self._late,
+            outside.id,
+            outside.name.encode(errors="replace"),
+            outside.may_be_home,
+        )
 
     def _listen(self) -> object:
         """Opens a new channel, and returns the invitation to it."""
         with self._opening:
-            if self._cancelled:
-                return None
-            return _state.native.open_world(
-                self.rank, self.size, self._nonce, self._address, self._late
-            )
+            return None if self._cancelled else self._open()
 
     def _meet(self, store: Store) -> str | None:
         """The first rank to claim a round leads it. A round from an earlier life is passed over.
@@ -173,25 +231,32 @@ class World:
         if (own := self._listen()) is None:
             return f"cannot listen at {self._address}"
         # A store can outlive a restart. Ranks of one life have nearly always come equally often.
-        self._life = self._life or store.add(f"{_KEY}/lives/{self.rank}", 1)
+        prefix = _KEY
+        if (outside := self._outside) is None:
+            self._life = self._life or store.add(f"{prefix}/lives/{self.rank}", 1)
+        else:  # Several may share a store at one time, and must not be taken for each other.
+            prefix += f"/of {self.size}"
+            outside.life = outside.life or store.add(f"{prefix}/lives/{self.rank}", 1)
+            prefix += f"/life {outside.life}"
         is_cut_off = False
-        first = max(store.add(f"{_KEY}/rounds", 0), 1)
+        may_lead = self._outside is None or self._outside.leader in (None, self.rank)
+        first = max(store.add(f"{prefix}/rounds", 0), 1)
         for round_ in range(first, first + _MOST_ROUNDS):
-            key = f"{_KEY}/{round_}"
+            key = f"{prefix}/{round_}"
             if self._cancelled:
                 return None
-            if store.add(f"{key}/claims", 1) == 1:
+            if may_lead and store.add(f"{key}/claims", 1) == 1:
                 # Only a channel that has followed nobody names the ranks that it does not hear.
                 if round_ > first and not is_cut_off and (own := self._listen()) is None:
                     return f"cannot listen at {self._address}"
                 store.set(f"{key}/invitation", json.dumps([self._life, own]))
                 store.add(f"{key}/ready", 1)
-                store.add(f"{_KEY}/rounds", 1)
+                store.add(f"{prefix}/rounds", 1)
                 return None
             if self._becomes_set(store, f"{key}/ready"):
                 life, invitation = json.loads(store.get(f"{key}/invitation"))
                 for _ in range(_MOST_DIALS if life == self._life else 1):
-                    if self._cancelled or _state.native.follow(*invitation):
+                    if self._cancelled or _state.native.follow(self.id, *invitation):
                         return None
                 is_cut_off = is_cut_off or life == self._life
         # The first coordinator names all who are cut off, in one warning.
@@ -209,6 +274,7 @@ class World:
 
 
 def _location_of(store: object) -> tuple[str, int] | None:
-    while isinstance(store, PrefixStore):
+    while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return (store.host, store.port) if isinstance(store, TCPStore) else None
+    host, port = getattr(store, "host", None), getattr(store, "port", None)
+    return (host, port) if isinstance(host, str) and isinstance(port, int) else None

@@ -13,6 +13,7 @@ from types import CodeType
 from . import _state
 from . import _torch_private as private
 
+RAY_LOOP = "ray._private.worker:Worker.main_loop"
 # The keys are the values of KnownCode, in csrc/core/model/call.h.
 _FUNCTIONS = {
     1: (  # A debugger holds the thread. ipdb and the remote ones end up in pdb's.
@@ -22,6 +23,7 @@ _FUNCTIONS = {
     ),
     2: ("torch.futures:Future.wait", "torch.futures:wait_all", private.RUN_BACKWARD_CODE),
     3: ("torch.cuda:synchronize",),
+    4: (RAY_LOOP,),
 }
 _told: dict[int, CodeType] = {}  # They must stay alive, or their addresses would be used again.
 

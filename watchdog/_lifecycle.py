@@ -10,8 +10,19 @@ from types import ModuleType
 
 import torch
 
-from . import _errors, _host, _known_code, _metrics, _state, _torch_private
-from ._hooks import cuda, exceptions, exits, groups, models, progress, shutdown, store
+from . import _communicator, _errors, _host, _known_code, _metrics, _state, _torch_private
+from ._hooks import (
+    cuda,
+    exceptions,
+    exits,
+    groups,
+    horovod,
+    models,
+    nccl_profiler,
+    progress,
+    shutdown,
+    store,
+)
 from ._hooks.patches import Patches
 from ._settings import Settings
 
@@ -22,7 +33,7 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
     if _state.native is None:
         native.learn_interpreter(_library_folders())
         _metrics.expect_causes(name for name, _ in native.causes())
-        _state.native = native
+        _state.native, _state.become_rank = native, _become_rank
         _known_code.tell_extension()
         exits.register()
     if _state.settings is not None and _state.settings.adapter != settings.adapter:
@@ -41,17 +52,19 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
     _state.settings = settings
     _host.set_signal_handler(settings.raises)
     if not _patches:
-        groups.install(_patches, _restart_after_fork)
+        groups.install(_patches)
         shutdown.install(_patches)
         exits.install(_patches)
         exceptions.install(_patches)
         progress.install(_patches)
         store.install(_patches)
+        horovod.install(_patches)
         if settings.adapter == "native":
             models.install(_patches)
             cuda.install(_patches)
     if not was_running:
         groups.watch_existing()
+        _communicator.watch_all()
 
 
 def switch_off() -> None:
@@ -59,6 +72,8 @@ def switch_off() -> None:
     _state.settings = None
     _patches.undo()
     groups.forget()
+    _communicator.unwatch_all()
+    nccl_profiler.switch(False)
     if _state.basic is not None:
         _state.native.catch_gloo_crashes(False)
     _stop_basic()
@@ -97,6 +112,7 @@ def _start(settings: Settings) -> None:
         os.fsencode(settings.report_dir),
         settings.adapter == "native",
     )
+    nccl_profiler.switch(settings.nccl_profiler)
     if settings.adapter == "basic":
         from ._basic import BasicAdapter
 
@@ -104,10 +120,12 @@ def _start(settings: Settings) -> None:
         _state.native.catch_gloo_crashes(settings.raises)
 
 
-def _restart_after_fork() -> None:
+def _become_rank() -> None:
     """A forked child is a rank only if it makes a group: most are DataLoader workers."""
     if _state.settings is not None and not _state.is_running() and not _state.native.has_faulted():
         _start(_state.settings)
+    if _state.settings is not None:
+        exits.watch_child_process(_patches)
 
 
 def _library_folders() -> list[bytes]:

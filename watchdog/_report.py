@@ -13,7 +13,9 @@ class Report:
 
     Attributes:
         cause: Such as "mismatch" or "stalled". docs/causes.md lists them all.
-        suspects: Sorted global ranks; empty if none can be singled out.
+        world: "default", or else the group or communicator outside it in which the hang ends.
+        suspects: Sorted global ranks of that world; empty if none can be singled out.
+        suspect_processes: The `world`, `rank`, `host` and `pid` of each.
         group: The group of the call that is stuck. It, `seq` and `op` are None if no call is.
         seq: The number of that call within its group, from 1.
         op: Its family, such as "all_reduce".
@@ -33,6 +35,8 @@ class Report:
     message: str = field(repr=False)
     path: str | None = field(repr=False)
     _json: str = field(repr=False)
+    world: str = "default"
+    suspect_processes: list[dict[str, Any]] = field(default_factory=list, hash=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, with each rank's state, as JSON data in schema 1."""
@@ -49,4 +53,7 @@ class Report:
 def parse_report(text: str) -> Report:
     whole = json.loads(text)
     names = ("cause", "suspects", "group", "seq", "op", "tainted", "message", "path")
-    return Report(**{name: whole[name] for name in names}, _json=text)
+    added = [
+        name for name in ("world", "suspect_processes") if name in whole
+    ]  # Pickles may be older.
+    return Report(**{name: whole[name] for name in (*names, *added)}, _json=text)

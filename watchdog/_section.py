@@ -69,7 +69,7 @@ class section:
         if _state.native is None:
             return 0
         name = self._name.encode(errors="replace")
-        return int(_state.native.enter("section", self._timeout, name, "", []))
+        return int(_state.native.enter("section", self._timeout, name, "", [], 0))
 
     @staticmethod
     def _leave(region: int) -> None:

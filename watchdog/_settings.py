@@ -27,6 +27,7 @@ class Settings:
     on_hang_timeout: float
     prometheus: bool
     adapter: str
+    nccl_profiler: bool
 
     @property
     def raises(self) -> bool:
@@ -56,6 +57,7 @@ def read_settings(**arguments: Any) -> Settings:
         on_hang_timeout=choose("on_hang_timeout", _finite_seconds, 60.0),
         prometheus=choose("prometheus", _switch, False),
         adapter=choose("adapter", _check_adapter, "auto"),
+        nccl_profiler=choose("nccl_profiler", _switch, False),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import _metrics
@@ -25,6 +26,8 @@ else:
 # From enable() to disable(). A forked child inherits them, but not the running extension.
 settings: Settings | None = None
 basic: BasicAdapter | None = None
+# Called before this process makes a group or a communicator, once the extension is loaded.
+become_rank: Callable[[], None]
 
 _MOST_REPORTS = 16
 _reports: OrderedDict[str, Report] = OrderedDict()

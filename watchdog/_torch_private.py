@@ -81,6 +81,10 @@ DEFAULT_STORE = GROUPS.name(f"{_C10D}._get_default_store")
 DEFAULT_GROUP = GROUPS.name(f"{_C10D}._world.default_pg")
 ALL_GROUPS = GROUPS.name(f"{_C10D}._world.pg_map")
 
+HAND_MADE_GROUPS = Feature("the members of a group that is put together by hand are unknown")
+REGISTER_BACKEND = HAND_MADE_GROUPS.name(f"{_GROUP}._register_backend")
+HAND_MADE_GROUPS.name(f"{_GROUP}.get_group_store")
+
 SHUTDOWN = Feature("destroy_process_group is not watched")
 SHUT_DOWN_GROUP = SHUTDOWN.name(f"{_GROUP}.shutdown")
 SHUTDOWN.name(f"{_C10D}._world.default_pg")
@@ -164,8 +168,8 @@ _HAS_RPC_AGENT = _RPC.name("distributed.rpc._is_current_rpc_agent_set")
 
 # The basic adapter's.
 RECORDING = Feature("the basic adapter sees no call", is_basics=True)
-_GET_BACKEND = RECORDING.name(f"{_GROUP}._get_backend")
-_DEVICES = RECORDING.name(f"{_GROUP}._device_types")
+RECORDING.name(f"{_GROUP}._get_backend")
+RECORDING.name(f"{_GROUP}._device_types")
 _DUMP = RECORDING.name("_C._distributed_c10d._dump_fr_trace")
 _DUMP_JSON = RECORDING.name("_C._distributed_c10d._dump_fr_trace_json")
 _LEGACY_RECORDING = Feature("the basic adapter sees no NCCL call", _HAS_LEGACY_NCCL, is_basics=True)
@@ -215,7 +219,7 @@ def flight_recorder(backend: str) -> FlightRecorder | None:
 
 
 def flight_recorders_of(group: dist.ProcessGroup) -> list[FlightRecorder]:
-    kinds = {type(_GET_BACKEND.of(group)(device)).__name__ for device in _DEVICES.of(group)}
+    kinds = {type(each).__name__ for each in backends_of(group)}
     names = [name for kind, name in _RECORDER_NAMES.items() if kind in kinds]
     names = [name for name in names if name != "nccl2" or recorder_hook_of(group) is not None]
     return list(filter(None, map(flight_recorder, names)))
@@ -300,6 +304,7 @@ class NewGroup(NamedTuple):
     store: Any
     timeout: object
     device: torch.device | None
+    description: str | None
 
     @classmethod
     def read(
@@ -315,6 +320,7 @@ class NewGroup(NamedTuple):
             given["store"],
             given.get("timeout"),
             given.get("device_id"),
+            given.get("group_desc"),
         )
 
 
@@ -323,10 +329,18 @@ def destroys_whole_world(caller: FrameType) -> bool:
     return caller.f_globals is vars(c10d) and caller.f_locals.get("pg") is DEFAULT_GROUP.get()
 
 
+def is_torchs_own(caller: FrameType) -> bool:
+    """Whether distributed_c10d itself calls, for the default world."""
+    return caller.f_globals is vars(c10d)
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    return [_BACKEND_FOR.of(group)(device) for device in _DEVICE_TYPES.of(group)]
+
+
 def nccl_backend_of(group: dist.ProcessGroup) -> Any:
     """None if it has none."""
-    backends = [_BACKEND_FOR.of(group)(device) for device in _DEVICE_TYPES.of(group)]
-    return next((each for each in backends if "NCCL" in type(each).__name__), None)
+    return next((each for each in backends_of(group) if "NCCL" in type(each).__name__), None)
 
 
 def splits_made(backend: Any) -> int | None:

@@ -15,6 +15,7 @@
 #include "core/monitor/runtime.h"
 #include "python/background.h"
 #include "python/basic.h"
+#include "python/declared.h"
 #include "python/exits.h"
 #include "python/frames.h"
 #include "python/hindsight.h"
@@ -75,7 +76,8 @@ WaitId enter(
     double limit,
     const std::string& name,
     const std::string& note,
-    std::vector<Rank> members) {
+    std::vector<Rank> members,
+    WorldId world) {
   const auto recorder = Runtime::current().recorder;
   if (!recorder) {
     return 0;
@@ -88,6 +90,7 @@ WaitId enter(
       {.kind = region,
        .site = currentSite(recorder->sites),
        .limit = millisOf(limit),
+       .world = world,
        .name = printable(name, 100),
        .note = printable(note, 400),
        .members = RankSet(std::move(members)),
@@ -197,6 +200,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("leave", leave);
   module.def("explain_error", explainError);
   module.def("take_interrupt", [] { return jsonOf(Runtime::takeInterrupt()); });
+  module.def("deflect_interrupt", Runtime::deflectInterrupt);
   module.def("latest_report", [] { return jsonOf(Runtime::latestIncident()); });
   module.def(
       "thrown_report", [](const std::string& message) { return jsonOf(thrownIncident(message)); });
@@ -210,5 +214,6 @@ PYBIND11_MODULE(_native, module) {
   bindWorld(module);
   bindExits(module);
   bindBasic(module);
+  bindDeclared(module);
   bindHindsight(module);
 }

@@ -203,4 +203,16 @@ void PythonHost::raiseIn(
   });
 }
 
+void PythonHost::raiseInTask(uint64_t ident, std::string_view errorClassName) {
+  withGil([&] {
+    if (module_.attr("is_in_task")(ident).cast<bool>()) {
+      PyThreadState_SetAsyncExc(ident, module_.attr("errors").attr(py::str(errorClassName)).ptr());
+    }
+  });
+}
+
+void PythonHost::withModule(const std::function<void(py::handle)>& work) {
+  withGil([&] { work(module_); });
+}
+
 } // namespace watchdog

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <atomic>
+#include <functional>
 
 #include "core/host/host.h"
 
@@ -38,6 +39,13 @@ class PythonHost final : public Host {
   void rescue(const std::string& reportJson) override;
   void raiseIn(
       uint64_t ident, std::string_view errorClassName, const std::atomic<bool>* isOver) override;
+  void raiseInTask(uint64_t ident, std::string_view errorClassName) override;
+
+  pybind11::handle module() const {
+    return module_;
+  }
+  // For a detached thread: calls `work` with the GIL, and with watchdog/_host.py.
+  void withModule(const std::function<void(pybind11::handle)>& work);
 
  private:
   template <typename Work>

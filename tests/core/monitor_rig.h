@@ -208,7 +208,7 @@ class FakeJob {
     std::optional<Monitor::Invitation> first;
     for (FakeRank& each : ranks) {
       const auto own = each.monitor->openWorld(
-          {.rank = each.rank, .worldSize = size, .address = {.host = "127.0.0.1"}});
+          {.self = {.rank = each.rank, .worldSize = size, .address = {.host = "127.0.0.1"}}});
       if (!own || (first && !each.monitor->follow(*first))) {
         throw std::runtime_error(cat("rank ", each.rank, " could not join"));
       }

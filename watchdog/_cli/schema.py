@@ -77,6 +77,13 @@ class Process(TypedDict):
     workers: list[Worker]
 
 
+class SuspectProcess(TypedDict):
+    world: str
+    rank: int
+    host: str | None
+    pid: int | None
+
+
 # Reports of the first release lack the fields of these two.
 class _AddedToSummary(TypedDict, total=False):
     transfers: list[Step]
@@ -85,6 +92,8 @@ class _AddedToSummary(TypedDict, total=False):
 
 
 class _AddedToReport(TypedDict, total=False):
+    world: str
+    suspect_processes: list[SuspectProcess]
     clues: list[Clue]
     notes: list[str]  # Only `explain` writes these two.
     processes: list[Process]

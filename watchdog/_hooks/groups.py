@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from .. import _state
 from .. import _torch_private as private
-from .._join import Endpoint, World, endpoint_of
-from . import exits, splits
-from .patches import Patches, harmless
+from .._join import Endpoint, World, endpoint_of, random_id
+from . import exits, outside_groups, splits
+from .patches import Patches, caller_of_hook, harmless
 from .set_up import note_gpu, note_made, setting_up
 
 _world: World | None = None
@@ -27,11 +27,10 @@ _nonce: tuple[int, int] | None = None  # pid and nonce
 _members: dict[str, list[int]] = {}  # of the groups that are being made, by name
 
 
-def install(patches: Patches, restart: Callable[[], None]) -> None:
+def install(patches: Patches) -> None:
     def prepare() -> None:
         with harmless("init_process_group"):
-            restart()
-            exits.watch_child_process(patches)
+            _state.become_rank()
 
     exits.watch_child_process(patches)
     if not private.GROUPS:
@@ -43,6 +42,7 @@ def install(patches: Patches, restart: Callable[[], None]) -> None:
     if private.CHOSEN_GPU:
         patches.wrap(*private.CHOOSE_GPU, _choose_gpu)
     splits.install(patches)
+    outside_groups.install(patches, prepare)
 
 
 def watch_existing() -> None:
@@ -52,12 +52,21 @@ def watch_existing() -> None:
     inherited = torch.utils.data.get_worker_info() is not None or (
         _nonce and _nonce[0] != os.getpid()
     )
-    if default is None or inherited or not _is_watchable(dist.get_backend()):
+    if not private.GROUPS or inherited:
         return
+    if default is not None and _is_watchable(dist.get_backend()):
+        _watch_existing_world(default)
+    with harmless("enable"):
+        outside_groups.watch_existing()
+
+
+def _watch_existing_world(default: dist.ProcessGroup) -> None:
     with harmless("enable"):
         world = _open_world(default.rank(), default.size(), late=True)
         world.has_connected = True
         for group in list(private.ALL_GROUPS.get()):
+            if outside_groups.is_outside(group):
+                continue
             if (basic := _state.basic_adapter()) is not None:
                 basic.watch(group, world.rank, dist.get_process_group_ranks(group), is_new=False)
             elif _state.basic is None:
@@ -101,7 +110,7 @@ def _open_world(
         _state.native.close_world(False)
     forget()
     if _nonce is None or _nonce[0] != os.getpid():
-        _nonce = os.getpid(), int.from_bytes(os.urandom(8), "little") | 1
+        _nonce = os.getpid(), random_id()
     # To a rank under the native adapter, one under the basic adapter has not watched its groups.
     late = late or _state.basic is not None
     _world = World(rank, size, _nonce[1], late=late, endpoint=endpoint)
@@ -117,9 +126,23 @@ def _rendezvous(
     **keywords: Any,
 ) -> Iterator[Any]:
     stores = original(url, rank, world_size, **keywords)
-    if private.DEFAULT_GROUP.get() is not None:  # For a group outside the default world.
-        yield from stores
-        return
+    # A library may call it too, for a group outside the default world.
+    is_for_default = private.DEFAULT_GROUP.get() is None and private.is_torchs_own(caller_of_hook())
+    return (
+        _watch_rendezvous(prepare, stores, url, rank, world_size, keywords.get("timeout"))
+        if is_for_default
+        else stores
+    )
+
+
+def _watch_rendezvous(
+    prepare: Callable[[], None],
+    stores: Iterator[Any],
+    url: str,
+    rank: int,
+    world_size: int,
+    timeout: object,
+) -> Iterator[Any]:
     prepare()
     world = None
     with harmless("init_process_group"):
@@ -127,7 +150,7 @@ def _rendezvous(
             world = _open_world(endpoint.rank, endpoint.size, endpoint=endpoint)
     if world is not None and world.endpoint is not None:
         everyone = list(range(world.size))
-        waiting = setting_up("init", world.endpoint.awaited, everyone, keywords.get("timeout"))
+        waiting = setting_up("init", world.endpoint.awaited, everyone, timeout)
         with waiting, world.joining_early():
             first = [next(stores)]
         yield first.pop()  # This frame must not keep the store alive.
@@ -138,10 +161,13 @@ def _make_group(
     prepare: Callable[[], None], original: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Any:
     waits: list[contextlib.AbstractContextManager[None]] = []
-    subgroup = None
+    subgroup = outside = None
     with harmless("group set-up"):
         group = private.NewGroup.read(original, arguments, keywords)
-        if private.DEFAULT_GROUP.get() is None and _is_watchable(group.backend):
+        if not group.members and not private.is_torchs_own(caller_of_hook()):
+            prepare()
+            outside = group if _is_watchable(group.backend) else None
+        elif private.DEFAULT_GROUP.get() is None and _is_watchable(group.backend):
             prepare()
             if _connect_world(group):
                 waits.append(setting_up("init", "", list(range(group.size)), group.timeout))
@@ -152,6 +178,8 @@ def _make_group(
             waits.append(splits.making(group))
         if waits and group.backend != "gloo":
             note_gpu(group.device)
+    if outside is not None:
+        return outside_groups.make(outside, lambda: original(*arguments, **keywords))
     with contextlib.ExitStack() as stack:
         for wait in waits:
             stack.enter_context(wait)
@@ -183,6 +211,8 @@ def _choose_gpu(original: Callable[..., Any], *arguments: Any, **keywords: Any) 
 
 def _register(original: Callable[..., Any], name: str, group: dist.ProcessGroup) -> Any:
     result = original(name, group)
+    if outside_groups.is_being_made():
+        return result
     if (world := _own_world()) is not None and world.has_connected:
         with harmless("group set-up"):
             is_default = private.DEFAULT_GROUP.get() is None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from .. import _state
@@ -49,6 +51,11 @@ class Patches:
     def undo(self) -> None:
         while self._undoers:
             self._undoers.pop()()
+
+
+def caller_of_hook() -> FrameType:
+    """For a hook that Patches.wrap has installed."""
+    return sys._getframe(3)
 
 
 @contextlib.contextmanager

@@ -18,13 +18,17 @@ from .patches import harmless
 
 
 @contextlib.contextmanager
-def setting_up(kind: str, name: str, members: list[int], timeout: object) -> Iterator[None]:
+def setting_up(
+    kind: str, name: str, members: list[int], timeout: object, world: int = 0
+) -> Iterator[None]:
     """Torch's error for it becomes ours if there is a verdict."""
     region, began = 0, time.monotonic()
     limit = timeout.total_seconds() if isinstance(timeout, timedelta) else math.inf
     with harmless("group set-up"):
-        note = launcher_note() if kind == "init" else ""
-        region = _state.native.enter(kind, limit, os.fsencode(name), os.fsencode(note), members)
+        note = launcher_note() if kind == "init" and not world else ""
+        region = _state.native.enter(
+            kind, limit, os.fsencode(name), os.fsencode(note), members, world
+        )
     try:
         yield
     except HangError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from .. import _state
 from .. import _torch_private as private
 from .._errors import error_from
 from . import exits
-from .patches import Patches, harmless
+from .patches import Patches, caller_of_hook, harmless
 
 
 def install(patches: Patches) -> None:
@@ -24,7 +23,7 @@ def install(patches: Patches) -> None:
 def _shut_down(original: Callable[..., Any], group: ProcessGroup) -> Any:
     regions: list[int] = []
     with harmless("destroy_process_group"):
-        whole_world = private.destroys_whole_world(sys._getframe(2))
+        whole_world = private.destroys_whole_world(caller_of_hook())
         # As in `finally: destroy_process_group()`, where the error matters more than the call.
         if whole_world and (error := exits.exception_in_flight()) is not None:
             exits.note_crash(error)

@@ -17,6 +17,15 @@ constexpr std::array kRulesAndHeadlines{WATCHDOG_CAUSES(WATCHDOG_ROW)};
 
 } // namespace
 
+void followUp(const WaitGraph& graph, Finding& finding) {
+  const LaneState* lane = laneOf(graph.job, finding.stuck);
+  finding.isByName = lane != nullptr && lane->has(Trait::MatchesByName);
+  std::sort(finding.suspects.begin(), finding.suspects.end());
+  findDivergences(graph.job, finding);
+  setScope(graph, finding);
+  finding.mistake = guessMistake(graph.job, finding);
+}
+
 Diagnosis diagnose(const Job& job) {
   const WaitGraph graph(job);
   Diagnosis diagnosis{.excused = findExcused(graph)};
@@ -28,11 +37,9 @@ Diagnosis diagnose(const Job& job) {
     }
   }
   if (finding) {
-    std::sort(finding->suspects.begin(), finding->suspects.end());
-    findDivergences(job, *finding);
-    setScope(graph, *finding);
-    finding->mistake = guessMistake(job, *finding);
+    followUp(graph, *finding);
   }
+  diagnosis.crossings = findCrossings(graph);
   return diagnosis;
 }
 

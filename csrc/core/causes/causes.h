@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/causes/crossings.h"
 #include "core/diagnose/finding.h"
 
 namespace watchdog {
@@ -8,6 +9,7 @@ namespace watchdog {
 struct Diagnosis {
   std::optional<Finding> finding; // the most urgent
   std::vector<Excused> excused;
+  std::vector<Crossing> crossings; // which may be part of a cycle through other worlds
 };
 
 // Both are pure. Warnings, verdicts, the status and the simulation all come from here.

@@ -115,7 +115,8 @@ class CycleSearch {
   // it waits for is.
   void addRank(Rank rank) {
     nodes_[nodeOf(rank)].freedByOne = true;
-    if (proof_ && graph_.job[rank].snapshot.othersMayCall) {
+    if (const Snapshot& own = graph_.job[rank].snapshot;
+        proof_ && (own.othersMayCall || own.waitsOutside())) {
       return;
     }
     std::map<uint32_t, size_t> threads;

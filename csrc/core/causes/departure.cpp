@@ -30,6 +30,10 @@ bool finishedItsPart(const Member& member, const Waiter& waiter) {
     return stream != nullptr && stream->last.done && stream->last.slot >= wait.call.slot;
   }
   const LaneState* own = member.snapshot.lane(wait.lane);
+  if (wait.kind == WaitKind::Named) {
+    const Stream* stream = own != nullptr ? sameNameIn(*own, wait) : nullptr;
+    return stream != nullptr && stream->last.done && stream->last.slot >= wait.call.slot;
+  }
   const Call* call = own != nullptr ? own->callAt(wait.call.slot) : nullptr;
   return call != nullptr && call->done;
 }

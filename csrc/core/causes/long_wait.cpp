@@ -4,6 +4,7 @@
 #include "core/causes/rules.h"
 #include "core/diagnose/alarms.h"
 #include "core/diagnose/group_lists.h"
+#include "core/explain/phrases.h"
 
 namespace watchdog {
 namespace {
@@ -201,6 +202,14 @@ Finding describeChain(const WaitGraph& graph, const Chain& chain) {
   for (const Rank rank : finding.suspects) {
     finding.involved.push_back({.rank = rank, .role = Role::Missing});
   }
+  // Those that wait in another world are to blame only for want of a rank that does not.
+  const auto waitsOutside = [&](Rank rank) {
+    return outsideWaitOf(graph.job[rank].snapshot) != nullptr;
+  };
+  if (finding.cause == Cause::Stalled &&
+      !std::all_of(finding.suspects.begin(), finding.suspects.end(), waitsOutside)) {
+    std::erase_if(finding.suspects, waitsOutside);
+  }
   if (finding.suspects.empty()) {
     for (const Rank rank : RankSet(chain.unknown).list()) {
       finding.involved.push_back({.rank = rank, .role = Role::Bystander});
@@ -322,6 +331,15 @@ std::optional<Finding> findOverdue(const WaitGraph& graph) {
 }
 
 } // namespace
+
+std::optional<Finding> followWait(const WaitGraph& graph, const Waiter& waiter) {
+  const Chain chain = ChainFollower(graph).follow(waiter.meeting);
+  std::optional<Finding> finding = chain.isEmpty() ? findUnprovenCycle(graph) : std::nullopt;
+  if (!finding && (!chain.isEmpty() || endsInStuckCall(graph, chain, Urgency::Due))) {
+    finding = describeChain(graph, chain);
+  }
+  return finding;
+}
 
 std::optional<Finding> findLongWait(const WaitGraph& graph) {
   std::optional<Finding> overdue = findOverdue(graph);

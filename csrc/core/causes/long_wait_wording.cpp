@@ -13,6 +13,9 @@ std::string whereItIs(const HeadlineParts& parts, const Snapshot& own) {
     return "stopped in a debugger";
   }
   const ThreadState* thread = busyThread(own);
+  if (thread != nullptr && thread->activity == Activity::AwaitingTask) {
+    return "an idle actor";
+  }
   const Wait* section = regionOf(own, WaitKind::Section);
   const Involved& stuck = parts.finding.stuck;
   const bool isInPackage =
@@ -21,6 +24,8 @@ std::string whereItIs(const HeadlineParts& parts, const Snapshot& own) {
   const std::string place = thread != nullptr ? placeOf(thread->stack, isInPackage) : "";
   std::string text = regionOf(own, WaitKind::Loader) != nullptr ? " in a DataLoader" : "";
   text += regionOf(own, WaitKind::Store) != nullptr ? " in a wait on the store" : "";
+  const Wait* outside = outsideWaitOf(own);
+  text += outside != nullptr ? cat(" in ", outside->name) : "";
   text += section != nullptr ? cat(" in section \"", section->name, '"') : "";
   text += place.empty() ? "" : cat(" at ", place);
   return cat(

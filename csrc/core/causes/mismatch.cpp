@@ -202,6 +202,38 @@ std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
   return std::nullopt;
 }
 
+// Calls of one name, op and root that differ in the rest. Other differences show as a cycle.
+std::optional<Finding> findNamedMismatch(const WaitGraph& graph) {
+  for (const Meeting& meeting : graph.meetings) {
+    const Wait& wait = meeting.wait();
+    if (wait.kind != WaitKind::Named || !meeting.exact) {
+      continue;
+    }
+    Callers callers;
+    SlotCheck check;
+    for (const Rank rank : meeting.lane->members.list()) {
+      const LaneState* own = graph.job[rank].snapshot.lane(wait.lane);
+      const Stream* stream = own != nullptr ? sameNameIn(*own, wait) : nullptr;
+      if (stream != nullptr && stream->last.slot == wait.call.slot && !stream->last.done) {
+        callers.push_back(
+            {.rank = rank, .role = Role::Caller, .call = &stream->last, .lane = wait.lane});
+        check.add(stream->last);
+      }
+    }
+    if (check.differs) {
+      Finding finding{
+          .cause = Cause::Mismatch,
+          .urgency = Urgency::Proof,
+          .key = mix(mix(wait.lane, wait.tag), wait.call.slot),
+          .tainted = true,
+          .involved = callers};
+      takeSides(callers, finding);
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
 } // namespace
 
 std::optional<Finding> findMismatch(const WaitGraph& graph) {
@@ -239,7 +271,8 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
       }
     }
   }
-  return findShortBuffer(graph);
+  std::optional<Finding> finding = findShortBuffer(graph);
+  return finding ? std::move(finding) : findNamedMismatch(graph);
 }
 
 // A member that has gone past a call no longer shows it. If the others are still in that call, it

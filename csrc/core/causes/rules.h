@@ -29,6 +29,11 @@ WATCHDOG_CAUSES(WATCHDOG_ROW)
 
 std::optional<Finding> findUnprovenCycle(const WaitGraph& graph);
 std::optional<Finding> findUncheckedCall(const WaitGraph& graph);
+// Where this wait leads, whatever its age. Nothing if it may only be slow.
+std::optional<Finding> followWait(const WaitGraph& graph, const Waiter& waiter);
+
+// Works out the rest of what a rule has found: its scope, and the hints.
+void followUp(const WaitGraph& graph, Finding& finding);
 
 // Names the departure of a member: finished, crashed or lost.
 Cause causeOfLeaving(const Member& member, LaneId lane);

@@ -10,6 +10,7 @@
 #include "core/deliver/output.h"
 #include "core/deliver/trace_dump.h"
 #include "core/explain/explain.h"
+#include "core/sample/inspector.h"
 
 namespace watchdog {
 namespace {
@@ -19,6 +20,7 @@ constexpr Millis kSpeakingTime = 700;
 constexpr Millis kSignalAfter = 60;
 constexpr Millis kInsistAfter = 1000;
 constexpr Millis kDumpingTime = 1200; // the coordinator waits a little longer for each rank
+constexpr Millis kRelayTime = 1000;
 constexpr size_t kMostCases = 16;
 
 std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<void()> work) {
@@ -33,12 +35,12 @@ std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<
 bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
   const Report& report = verdict.report;
   const bool isCollective = report.op != opName(Op::Send) && report.op != opName(Op::Recv);
-  return report.cause == Cause::Mismatch && verdict.speaker != kNoRank && isCollective &&
-         lane.info.label == report.group && *lane.info.seq >= report.seq;
+  return report.cause == Cause::Mismatch && verdict.speaker != kNoRank && !verdict.isRelayed &&
+         isCollective && lane.info.label == report.group && *lane.info.seq >= report.seq;
 }
 
-bool needsAbort(const std::shared_ptr<Lane>& lane) {
-  return lane->needsAbort();
+bool needAbort(const Lanes& lanes) {
+  return std::any_of(lanes.begin(), lanes.end(), std::mem_fn(&Lane::needsAbort));
 }
 
 bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
@@ -74,7 +76,8 @@ void Delivery::failLanes(Case& current) {
   const auto& named = current.incident->verdict.lanes;
   const auto lanes = recorder_->lanes();
   const auto isNamed = [&](const auto& lane) {
-    return std::find(named.begin(), named.end(), lane->info.id) != named.end();
+    return !lane->has(Trait::OnlyWarns) &&
+           std::find(named.begin(), named.end(), lane->info.id) != named.end();
   };
   // The abort will hand this rank garbage, even if it arrived too late to be in the scope.
   const bool aborts = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
@@ -97,7 +100,7 @@ void Delivery::failLanes(Case& current) {
     }
   }
   const auto fails = [&](const auto& lane) {
-    return isNamed(lane) || (aborts && lane->isBusyOnStream() && !lane->members.empty());
+    return isNamed(lane) || (aborts && lane->isBusyOnStream() && lane->canFail());
   };
   const bool abortIsShared = std::any_of(lanes.begin(), lanes.end(), [&](const auto& lane) {
     return lane->has(Trait::SharesAbort) && !lane->closed && fails(lane);
@@ -110,14 +113,55 @@ void Delivery::failLanes(Case& current) {
   }
 }
 
+void Delivery::failTracedLane(Case& current) {
+  const Wait* wait = sampler_.wait(current.tracedWait);
+  for (const auto& lane : recorder_->lanes()) {
+    if (wait != nullptr && lane->info.id == wait->lane && lane->canFail() && !lane->hasFailed()) {
+      lane->fail(current.incident);
+      current.lanes.push_back(lane);
+    }
+  }
+}
+
+void Delivery::passOn(Case& current, Lanes failed) {
+  std::erase_if(
+      failed, [&](const auto& lane) { return lane->info.world == current.incident->world; });
+  for (const auto& lane : failed) {
+    current.relayed.push_back(lane->info.id);
+  }
+  news_.push_back(
+      {current.incident, std::move(failed),
+       current.inScope && !current.raisesOnlyInCalls ? current.tracedWait : 0});
+}
+
+bool Delivery::areOtherWorldsTold(const Case& current) const {
+  return std::all_of(current.relayed.begin(), current.relayed.end(), [&](LaneId lane) {
+    return std::any_of(cases_.begin(), cases_.end(), [&](const Case& other) {
+      return other.incident->released &&
+             std::ranges::count(other.incident->verdict.lanes, lane) > 0;
+    });
+  });
+}
+
+// The case of the same report that another world has sent.
+const Delivery::Case* Delivery::siblingOf(const Verdict& verdict, WorldId world) const {
+  const auto found = std::find_if(cases_.begin(), cases_.end(), [&](const Case& each) {
+    return each.incident->world != world &&
+           each.incident->verdict.report.incident == verdict.report.incident &&
+           (each.inScope || each.spared || each.rescue);
+  });
+  return found != cases_.end() ? &*found : nullptr;
+}
+
 // A signal cannot reach a main thread that has since blocked on some other group.
 void Delivery::failBlockedLanes(Case& current) {
   for (const auto& thread : sampler_.threads()) {
     const Ticket ticket{thread->blockedOn};
     for (const auto& lane : recorder_->lanes()) {
       if (ticket.lane() == lane->info.number && thread->ident == host_.mainThread() &&
-          !lane->members.empty() && !lane->hasFailed()) {
+          lane->canFail() && !lane->hasFailed()) {
         lane->fail(current.incident);
+        passOn(current, {lane});
         releaseLane(current, lane);
       }
     }
@@ -144,14 +188,13 @@ bool Delivery::onlyHasUnawaitedCalls(const Verdict& verdict) const {
 
 void Delivery::enterScope(Case& current) {
   current.inScope = true;
-  lastInScope_ = current.incident->verdict.id;
+  lastInScope_ = current.incident;
   recorder_->setIncidentInScope(current.incident);
   const auto isSetUp = [](const Wait& wait) {
     return wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
   };
   current.raisesOnlyInCalls =
-      current.incident->verdict.survivable && !current.spared &&
-      std::none_of(current.lanes.begin(), current.lanes.end(), needsAbort) &&
+      current.incident->verdict.survivable && !current.spared && !needAbort(current.lanes) &&
       std::none_of(sampler_.waits().begin(), sampler_.waits().end(), isSetUp);
   current.lastResort.emplace(recorder_, sampler_, host_, current.incident);
   // Calls on other groups stay watched. What else the rank is in, this verdict has dealt with.
@@ -162,7 +205,7 @@ void Delivery::enterScope(Case& current) {
   }
 }
 
-void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
+void Delivery::onVerdict(Verdict verdict, Rank self, Millis now, WorldId world) {
   if (!seen_.insert(verdict.id).second) {
     return;
   }
@@ -170,13 +213,28 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
     cases_.pop_front();
   }
   const Settings& settings = sampler_.standing().settings;
+  const Case* sibling = siblingOf(verdict, world);
+  // An abort hands out garbage, so it needs an exception of its own even after an earlier one.
+  const bool raisesAfresh =
+      sibling == nullptr ||
+      (sibling->incident->raised && std::ranges::any_of(recorder_->lanes(), [&](const auto& lane) {
+         return lane->needsAbort() && !lane->hasFailed() &&
+                std::ranges::count(verdict.lanes, lane->info.id) > 0;
+       }));
+  const WaitId tracedWait = verdict.crossingRank == self ? verdict.crossingWait : 0;
   Case& current = cases_.emplace_back(
-      Case{.incident = std::make_shared<Incident>(std::move(verdict)), .receivedAt = now});
+      Case{
+          .incident = std::make_shared<Incident>(
+              std::move(verdict), world, raisesAfresh ? nullptr : sibling->incident.get()),
+          .tracedWait = tracedWait,
+          .receivedAt = now});
   const auto incident = current.incident;
-  if (incident->verdict.speaker == self) {
-    // Apart, because either of a pipe and a disk may block.
+  // Apart, because either of a pipe and a disk may block.
+  if (incident->verdict.speaker == self && !incident->verdict.isRelayed) {
     current.written =
         startFlagged("watchdog-speak", [incident] { writeReportFile(incident->verdict.report); });
+  }
+  if (incident->verdict.speaker == self && sibling == nullptr) {
     current.spoken =
         startFlagged("watchdog-speak", [incident] { printReport(incident->verdict.report); });
   }
@@ -184,7 +242,7 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
   if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
     return;
   }
-  if (!incident->verdict.breaksNothing()) {
+  if (world == kDefaultWorld ? !incident->verdict.breaksNothing() : !incident->verdict.survivable) {
     recorder_->hasHadVerdict = true;
   }
   current.inScope = incident->verdict.scope.contains(self);
@@ -194,12 +252,18 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now) {
     current.spared = true;
   }
   failLanes(current);
+  if (current.inScope && !incident->verdict.survivable) {
+    failTracedLane(current);
+  }
   if (current.inScope) {
     enterScope(current);
   }
+  if (current.inScope || current.spared || !current.lanes.empty()) {
+    passOn(current, current.lanes);
+  }
   // A verdict without a speaker repeats an earlier one, for which the rescue has run.
   const bool rescues = settings.rescueTime > 0 && incident->verdict.speaker != kNoRank &&
-                       !incident->verdict.skipsRescue;
+                       !incident->verdict.skipsRescue && sibling == nullptr;
   if (current.inScope || current.spared || !current.lanes.empty() || rescues) {
     const std::lock_guard lock(mutex_);
     latest_ = incident;
@@ -228,12 +292,12 @@ bool Delivery::becomesReady(Case& current, Millis now) {
   const Millis spent = now - current.receivedAt;
   const Millis rescueTime = sampler_.standing().settings.rescueTime;
   const bool isRescuing = current.rescue && !current.rescue->isDone();
-  if (current.ready ||
+  if (current.ready || (!areOtherWorldsTold(current) && spent < kRelayTime + rescueTime) ||
       (!(isDone(current.spoken) && isDone(current.written)) && spent < kSpeakingTime) ||
       (!isDone(current.dumped) && spent < kDumpingTime) || (isRescuing && spent < rescueTime)) {
     return false;
   }
-  if (isRescuing && std::any_of(current.lanes.begin(), current.lanes.end(), needsAbort)) {
+  if (isRescuing && needAbort(current.lanes)) {
     current.rescue->stop();
     log(
         cat("the on_hang callback did not finish within ", duration(rescueTime),
@@ -275,7 +339,7 @@ void Delivery::interrupt(const Case& current) {
 void Delivery::arm(Case& current, Millis now) {
   current.armedAt = now;
   // An abort frees a blocked host with garbage, so the exception must be there before it.
-  if (std::any_of(current.lanes.begin(), current.lanes.end(), needsAbort)) {
+  if (needAbort(current.lanes)) {
     current.attempts = 1;
     interrupt(current);
   }
@@ -357,19 +421,20 @@ void Delivery::insist(Case& current, Millis now) {
   }
 }
 
-std::vector<uint64_t> Delivery::tick(Millis now) {
-  std::vector<uint64_t> ready;
+std::vector<std::shared_ptr<Incident>> Delivery::tick(Millis now) {
+  std::vector<std::shared_ptr<Incident>> ready;
   for (Case& current : cases_) {
     const Verdict& verdict = current.incident->verdict;
     if (becomesReady(current, now)) {
-      ready.push_back(verdict.id);
+      ready.push_back(current.incident);
     }
     if (!current.incident->released && now - current.receivedAt >= verdict.releaseWithin) {
       onRelease(verdict.id, now);
     }
     // It has come to the failed call after all. Should that end it, the others must hear why.
-    if (current.spared && current.incident->raised && &current == &cases_.back()) {
-      lastInScope_ = verdict.id;
+    if (current.spared && current.incident->raised &&
+        verdict.report.incident == cases_.back().incident->verdict.report.incident) {
+      lastInScope_ = current.incident;
     }
     if (current.armedAt != kNever) {
       insist(current, now);
@@ -395,15 +460,38 @@ bool Delivery::awaitsRelease() const {
       cases_.begin(), cases_.end(), [](const Case& each) { return !each.incident->released; });
 }
 
-void Delivery::forgetWorld() {
-  for (const Case& current : cases_) {
-    current.incident->released = true;
+bool Delivery::isAtWorkIn(WorldId world) const {
+  return std::any_of(cases_.begin(), cases_.end(), [&](const Case& each) {
+    return each.incident->world == world && !each.incident->released;
+  });
+}
+
+uint64_t Delivery::lastInScope(WorldId world) const {
+  if (!lastInScope_) {
+    return 0;
   }
-  cases_.clear();
-  lastInScope_ = 0;
-  recorder_->devicesPaused = false;
+  return lastInScope_->world == world ? lastInScope_->verdict.id
+                                      : lastInScope_->verdict.report.incident;
+}
+
+void Delivery::forgetWorld(WorldId world) {
+  std::erase_if(cases_, [&](const Case& each) {
+    if (each.incident->world == world) {
+      each.incident->released = true;
+    }
+    return each.incident->world == world;
+  });
+  // The other worlds must still hear why this process ends, if it does.
+  if (lastInScope_ && lastInScope_->world == kDefaultWorld && world == kDefaultWorld &&
+      std::ranges::all_of(
+          recorder_->lanes(), [](const auto& lane) { return lane->info.world == kDefaultWorld; })) {
+    lastInScope_.reset();
+  }
+  recorder_->devicesPaused = recorder_->devicesPaused && awaitsRelease();
   const std::lock_guard lock(mutex_);
-  armed_.reset();
+  if (armed_ && armed_->world == world) {
+    armed_.reset();
+  }
 }
 
 void Delivery::standDown() {
@@ -445,6 +533,19 @@ std::shared_ptr<Incident> Delivery::takeInterrupt(SiteId site) {
   interruptedAt_ = site;
   armed_->noteRaise(site);
   return armed_;
+}
+
+void Delivery::deflectInterrupt() {
+  const auto incident = takeInterrupt(0);
+  for (const auto& thread : incident ? recorder_->threads() : ThreadRecords{}) {
+    // One that is blocked in a call raises there.
+    if (thread->alive && thread->hasCalled && thread->blockedOn == 0 &&
+        thread->ident != host_.mainThread()) {
+      startDetached("watchdog-gil", [&host = host_, thread, incident] {
+        host.raiseInTask(thread->ident, textsOf(incident->verdict.report.cause).errorClass);
+      });
+    }
+  }
 }
 
 } // namespace watchdog

@@ -18,16 +18,26 @@ namespace watchdog {
 // rescue, wait for the other ranks, arm the exception, release the backends.
 class Delivery {
  public:
+  // What the process's other worlds must hear of a verdict.
+  struct News {
+    std::shared_ptr<Incident> incident;
+    Lanes lanes; // of those worlds, which it has failed
+    WaitId tracedWait = 0;
+  };
+
   Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host);
 
   // ---- On the monitor's thread.
-  void onVerdict(Verdict verdict, Rank self, Millis now);
+  void onVerdict(Verdict verdict, Rank self, Millis now, WorldId world = kDefaultWorld);
   void onRelease(uint64_t verdict, Millis now);
   void onEnforce(uint64_t verdict, Millis now);
   // Returns the verdicts for which this rank has just become ready.
-  std::vector<uint64_t> tick(Millis now);
+  std::vector<std::shared_ptr<Incident>> tick(Millis now);
+  std::vector<News> takeNews() {
+    return std::exchange(news_, {});
+  }
   void log(const std::string& text);
-  void forgetWorld();
+  void forgetWorld(WorldId world);
   void standDown();
 
   bool isBusy() const;
@@ -38,14 +48,18 @@ class Delivery {
   }
   // Whether some rank may still be running its rescue.
   bool awaitsRelease() const;
-  uint64_t lastInScope() const {
-    return lastInScope_;
-  }
+  // Whether a verdict of this world is still being carried out.
+  bool isAtWorkIn(WorldId world) const;
+  // The id under which that world knows it.
+  uint64_t lastInScope(WorldId world = kDefaultWorld) const;
 
   // ---- On any thread.
   std::shared_ptr<Incident> latest() const;
   // The incident that an interrupted thread must raise, if none has raised it yet.
   std::shared_ptr<Incident> takeInterrupt(SiteId site);
+  // The main thread is an actor's, and must not raise. Other threads that have made calls do in its
+  // place.
+  void deflectInterrupt();
 
  private:
   using Flag = std::shared_ptr<std::atomic<bool>>;
@@ -58,6 +72,8 @@ class Delivery {
     // has ended, an error anywhere else would be a second one.
     bool raisesOnlyInCalls = false;
     bool ready = false;
+    WaitId tracedWait = 0; // this rank's, in another world
+    std::vector<LaneId> relayed; // of other worlds, whose ranks must be told before any is freed
     Millis receivedAt = 0;
     Millis armedAt = kNever;
     int attempts = 0;
@@ -71,7 +87,11 @@ class Delivery {
   };
 
   Case* find(uint64_t verdict);
+  const Case* siblingOf(const Verdict& verdict, WorldId world) const;
   void failLanes(Case& current);
+  void failTracedLane(Case& current);
+  void passOn(Case& current, Lanes failed);
+  bool areOtherWorldsTold(const Case& current) const;
   void failBlockedLanes(Case& current);
   bool onlyHasUnawaitedCalls(const Verdict& verdict) const;
   Flag startDump(const Case& current);
@@ -88,7 +108,8 @@ class Delivery {
   Host& host_;
   std::list<Case> cases_;
   std::set<uint64_t> seen_;
-  uint64_t lastInScope_ = 0;
+  std::shared_ptr<Incident> lastInScope_;
+  std::vector<News> news_;
   std::shared_ptr<std::atomic<int>> logging_ = std::make_shared<std::atomic<int>>(0);
 
   mutable std::mutex mutex_; // for all below; an Incident's lock may follow it

@@ -12,7 +12,9 @@ class Fence {
  public:
   Fence(Recorder& recorder, const std::function<void()>& pause)
       : recorder_(recorder), pause_(pause), lanes_(recorder.lanes()) {
-    std::erase_if(lanes_, [](const auto& lane) { return lane->closed.load(); });
+    std::erase_if(lanes_, [](const auto& lane) {
+      return lane->closed || lane->isGone() || lane->has(Trait::HidesEnds);
+    });
   }
   ~Fence() {
     for (const Check& check : checks_) {
@@ -38,7 +40,7 @@ class Fence {
       for (uint64_t index = lane->ring.oldest(); index <= newest && slot > lane->fencedUpTo;
            ++index) {
         const Ticket ticket = Ticket::of(lane->info.number, false, index);
-        if (lane->isPending(ticket)) {
+        if (lane->isPending(ticket) && !lane->has(Trait::EndsOnlyInWait)) {
           const Blocked blocked(recorder_.thread(), ticket, false);
           waitUntil([&] {
             lane->refresh();

@@ -29,7 +29,7 @@ std::shared_ptr<Incident> awaitCause(
     const Signature& call,
     const std::string& error) {
   std::shared_ptr<Incident> incident = lane.failureOf(call);
-  if (incident || !recorder.raises || lane.members.empty() || lane.passesErrors || lane.closed) {
+  if (incident || !recorder.raises || !lane.canFail() || lane.passesErrors || lane.closed) {
     return incident;
   }
   // The verdict on a call that was refused fails no lane, because the job may try again.

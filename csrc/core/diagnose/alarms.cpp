@@ -11,16 +11,6 @@ struct Extension {
   bool debugger = false;
 };
 
-Millis longestSection(const Snapshot& snapshot) {
-  Millis longest = 0;
-  for (const Wait& wait : snapshot.waits) {
-    if (wait.kind == WaitKind::Section && wait.limit != kNever && !wait.isOverdue()) {
-      longest = std::max(longest, wait.limit);
-    }
-  }
-  return longest;
-}
-
 std::vector<Extension> findExtensions(const WaitGraph& graph) {
   std::vector<Extension> extensions(graph.meetings.size());
   std::map<Millis, std::vector<Rank>> byLimit;
@@ -108,13 +98,31 @@ Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting, Millis o
   return least;
 }
 
+// A rank that has joined waits for as long as the others have work. So it has waited only since the
+// latest call of one that has yet to join.
+Millis sinceOthersWorked(const Job& job, const Meeting& meeting) {
+  Millis least = kNever;
+  if (meeting.wait().kind == WaitKind::Named && meeting.wait().call.signature.op == Op::Join) {
+    least = meeting.unknown.empty() ? kNever : 0;
+    for (const Rank rank : meeting.missing) {
+      const LaneState* lane = job[rank].snapshot.lane(meeting.wait().lane);
+      least = std::min(least, lane != nullptr && job[rank].isActive() ? lane->issuedAgo : kNever);
+    }
+  }
+  return least;
+}
+
 void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms& alarms) {
   const Meeting& meeting = graph.meetings[at];
   const bool foreign = meeting.lane != nullptr && meeting.lane->members.empty();
   std::optional<Alarm> worst;
   std::optional<Millis> quietFor;
   const Millis othersRan = missingRanksRan(graph.job, meeting);
+  const Millis idleFor = sinceOthersWorked(graph.job, meeting);
   const auto mayGoOn = [&](const Wait& wait) {
+    if (idleFor < wait.limit && wait.error.empty()) {
+      return true;
+    }
     if (!wait.torchLimit || wait.counted / (std::ssize(graph.job.members) + 1) >= wait.limit) {
       return false;
     }
@@ -131,7 +139,7 @@ void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms
     const bool unawaited = wait->kind == WaitKind::Transfer && wait->hold == Hold::None;
     const bool isLong = extension.debugger
                             ? wait->age >= std::min(own.warnAfter, wait->limit)
-                            : wait->counted >= own.warnAfter && !unawaited &&
+                            : std::min(wait->counted, idleFor) >= own.warnAfter && !unawaited &&
                                   std::max(extension.limit, longestSection(own)) <= own.warnAfter;
     const bool due = !excused && !foreign &&
                      (wait->isOverdue() || timeSpent(*wait, othersRan) >= wait->limit) &&
@@ -173,7 +181,8 @@ void checkStore(const Job& job, std::vector<Alarm>& alarms) {
   std::optional<Alarm> longest;
   for (Rank rank = 0; rank < job.size(); ++rank) {
     const Snapshot& own = job[rank].snapshot;
-    const Wait* wait = job[rank].isActive() ? regionOf(own, WaitKind::Store) : nullptr;
+    const Wait* wait =
+        job[rank].isActive() && own.isHome ? regionOf(own, WaitKind::Store) : nullptr;
     granted = std::max(granted, own.inDebugger ? kNever : longestSection(own));
     allWait = allWait && job[rank].identity.worldSize == job.size() && wait != nullptr &&
               wait->counted >= std::max(own.warnAfter, longestSection(own));
@@ -201,7 +210,7 @@ Alarms findAlarms(const WaitGraph& graph) {
     checkMeeting(graph, at, extensions[at], alarms);
   }
   for (Rank rank = 0; rank < graph.job.size(); ++rank) {
-    if (graph.job[rank].isActive()) {
+    if (graph.job[rank].isActive() && graph.job[rank].snapshot.isHome) {
       checkRegions(graph, rank, alarms.raised);
     }
   }

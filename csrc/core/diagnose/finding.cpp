@@ -6,7 +6,8 @@ namespace watchdog {
 
 std::optional<Focus> Finding::focus() const {
   constexpr uint64_t kHistory = 16;
-  if (stuck.call == nullptr || stuck.lane == 0 || isTransfer(stuck.call->signature.op)) {
+  if (stuck.call == nullptr || stuck.lane == 0 || isTransfer(stuck.call->signature.op) ||
+      isByName) {
     return std::nullopt;
   }
   const uint64_t slot = stuck.call->slot;
@@ -37,12 +38,31 @@ bool Finding::hasMismatchCompleted() const {
          });
 }
 
+bool Finding::canOnlyWarn(const Job& job) const {
+  const auto onlyWarns = [&](Rank rank, LaneId id) {
+    const LaneState* lane = job[rank].snapshot.lane(id);
+    return lane != nullptr && lane->has(Trait::OnlyWarns);
+  };
+  return onlyWarns(stuck.rank, stuck.lane) ||
+         (trigger.wait != nullptr && onlyWarns(trigger.rank, trigger.wait->lane));
+}
+
 bool Finding::hasBarrierGivenUp() const {
   return trigger.wait != nullptr && isFailedBarrier(*trigger.wait);
 }
 
 const LaneState* laneOf(const Job& job, const Involved& involved) {
   return job[involved.rank].snapshot.lane(involved.lane);
+}
+
+Millis longestSection(const Snapshot& snapshot) {
+  Millis longest = 0;
+  for (const Wait& wait : snapshot.waits) {
+    if (wait.kind == WaitKind::Section && wait.limit != kNever && !wait.isOverdue()) {
+      longest = std::max(longest, wait.limit);
+    }
+  }
+  return longest;
 }
 
 const Wait* regionOf(const Snapshot& snapshot, WaitKind kind) {

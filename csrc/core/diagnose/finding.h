@@ -49,6 +49,8 @@ enum class Mistake : uint8_t {
   Unknown,
   InDebugger,
   UnknownMembers,
+  IdleActor,
+  NamesDiffer,
   NotEnabledEverywhere,
   UnwatchedStall,
   UnwatchedRanksUnknown,
@@ -133,6 +135,8 @@ struct Finding {
   std::vector<Involved> cycle; // each waits for the next
 
   // Filled in after the rule, from here on.
+  bool isByName = false; // the stuck call meets the others by its name
+  std::vector<std::string> waitsBehind; // in other worlds, as lines of the message
   std::vector<Divergence> divergences;
   Hint<Mistake> mistake;
   std::vector<Rank> scope;
@@ -147,6 +151,7 @@ struct Finding {
   std::optional<Focus> focus() const;
   // Whether calls that did not belong together have already ended together.
   bool hasMismatchCompleted() const;
+  bool canOnlyWarn(const Job& job) const;
   // Whether it is of a monitored barrier that has timed out, which its caller may have asked for.
   bool hasBarrierGivenUp() const;
 };
@@ -168,6 +173,9 @@ inline bool isFailedBarrier(const Wait& wait) {
 
 // Null if it is on none.
 const LaneState* laneOf(const Job& job, const Involved& involved);
+
+// The longest timeout that a section still grants the rank; 0 if none does.
+Millis longestSection(const Snapshot& snapshot);
 
 // The innermost DataLoader fetch, wait in the store or section that the rank is in.
 const Wait* regionOf(const Snapshot& snapshot, WaitKind kind);

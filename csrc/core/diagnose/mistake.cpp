@@ -60,6 +60,11 @@ Mistake inStall(const Job& job, const Snapshot& suspect, const Finding& finding)
   if (finding.suspects.empty()) {
     return job.hindsight ? Mistake::UnwatchedRanksUnknown : Mistake::NotEnabledEverywhere;
   }
+  if (std::any_of(suspect.threads.begin(), suspect.threads.end(), [](const ThreadState& each) {
+        return each.activity == Activity::AwaitingTask;
+      })) {
+    return Mistake::IdleActor;
+  }
   if (regionOf(suspect, WaitKind::Loader) != nullptr) {
     return Mistake::StuckLoader;
   }
@@ -94,6 +99,9 @@ Mistake inCycle(const std::vector<Involved>& cycle) {
     return std::count_if(
         cycle.begin(), cycle.end(), [&](const Involved& each) { return holds(*each.wait); });
   };
+  if (count([](const Wait& wait) { return wait.kind == WaitKind::Named; }) > 0) {
+    return Mistake::NamesDiffer;
+  }
   if (count([](const Wait& wait) { return wait.splits; }) > 0) {
     return Mistake::SplitLacksOutsiders;
   }

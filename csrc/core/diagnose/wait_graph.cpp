@@ -46,6 +46,20 @@ bool isReceiving(const Member& peer, const Waiter& sender) {
          std::any_of(peer.snapshot.waits.begin(), peer.snapshot.waits.end(), fits);
 }
 
+// Without counts, only a member that is in a call of this name right now is known to have arrived.
+Arrival arrivalByName(const LaneState& lane, Meeting& meeting) {
+  const Wait& wait = meeting.wait();
+  const Stream* join = lane.stream(Op::Join, kNoRank, 0);
+  const bool joins = wait.call.signature.op == Op::Join;
+  if (!joins && join != nullptr && !join->last.done) {
+    return Arrival::Arrived;
+  }
+  meeting.exact = meeting.exact && lane.streamsExact;
+  const Stream* own = sameNameIn(lane, wait);
+  return arrivalIf(
+      own != nullptr && (meeting.exact ? own->last.slot >= wait.call.slot : !own->last.done));
+}
+
 Arrival arrivalOf(const Member& member, Meeting& meeting) {
   const Snapshot& snapshot = member.snapshot;
   const Wait& wait = meeting.wait();
@@ -75,6 +89,9 @@ Arrival arrivalOf(const Member& member, Meeting& meeting) {
     const Stream* stream = counterpartOf(member, meeting.waiters.front().rank, wait);
     return arrivalIf(stream != nullptr && stream->last.slot >= wait.call.slot);
   }
+  if (wait.kind == WaitKind::Named) {
+    return arrivalByName(*lane, meeting);
+  }
   if (wait.kind == WaitKind::Destroy) {
     return arrivalIf(lane->closed || snapshot.hasLeft());
   }
@@ -100,6 +117,9 @@ bool mayEndEarly(const Meeting& meeting) {
     const auto sends = [](const Waiter& each) { return each.wait->call.signature.op == Op::Send; };
     return meeting.has(Trait::BuffersSends) &&
            std::any_of(meeting.waiters.begin(), meeting.waiters.end(), sends);
+  }
+  if (meeting.wait().kind == WaitKind::Named) {
+    return true; // such a library promises no more than that its calls meet
   }
   if (meeting.wait().kind != WaitKind::Collective || meeting.wait().connecting) {
     return meeting.wait().kind == WaitKind::NewGroup; // on NCCL, or lazy Gloo, it may not block
@@ -162,6 +182,7 @@ WaitGraph::WaitGraph(const Job& diagnosed)
     meeting.partial = mayEndEarly(meeting);
     meeting.firm = isFirm(meeting);
   }
+  dropEnded();
   link();
 }
 
@@ -170,6 +191,7 @@ std::unordered_set<LaneId> comparableLanes(const Job& job) {
     uint64_t base = 0;
     bool sameBase = true;
     bool drifted = false;
+    bool uncounted = false;
   };
   std::unordered_map<LaneId, Seen> lanes;
   const bool doubtsNumbers = mayNumberDifferently(job);
@@ -181,11 +203,12 @@ std::unordered_set<LaneId> comparableLanes(const Job& job) {
       Seen& seen = lanes.try_emplace(lane.id, Seen{.base = lane.base}).first->second;
       seen.sameBase = seen.sameBase && seen.base == lane.base;
       seen.drifted = seen.drifted || lane.drifted;
+      seen.uncounted = seen.uncounted || lane.uncounted;
     }
   }
   std::unordered_set<LaneId> comparable;
   for (const auto& [id, seen] : lanes) {
-    if (seen.sameBase || !seen.drifted) {
+    if ((seen.sameBase || !seen.drifted) && !seen.uncounted) {
       comparable.insert(id);
     }
   }
@@ -196,6 +219,10 @@ const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer)
   const LaneState* lane = peer.snapshot.lane(transfer.lane);
   const Op op = transfer.call.signature.op == Op::Send ? Op::Recv : Op::Send;
   return lane != nullptr ? lane->stream(op, rank, transfer.tag) : nullptr;
+}
+
+const Stream* sameNameIn(const LaneState& lane, const Wait& named) {
+  return lane.stream(named.call.signature.op, named.call.signature.peer, named.tag);
 }
 
 const Stream* droppedOtherEnd(const Job& job, const Involved& waiter) {
@@ -245,6 +272,11 @@ void WaitGraph::gather(Rank rank, const Wait& wait) {
   } else if (wait.kind == WaitKind::Collective || wait.kind == WaitKind::Fence) {
     exact = isComparable(wait.lane);
     key = mix(key, exact ? wait.call.slot : 0);
+  } else if (wait.kind == WaitKind::Named) {
+    exact = lane != nullptr && lane->streamsExact;
+    key =
+        mix(mix(mix(mix(key, static_cast<uint64_t>(call.op)), call.peer), wait.tag),
+            exact ? wait.call.slot : 0);
   } else if (wait.kind == WaitKind::NewGroup) {
     key = mix(mixText(key, wait.name), wait.members.hash());
   }
@@ -284,6 +316,25 @@ void WaitGraph::findMissing(Meeting& meeting) const {
       meeting.missing.push_back(rank);
     } else if (!member.isActive()) {
       meeting.absent.push_back(rank);
+    }
+  }
+}
+
+// Where we see no call end, one that every member has made is taken to have ended.
+void WaitGraph::dropEnded() {
+  const auto isBlocked = [](const Waiter& each) { return each.wait->hold != Hold::None; };
+  const auto hasEnded = [&](const Meeting& each) {
+    return each.has(Trait::HidesEnds) && (each.missing.empty() || !each.exact) &&
+           std::none_of(each.waiters.begin(), each.waiters.end(), isBlocked);
+  };
+  if (std::erase_if(meetings, hasEnded) == 0) {
+    return;
+  }
+  waitsOf.assign(waitsOf.size(), {});
+  for (size_t at = 0; at < meetings.size(); ++at) {
+    for (Waiter& waiter : meetings[at].waiters) {
+      waiter.meeting = at;
+      waitsOf[waiter.rank].push_back(waiter);
     }
   }
 }
@@ -366,8 +417,16 @@ void WaitGraph::involve(size_t meeting, Finding& finding) const {
   const Meeting& met = meetings[meeting];
   const auto waitsFor =
       std::make_shared<const RankSet>(met.missing.empty() ? met.unknown : met.missing);
+  // A host that runs ahead shows its latest call. The one that is stuck is the first that is
+  // lacking.
+  const LaneState* behind = met.has(Trait::HidesEnds) && !met.missing.empty()
+                                ? job[met.missing.front()].snapshot.lane(met.lane->id)
+                                : nullptr;
   for (const auto& [rank, wait, _] : met.waiters) {
-    finding.involved.push_back({rank, Role::Waiter, wait, &wait->call, wait->lane, waitsFor});
+    const LaneState* own = behind != nullptr ? job[rank].snapshot.lane(wait->lane) : nullptr;
+    const Call* first = own != nullptr ? own->callAt(behind->issued + 1) : nullptr;
+    finding.involved.push_back(
+        {rank, Role::Waiter, wait, first != nullptr ? first : &wait->call, wait->lane, waitsFor});
   }
 }
 

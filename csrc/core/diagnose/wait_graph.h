@@ -58,6 +58,9 @@ struct Meeting {
 // The peer's side of the stream on which `rank` waits for a transfer; null if it has not used it.
 const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer);
 
+// A member's calls of the name that this wait has; null if it shows none.
+const Stream* sameNameIn(const LaneState& lane, const Wait& named);
+
 // Who waits for whom.
 class WaitGraph {
  public:
@@ -80,6 +83,7 @@ class WaitGraph {
  private:
   void gather(Rank rank, const Wait& wait);
   void findMissing(Meeting& meeting) const;
+  void dropEnded();
   void link();
 
   std::unordered_set<LaneId> comparable_;

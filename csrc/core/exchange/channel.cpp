@@ -7,8 +7,6 @@
 namespace watchdog {
 namespace {
 
-constexpr uint64_t kListenerTag = Channel::kFirstTag;
-constexpr uint64_t kUplinkTag = Channel::kFirstTag + 1;
 constexpr PeerId kSelf = 0;
 constexpr Millis kProbeTime = 1000;
 constexpr size_t kAcceptsAtOnce = 32;
@@ -23,19 +21,21 @@ Identity Channel::listen(Identity self, Descriptor& listener) {
   return self;
 }
 
-Channel::Channel(const EventLoop& loop, Identity self, Handler handle)
+Channel::Channel(const EventLoop& loop, Identity self, Handler handle, uint64_t firstTag)
     : loop_(loop),
+      listenerTag_(firstTag),
+      uplinkTag_(firstTag + 1),
       self_(listen(std::move(self), listener_)),
       token_{randomNumber(), randomNumber()},
       handle_(std::move(handle)),
-      uplink_(loop, kUplinkTag, self_),
+      uplink_(loop, uplinkTag_, self_),
       coordinator_(std::make_unique<Coordinator>(static_cast<Transport&>(*this), self_)),
-      lastTag_(kUplinkTag) {
+      lastTag_(uplinkTag_) {
   if (isLarge(self_.worldSize)) {
     crowd_.emplace();
   }
   if (listener_) {
-    loop_.watch(listener_.get(), kListenerTag, false);
+    loop_.watch(listener_.get(), listenerTag_, false);
   }
 }
 
@@ -208,9 +208,9 @@ void Channel::onCoordinatorSays(Message message, Millis now) {
 
 void Channel::serve(uint64_t tag, Millis now) {
   now_ = now;
-  if (tag == kListenerTag) {
+  if (tag == listenerTag_) {
     accept(now);
-  } else if (tag == kUplinkTag) {
+  } else if (tag == uplinkTag_) {
     uplink_.serve(now, [&](Message message) { onCoordinatorSays(std::move(message), now); });
   } else if (guests_.contains(tag)) {
     serveGuest(tag, now);
@@ -231,7 +231,7 @@ void Channel::tick(Millis now) {
   }
   if (now >= listensAgainAt_) {
     listensAgainAt_ = kNever;
-    loop_.watch(listener_.get(), kListenerTag, false);
+    loop_.watch(listener_.get(), listenerTag_, false);
   }
   for (bool again = leads_; again;) {
     for (const uint64_t tag : std::exchange(overflowed_, {})) {

@@ -12,7 +12,7 @@
 
 namespace watchdog {
 
-// One rank's end of the channel between ranks, for the life of one default group. Every rank
+// One rank's end of the channel between ranks, for the life of one world. Every rank
 // listens and can coordinate; it does so whenever it follows nobody, if only for itself.
 class Channel : private Transport {
  public:
@@ -25,10 +25,11 @@ class Channel : private Transport {
   // knows nothing of this rank yet.
   using Handler = std::function<void(Message)>;
 
-  // Listens at `self.address.host`, unless that is empty. Its events have tags from kFirstTag on.
-  Channel(const EventLoop& loop, Identity self, Handler handle);
+  // Listens at `self.address.host`, unless that is empty. Its events have the kTags tags from
+  // `firstTag` on.
+  static constexpr uint64_t kTags = uint64_t{1} << 32U;
+  Channel(const EventLoop& loop, Identity self, Handler handle, uint64_t firstTag = kTags);
   ~Channel() override;
-  static constexpr uint64_t kFirstTag = uint64_t{1} << 32U;
 
   // Joins the coordinator that the store names. `isSearching` is true until that is decided.
   void follow(const Address& coordinator, const Token& token, Millis now);
@@ -41,6 +42,7 @@ class Channel : private Transport {
 
   // To the coordinator. Dropped while there is none.
   void report(Message message);
+  // Ignores the tags of other channels.
   void serve(uint64_t tag, Millis now);
   void tick(Millis now);
   bool isBusy() const;
@@ -83,6 +85,8 @@ class Channel : private Transport {
   void checkProbes(Millis now);
 
   const EventLoop& loop_;
+  const uint64_t listenerTag_;
+  const uint64_t uplinkTag_;
   // A large job's guests are served at each tick: waking for every report costs more than reading
   // it.
   std::optional<EventLoop> crowd_;

@@ -84,6 +84,16 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
     verdicts.onReady(rank, ready->verdict);
   } else if (const auto* query = std::get_if<Query>(&message)) {
     queries_.emplace_back(rank, *query);
+  } else if (auto* trace = std::get_if<Trace>(&message)) {
+    tracer_.onTrace(rank, std::move(*trace), now);
+  } else if (auto* result = std::get_if<TraceResult>(&message)) {
+    if (tracer_.onResult(std::move(*result), now)) {
+      changed_ = alarmed_ = true;
+      nextAsk_ = nextLook_ = now;
+    }
+  } else if (auto* relay = std::get_if<Relay>(&message)) {
+    relays_.emplace_back(rank, std::move(*relay));
+    issueRelayed(now);
   }
 }
 
@@ -129,7 +139,9 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
 Urgency Coordinator::urgencyOf(const Finding& finding) const {
   const auto raises = [&](Rank rank) { return roster.job()[rank].snapshot.raises; };
   const bool someoneRaises = std::any_of(finding.scope.begin(), finding.scope.end(), raises);
-  return someoneRaises ? finding.urgency : std::min(finding.urgency, Urgency::Warning);
+  return someoneRaises && !finding.canOnlyWarn(roster.job())
+             ? finding.urgency
+             : std::min(finding.urgency, Urgency::Warning);
 }
 
 bool Coordinator::isWorthAsking(const Finding& finding, Millis now) const {
@@ -150,6 +162,7 @@ Diagnosis Coordinator::look(Millis now) {
       roster.send(rank, Excuse{id, granted});
     }
   }
+  tracer_.lookForCycles(diagnosis.crossings, now);
   return diagnosis;
 }
 
@@ -176,8 +189,10 @@ void Coordinator::ask(const Finding* finding, int repeats, Millis now) {
     round.fences.push_back(fence);
   }
   round.queries = std::exchange(queries_, {});
+  round.traces = tracer_.takeWaiting();
   const auto wantsStacks = [](const auto& each) { return each.second.withStacks; };
-  if (std::any_of(round.queries.begin(), round.queries.end(), wantsStacks)) {
+  if (!round.traces.empty() ||
+      std::any_of(round.queries.begin(), round.queries.end(), wantsStacks)) {
     inquiry.depth = Depth::Activity;
   }
   inquiry.witnesses = witnessesOf(finding, roster.worldSize());
@@ -205,14 +220,30 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
     changed_ = alarmed_ = true;
     return true;
   }
-  if (urgencyOf(finding) >= Urgency::Due) {
-    verdicts.issue(finding, now);
+  const bool isDue = urgencyOf(finding) >= Urgency::Due;
+  const bool warns =
+      !isDue && finding.urgency != Urgency::Suspicion && log.wantsToWarn(finding, now);
+  const Report* traced = nullptr;
+  if (const auto crossing = isDue || warns ? crossingOf(roster.job(), finding) : std::nullopt) {
+    const TraceResult* result = tracer_.follow(finding, *crossing, now);
+    if (result == nullptr) {
+      nextAsk_ = now + Tracer::kPatience;
+      changed_ = alarmed_ = true;
+      return true;
+    }
+    if (isDue && excuse(finding, result->granted)) {
+      return true;
+    }
+    traced = result->end != TraceResult::End::Unknown ? &result->report : nullptr;
+  }
+  if (isDue) {
+    verdicts.issue(finding, traced, now);
     log.dropWarning();
     if (isLarge(roster.worldSize())) {
       nextLook_ = now + heartbeatOf(roster.worldSize()); // until then, reports show the old waits
     }
-  } else if (finding.urgency != Urgency::Suspicion && log.wantsToWarn(finding, now)) {
-    log.warn(finding, now);
+  } else if (warns) {
+    log.warn(finding, traced != nullptr ? *traced : explain(roster.job(), finding), now);
   }
   if (const auto at = finding.focus();
       at && finding.cause == Cause::Mismatch && urgencyOf(finding) < Urgency::Due) {
@@ -224,6 +255,37 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
   }
   mismatchSince_.erase(finding.key);
   return true;
+}
+
+// A section or a debugger in another world holds the clocks here too. Returns whether it does.
+bool Coordinator::excuse(const Finding& finding, Millis granted) {
+  const Wait* trigger = finding.trigger.wait;
+  if (trigger == nullptr || granted <= trigger->limit || !trigger->error.empty()) {
+    return false;
+  }
+  for (const Involved& each : finding.involved) {
+    if (each.wait != nullptr && each.wait->limit < granted) {
+      roster.send(each.rank, Excuse{each.wait->id, granted == kNever ? 0 : granted});
+    }
+  }
+  return true;
+}
+
+void Coordinator::actOnCycle(const Tracer::Cycle& cycle, Millis now) {
+  auto finding = traceWait(roster.job(), cycle.crossing.waiter, cycle.crossing.wait);
+  if (!finding) {
+    return;
+  }
+  finding->cause = Cause::Deadlock;
+  finding->key = cycle.result.lowestCrossing;
+  finding->urgency =
+      cycle.result.end == TraceResult::End::ProvedCycle ? Urgency::Proof : Urgency::Warning;
+  if (urgencyOf(*finding) >= Urgency::Due) {
+    verdicts.issue(*finding, &cycle.result.report, now);
+    log.dropWarning();
+  } else if (log.wantsToWarn(*finding, now)) {
+    log.warn(*finding, cycle.result.report, now);
+  }
 }
 
 void Coordinator::settleLeads(const Round& round, const Finding* finding) {
@@ -315,6 +377,9 @@ void Coordinator::conclude(Millis now) {
                           roster.job(), query.withStacks ? warningOf(roster.job(), finding) : "",
                           log.stragglers())});
   }
+  for (const auto& [rank, trace] : round.traces) {
+    tracer_.serve(rank, trace, now);
+  }
   const bool acted = finding != nullptr && act(*finding, round, now);
   settleLeads(round, finding);
   clearFences(round, finding, now);
@@ -337,6 +402,27 @@ void Coordinator::conclude(Millis now) {
   }
 }
 
+// Its answers are from before a verdict.
+void Coordinator::abandonRound() {
+  Round round = std::move(*round_); // NOLINT(bugprone-unchecked-optional-access)
+  round_.reset();
+  queries_.insert(queries_.end(), round.queries.begin(), round.queries.end());
+  for (const auto& [rank, trace] : round.traces) {
+    roster.send(rank, TraceResult{.id = trace.id});
+  }
+  changed_ = true;
+}
+
+// At once where it can: later reports no longer show the waits that have failed.
+void Coordinator::issueRelayed(Millis now) {
+  for (; !relays_.empty() && !verdicts.isSpreading(); relays_.pop_front()) {
+    verdicts.issueRelayed(relays_.front().first, std::move(relays_.front().second), now);
+    if (verdicts.isSpreading() && round_) {
+      abandonRound();
+    }
+  }
+}
+
 void Coordinator::tick(Millis now) {
   if (roster.tick(now)) {
     changed_ = true;
@@ -344,6 +430,7 @@ void Coordinator::tick(Millis now) {
   }
   verdicts.tick(now);
   orderCheck_.tick(now);
+  issueRelayed(now);
   if (round_) {
     auto& awaited = round_->awaited;
     while (!awaited.empty() && !roster.isConnected(*awaited.begin())) {
@@ -355,6 +442,10 @@ void Coordinator::tick(Millis now) {
     return;
   }
   if (verdicts.isSpreading() || roster.isSettling(now)) {
+    return;
+  }
+  if (const auto cycle = tracer_.takeCycle()) {
+    actOnCycle(*cycle, now);
     return;
   }
   log.tick(now);
@@ -374,13 +465,17 @@ void Coordinator::tick(Millis now) {
       nextLook_ = std::max(nextLook_, std::min(nextAsk_, now + 100));
     }
   }
-  if (hasLeads || !queries_.empty() || (!fences_.empty() && now >= nextFenceCheck_)) {
+  if (tracer_.isWaiting()) {
+    const auto likely = tracer_.guessNext(); // its suspects must send their stacks
+    ask(likely ? &*likely : nullptr, 0, now);
+  } else if (hasLeads || !queries_.empty() || (!fences_.empty() && now >= nextFenceCheck_)) {
     ask(nullptr, 0, now);
   }
 }
 
 bool Coordinator::isBusy() const {
-  return round_ || verdicts.isSpreading() || !fences_.empty() || !queries_.empty();
+  return round_ || verdicts.isSpreading() || !fences_.empty() || !queries_.empty() ||
+         !relays_.empty() || tracer_.isWaiting();
 }
 
 } // namespace watchdog

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 #include <unordered_set>
@@ -10,6 +11,7 @@
 #include "core/exchange/order_check.h"
 #include "core/exchange/roster.h"
 #include "core/exchange/told_mismatches.h"
+#include "core/exchange/tracer.h"
 #include "core/exchange/verdicts.h"
 
 namespace watchdog {
@@ -51,6 +53,7 @@ class Coordinator {
     std::vector<Focus> leads;
     std::vector<Fence> fences;
     std::vector<std::pair<Rank, Query>> queries;
+    std::vector<std::pair<Rank, Trace>> traces;
   };
 
   void onStatus(Rank rank, Status status, Millis now);
@@ -59,7 +62,11 @@ class Coordinator {
   bool isWorthAsking(const Finding& finding, Millis now) const;
   void ask(const Finding* finding, int repeats, Millis now);
   void conclude(Millis now);
+  void abandonRound();
+  void issueRelayed(Millis now);
   bool act(const Finding& finding, const Round& round, Millis now);
+  bool excuse(const Finding& finding, Millis granted);
+  void actOnCycle(const Tracer::Cycle& cycle, Millis now);
   void settleLeads(const Round& round, const Finding* finding);
   bool isCheckedUpTo(const LaneState& lane, uint64_t slot, Millis now) const;
   void clearFences(const Round& round, const Finding* finding, Millis now);
@@ -67,6 +74,8 @@ class Coordinator {
   DigestBoard digests_;
   OrderCheck orderCheck_{roster, log};
   ToldMismatches toldMismatches_;
+  Tracer tracer_{roster};
+  std::deque<std::pair<Rank, Relay>> relays_;
   std::optional<Round> round_;
   uint64_t lastInquiry_ = 0;
   bool changed_ = false;

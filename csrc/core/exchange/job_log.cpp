@@ -4,7 +4,6 @@
 #include <set>
 
 #include "core/base/text.h"
-#include "core/causes/causes.h"
 #include "core/explain/explain.h"
 
 namespace watchdog {
@@ -30,7 +29,9 @@ RankSet strangersIn(const Job& job) {
 } // namespace
 
 void JobLog::say(const std::string& text) {
-  roster_.send(roster_.lowestActive(), Notice{text});
+  const std::string& world = roster_.self().world;
+  roster_.send(
+      roster_.lowestActive(), Notice{world.empty() ? text : cat("in ", world, ", ", text)});
 }
 
 bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
@@ -46,7 +47,7 @@ bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
          now >= early->second.next;
 }
 
-void JobLog::warn(const Finding& finding, Millis now) {
+void JobLog::warn(const Finding& finding, const Report& report, Millis now) {
   const Involved& about = finding.trigger.wait != nullptr ? finding.trigger : finding.stuck;
   const Millis age = about.wait != nullptr ? about.wait->age : 0;
   const Millis warnAfter = roster_.job()[about.rank].snapshot.warnAfter;
@@ -64,7 +65,7 @@ void JobLog::warn(const Finding& finding, Millis now) {
     Spacing& early = earlyWarnings_[finding.cause];
     early = {now + early.gap, std::min(2 * early.gap, Millis{3'600'000})};
   }
-  say(explain(roster_.job(), finding).message);
+  roster_.send(roster_.lowestActive(), Notice{report.message});
 }
 
 void JobLog::checkForEnd(Millis now) {
@@ -133,7 +134,9 @@ void JobLog::tick(Millis now) {
     if (!strangersSettled_) {
       checkForStrangers(now);
     }
-    checkForStraggler(now);
+    if (roster_.job()[roster_.self().rank].snapshot.isHome) { // in others, ranks wait on purpose
+      checkForStraggler(now);
+    }
   }
 }
 

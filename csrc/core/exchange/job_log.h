@@ -14,7 +14,7 @@ class JobLog {
   explicit JobLog(Roster& roster) : roster_(roster) {}
 
   bool wantsToWarn(const Finding& finding, Millis now) const;
-  void warn(const Finding& finding, Millis now);
+  void warn(const Finding& finding, const Report& report, Millis now);
   // A verdict has ended the wait, so there is nothing more to say of it.
   void dropWarning() {
     warned_.reset();

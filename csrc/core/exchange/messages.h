@@ -6,13 +6,14 @@
 #include <variant>
 #include <vector>
 
+#include "core/causes/crossings.h"
 #include "core/model/job.h"
 #include "core/model/report.h"
 
 namespace watchdog {
 
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 500 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 600 + kCauses.size();
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -167,6 +168,40 @@ struct Receipt {
   WATCHDOG_FIELDS()
 };
 
+// ---- Between the coordinators of two worlds, through a process that is in both.
+
+// Asks where a wait of that process leads.
+struct Trace {
+  uint64_t id = 0;
+  WaitId wait = 0;
+  bool looksClosely = true; // else it only looks for a cycle, in the reports in hand
+  bool isDue = false; // a deadline has passed where it began
+  std::vector<Leg> legs; // that led here
+  WATCHDOG_FIELDS(id, wait, looksClosely, isDue, legs)
+};
+
+// Answers a Trace.
+struct TraceResult {
+  enum class End : uint8_t { Unknown, Suspect, Cycle, ProvedCycle, Last = ProvedCycle };
+  uint64_t id = 0;
+  End end = End::Unknown;
+  uint64_t lowestCrossing = 0; // of a cycle; the world that it leaves speaks for all
+  Millis granted = 0; // to the suspect, by a section; kNever by a debugger
+  Report report; // after a close look
+  bool isValid() const {
+    return isDuration(granted);
+  }
+  WATCHDOG_FIELDS(id, end, lowestCrossing, granted, report)
+};
+
+// That process has had a verdict in another world. Should it leave, this report says why.
+struct Relay {
+  Report report;
+  std::vector<LaneId> lanes; // of this world, which the verdict has failed there
+  WaitId tracedWait = 0; // the ranks that it leads to are part of the hang
+  WATCHDOG_FIELDS(report, lanes, tracedWait)
+};
+
 using Message = std::variant<
     Hello,
     Status,
@@ -183,7 +218,10 @@ using Message = std::variant<
     Release,
     Enforce,
     Answer,
-    Receipt>;
+    Receipt,
+    Trace,
+    TraceResult,
+    Relay>;
 
 // A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
 using Packet = std::shared_ptr<const std::string>;

@@ -58,6 +58,9 @@ class Roster {
   }
   bool isHeir(Rank rank) const;
   Rank lowestActive() const;
+  const Identity& self() const {
+    return self_;
+  }
   Rank worldSize() const {
     return self_.worldSize;
   }

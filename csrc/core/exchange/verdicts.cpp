@@ -44,18 +44,37 @@ void addPath(const Member& speaker, uint64_t verdict, Report& report) {
   }
 }
 
+bool quotes(const Crash& crash, const Report& report) {
+  return contains(crash.text, report.message.substr(0, 20));
+}
+
+void noteCrossing(const Job& job, const Finding& finding, Verdict& verdict) {
+  if (const auto crossing = crossingOf(job, finding)) {
+    verdict.crossingRank = crossing->rank;
+    verdict.crossingWait = crossing->outsideWait;
+  }
+}
+
 } // namespace
 
 // A rank that leaves because of a verdict, and a second waiter for the same dead rank, are still
 // the same incident.
 const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const {
-  if (!isDeparture(finding.cause) || finding.suspects.empty()) {
+  if (finding.suspects.empty()) {
     return nullptr;
   }
   const Snapshot& suspect = roster_.job()[finding.suspects.front()].snapshot;
   for (auto past = past_.rbegin(); past != past_.rend(); ++past) {
     const Report& report = past->verdict.report;
     const bool recent = now - past->at < kOneIncident;
+    // Whatever it is doing now, the verdict of another world has put it there.
+    if (past->verdict.isRelayed && suspect.verdict == report.incident &&
+        (recent || quotes(suspect.crash, report))) {
+      return &report;
+    }
+    if (!isDeparture(finding.cause)) {
+      continue;
+    }
     if ((suspect.verdict == past->verdict.id && (recent || suspect.life == Life::Crashed)) ||
         (recent && past->verdict.scope.contains(finding.suspects.front())) ||
         (recent && report.cause == finding.cause && report.suspects == RankSet(finding.suspects))) {
@@ -65,7 +84,7 @@ const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const 
   return nullptr;
 }
 
-void Verdicts::issue(const Finding& finding, Millis now) {
+void Verdicts::issue(const Finding& finding, const Report* traced, Millis now) {
   const Job& job = roster_.job();
   Verdict verdict{
       .id = randomNumber() | 1U,
@@ -79,6 +98,7 @@ void Verdicts::issue(const Finding& finding, Millis now) {
   if (finding.lanes.size() <= kMostLanesForAll) {
     verdict.cutOffByLane = finding.cutOffByLane; // or else those groups fail whole
   }
+  noteCrossing(job, finding, verdict);
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;
     verdict.speaker = kNoRank;
@@ -87,10 +107,53 @@ void Verdicts::issue(const Finding& finding, Millis now) {
       return job[rank].isActive();
     });
     verdict.speaker = speaker != finding.scope.end() ? *speaker : roster_.lowestActive();
-    verdict.report = explain(job, finding);
+    verdict.report = traced != nullptr ? *traced : explain(job, finding);
+    verdict.report.incident = verdict.id;
     trimDetail(roster_.worldSize(), verdict.report);
     addPath(job[verdict.speaker], verdict.id, verdict.report);
   }
+  begin(std::move(verdict), now);
+}
+
+// Ranks that only wait for that process are told no more than if it had left: they may regroup.
+void Verdicts::issueRelayed(Rank from, Relay relay, Millis now) {
+  const Job& job = roster_.job();
+  std::sort(relay.lanes.begin(), relay.lanes.end());
+  const auto coversIt = [&](const Past& each) {
+    const auto& lanes = each.verdict.lanes;
+    return each.verdict.report.incident == relay.report.incident &&
+           std::includes(lanes.begin(), lanes.end(), relay.lanes.begin(), relay.lanes.end());
+  };
+  if (std::any_of(past_.begin(), past_.end(), coversIt)) {
+    return;
+  }
+  Verdict verdict{.id = randomNumber() | 1U, .report = std::move(relay.report), .isRelayed = true};
+  std::set<LaneId> lanes(relay.lanes.begin(), relay.lanes.end());
+  std::vector<Rank> scope;
+  if (const auto finding = traceWait(job, from, relay.tracedWait)) {
+    scope = finding->scope;
+    lanes.insert(finding->lanes.begin(), finding->lanes.end());
+    noteCrossing(job, *finding, verdict);
+  } else {
+    const auto isOnThem = [&](const Wait& each) { return lanes.contains(each.lane); };
+    for (Rank rank = 0; rank < job.size(); ++rank) {
+      if (job[rank].isActive() && std::ranges::any_of(job[rank].snapshot.waits, isOnThem)) {
+        scope.push_back(rank);
+      }
+    }
+    verdict.survivable = true;
+    verdict.cutOff = lanes.empty() ? RankSet() : RankSet({from});
+  }
+  const auto speaker =
+      std::find_if(scope.begin(), scope.end(), [&](Rank rank) { return rank != from; });
+  verdict.speaker = speaker != scope.end() ? *speaker : kNoRank;
+  verdict.scope = RankSet(scope);
+  verdict.lanes.assign(lanes.begin(), lanes.end());
+  begin(std::move(verdict), now);
+}
+
+void Verdicts::begin(Verdict verdict, Millis now) {
+  const Job& job = roster_.job();
   Spreading spreading{.verdict = verdict.id};
   Millis longestRescue = 0;
   for (Rank rank = 0; rank < job.size(); ++rank) {
@@ -165,8 +228,7 @@ void Verdicts::onCrashedWith(uint64_t verdict, const Crash& crash, Millis now) {
   const auto sparedSome = [&](const Past& each) {
     const Report& report = each.verdict.report;
     return each.verdict.id == verdict && !each.verdict.spared.empty() &&
-           (now - each.at < kOneIncident + each.verdict.releaseWithin ||
-            contains(crash.text, report.message.substr(0, 20)));
+           (now - each.at < kOneIncident + each.verdict.releaseWithin || quotes(crash, report));
   };
   if (std::any_of(past_.begin(), past_.end(), sparedSome) && enforced_.insert(verdict).second) {
     roster_.broadcast(Enforce{verdict});

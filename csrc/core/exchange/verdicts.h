@@ -16,7 +16,10 @@ class Verdicts {
 
   explicit Verdicts(Roster& roster) : roster_(roster) {}
 
-  void issue(const Finding& finding, Millis now);
+  // `traced` is the report of the world in which the finding's chain ends, if that is another.
+  void issue(const Finding& finding, const Report* traced, Millis now);
+  // Only while no other is spreading.
+  void issueRelayed(Rank from, Relay relay, Millis now);
   // One that an earlier coordinator issued.
   void remember(const Verdict& verdict, Millis now);
 
@@ -46,6 +49,7 @@ class Verdicts {
   };
 
   const Report* earlierReport(const Finding& finding, Millis now) const;
+  void begin(Verdict verdict, Millis now);
   void spread(const Verdict& verdict);
   void dismissEnding(Past& past, Millis now);
 

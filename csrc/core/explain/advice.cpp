@@ -108,6 +108,29 @@ std::string whatMayBreak(const Job& job, const Finding& finding) {
              : cat(start, '.');
 }
 
+// Outside the default world, a rank's number alone does not say which process it is.
+void addProcesses(const Job& job, const Finding& finding, std::vector<std::string>& lines) {
+  constexpr size_t kMostProcesses = 3;
+  std::vector<Rank> ranks = finding.suspects;
+  for (const Involved& each : finding.involved) {
+    if (ranks.size() < kMostProcesses &&
+        std::find(ranks.begin(), ranks.end(), each.rank) == ranks.end()) {
+      ranks.push_back(each.rank);
+    }
+  }
+  std::vector<std::string> parts;
+  for (size_t at = 0; at < std::min(ranks.size(), kMostProcesses); ++at) {
+    if (const Identity& who = job[ranks[at]].identity; who.pid != 0) {
+      parts.push_back(cat(
+          "rank ", who.rank, " is pid ", who.pid, " on ", who.host,
+          who.defaultRank != kNoRank
+              ? cat(" (rank ", who.defaultRank, " of ", who.defaultSize, " in its default group)")
+              : ""));
+    }
+  }
+  lines.push_back(cat("Ranks are those of ", worldOf(job), ": ", join(parts, "; "), '.'));
+}
+
 // The remedy of whichever library made one of the calls that disagree.
 std::string_view idiomRemedy(const Job& job, const Finding& finding) {
   const RankSet suspects(finding.suspects);
@@ -141,6 +164,10 @@ std::vector<std::string> advice(
     addLastAgreed(job, finding, lines);
   }
   addDivergences(finding, lines);
+  if (!worldOf(job).empty()) {
+    addProcesses(job, finding, lines);
+  }
+  lines.insert(lines.end(), finding.waitsBehind.begin(), finding.waitsBehind.end());
   if (stuck != nullptr && !stuck->note.empty()) {
     lines.push_back(stuck->note);
   }
@@ -171,9 +198,13 @@ std::vector<std::string> advice(
             ", so tensors may hold wrong values."));
   } else if (
       lane != nullptr && !lane->has(Trait::CanReleaseWaiter) && finding.urgency >= Urgency::Due &&
-      !finding.refused && !job.hindsight && !lane->has(Trait::Polled)) {
+      !finding.refused && !job.hindsight && !lane->has(Trait::Polled) &&
+      !lane->has(Trait::OnlyWarns)) {
     lines.emplace_back(
         "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
+  }
+  if (finding.canOnlyWarn(job)) {
+    lines.emplace_back("On this communicator the watchdog only warns, and ends nothing.");
   }
   const auto slip = std::find_if(slips.begin(), slips.end(), [](const Slip& each) {
     return each.mistake != Mistake::Unknown;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/base/text.h"
 #include "core/explain/explain.h"
@@ -140,6 +141,28 @@ Json summaryJson(const RankSummary& summary) {
   });
 }
 
+Json worldJson(const Report& report) {
+  return quoted(report.world.empty() ? "default" : report.world);
+}
+
+Json processesJson(const Report& report) {
+  std::map<Rank, std::pair<std::string_view, int32_t>> known;
+  for (const SuspectHost& each : report.suspectHosts) {
+    const std::vector<Rank> ranks = each.ranks.list();
+    for (size_t at = 0; at < std::min(ranks.size(), each.pids.size()); ++at) {
+      known[ranks[at]] = {each.host, each.pids[at]};
+    }
+  }
+  return array(report.suspects.list(), [&](Rank rank) {
+    const auto& [host, pid] = known[rank];
+    return object(
+        {{"world", worldJson(report)},
+         {"rank", cat(rank)},
+         {"host", textOrNull(host)},
+         {"pid", numberOrNull(pid)}});
+  });
+}
+
 // One small entry for each rank, pointing to its summary for the rest.
 template <typename Encode>
 Json byRank(const std::vector<RankSummary>& summaries, const Encode& encode) {
@@ -174,7 +197,9 @@ std::string toJson(const Report& report) {
   return object({
       {"schema", cat(kSchema)},
       {"cause", quoted(textsOf(report.cause).name)},
+      {"world", worldJson(report)},
       {"suspects", ranksJson(report.suspects)},
+      {"suspect_processes", processesJson(report)},
       {"group", textOrNull(report.group)},
       {"seq", numberOrNull(report.seq)},
       {"op", textOrNull(report.op)},

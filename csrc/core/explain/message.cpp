@@ -90,6 +90,25 @@ Lines fit(const RankSummaries& summaries, size_t room) {
   return lines;
 }
 
+// Every rank gets a copy, so the list has an end.
+std::vector<SuspectHost> hostsOf(const Job& job, const RankSet& suspects) {
+  constexpr size_t kMostProcesses = 1024;
+  std::vector<Rank> ranks = suspects.list();
+  ranks.resize(std::min(ranks.size(), kMostProcesses));
+  std::map<std::string, std::vector<Rank>> byHost;
+  for (const Rank rank : ranks) {
+    byHost[job[rank].identity.host].push_back(rank);
+  }
+  std::vector<SuspectHost> hosts;
+  for (const auto& [host, own] : byHost) {
+    SuspectHost& entry = hosts.emplace_back(SuspectHost{host, RankSet(own), {}});
+    for (const Rank rank : own) {
+      entry.pids.push_back(job[rank].identity.pid);
+    }
+  }
+  return hosts;
+}
+
 } // namespace
 
 Report composeReport(const Job& job, const Finding& finding, const std::string& headline) {
@@ -130,6 +149,8 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
 
   Report report{
       .cause = finding.cause, .suspects = RankSet(finding.suspects), .tainted = finding.tainted};
+  report.world = worldOf(job);
+  report.suspectHosts = hostsOf(job, report.suspects);
   const LaneState* lane = laneOf(job, finding.stuck);
   report.group = lane != nullptr ? lane->label : "";
   report.seq = finding.stuck.call != nullptr ? finding.stuck.call->seq : 0;

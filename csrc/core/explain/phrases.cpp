@@ -85,6 +85,15 @@ std::string libraryCall(const Stack& stack) {
   return cat(", in ", path.substr(0, path.find_first_of("/.")), "'s ", entry.function, "()");
 }
 
+std::string subjectNameOf(const Snapshot& own, const Call& call) {
+  for (const Subject& subject : own.background.subjects) {
+    if (subject.id == call.subject) {
+      return subject.name;
+    }
+  }
+  return "";
+}
+
 } // namespace
 
 Idiom idiomOf(Op op, const Stack& stack) {
@@ -107,10 +116,8 @@ Idiom idiomOf(Op op, const Stack& stack) {
 }
 
 std::string subjectOf(const Snapshot& own, const Call& call) {
-  for (const Subject& subject : own.background.subjects) {
-    if (subject.id == call.subject && !subject.name.empty()) {
-      return cat(" for ", subject.name);
-    }
+  if (const std::string name = subjectNameOf(own, call); !name.empty()) {
+    return cat(" for ", name);
   }
   if (call.signature.op == Op::AllReduce && comesFromBackward(own.site(call.site))) {
     for (const GradientBucket& bucket : own.background.buckets) {
@@ -130,6 +137,13 @@ std::string placeOf(const Stack& stack, bool inPackage) {
   const auto innermost = std::find_if(stack.begin(), stack.end(), isProgram);
   const Frame* frame = inPackage && innermost != stack.end() ? &*innermost : userFrame(stack);
   return frame != nullptr ? placeOf(*frame) : "";
+}
+
+std::string worldOf(const Job& job) {
+  const auto known = std::find_if(job.members.begin(), job.members.end(), [](const Member& each) {
+    return each.identity.nonce != 0;
+  });
+  return known != job.members.end() ? known->identity.world : "";
 }
 
 std::string groupName(const LaneState& lane) {
@@ -180,6 +194,11 @@ std::string numberOf(const Job& job, const Involved& involved) {
     return groupPhrase(*lane);
   }
   const Op op = involved.call->signature.op;
+  if (lane->has(Trait::MatchesByName) && !isTransfer(op)) {
+    const std::string name = subjectNameOf(job[involved.rank].snapshot, *involved.call);
+    return cat(
+        name.empty() ? "" : cat('"', name, "\" #", involved.call->seq, ", "), groupPhrase(*lane));
+  }
   const bool tagged = involved.wait != nullptr && involved.wait->tag > 0;
   return cat(
       isTransfer(op) ? opName(op) : "collective", " #", involved.call->seq,
@@ -190,7 +209,7 @@ std::string_view activityName(Activity activity) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {"", "spinning or computing", "asleep", "waiting on a lock", "in disk I/O", "reading stdin",
        "waiting on a socket or pipe", "waiting for a child process",
-       "keeping the GIL in native code"});
+       "keeping the GIL in native code", "idle, waiting for its next task"});
   return kNames.at(static_cast<size_t>(activity));
 }
 
@@ -208,8 +227,9 @@ const ThreadState* busyThread(const Snapshot& snapshot) {
     return nullptr;
   }
   // A main thread that only joins the one that trains is not the story.
-  const bool joins = !main->stack.empty() && main->stack.front().file.ends_with("/threading.py") &&
-                     main->stack.front().function != "wait";
+  const bool joins = main->activity == Activity::AwaitingTask ||
+                     (!main->stack.empty() && main->stack.front().file.ends_with("/threading.py") &&
+                      main->stack.front().function != "wait");
   const auto firstOther = [&](bool hasCalled) {
     return std::find_if(
         snapshot.threads.begin(), snapshot.threads.end(), [&](const ThreadState& each) {
@@ -221,6 +241,28 @@ const ThreadState* busyThread(const Snapshot& snapshot) {
   const auto trains =
       firstOther(true) != snapshot.threads.end() ? firstOther(true) : firstOther(false);
   return joins && trains != snapshot.threads.end() ? &*trains : &*main;
+}
+
+// A thread that listens in another world says nothing about why the busy one is late.
+const Wait* outsideWaitOf(const Snapshot& snapshot) {
+  const ThreadState* busy = busyThread(snapshot);
+  const Wait* found = nullptr;
+  for (const Wait& wait : snapshot.waits) {
+    const auto isBehindIt = [&](const Wait& other) {
+      return !other.isOwnAffair() && other.behind == wait.id;
+    };
+    if (wait.kind != WaitKind::Outside) {
+      continue;
+    }
+    if (std::any_of(snapshot.waits.begin(), snapshot.waits.end(), isBehindIt)) {
+      return &wait;
+    }
+    if (wait.hold != Hold::None && (busy == nullptr || busy->id == wait.call.thread) &&
+        (found == nullptr || wait.hold > found->hold)) {
+      found = &wait;
+    }
+  }
+  return found;
 }
 
 } // namespace watchdog

@@ -20,6 +20,9 @@ std::string subjectOf(const Snapshot& own, const Call& call);
 std::string placeOf(const Stack& stack, bool inPackage = false);
 std::string placeOf(const Frame& frame);
 
+// The name of the job's world; empty for the default one.
+std::string worldOf(const Job& job);
+
 // "default group", or "group 2".
 std::string groupName(const LaneState& lane);
 // "default group", or "group 2 of ranks 0-3".
@@ -43,5 +46,7 @@ inline std::string_view agree(const RankSet& ranks, std::string_view one, std::s
 
 // The thread that matters on a rank that is not waiting for anyone.
 const ThreadState* busyThread(const Snapshot& snapshot);
+// The wait in another world that holds that thread up, or the rank's device; null if none does.
+const Wait* outsideWaitOf(const Snapshot& snapshot);
 
 } // namespace watchdog

@@ -41,7 +41,9 @@ std::string callPhrase(const Job& job, const Involved& involved) {
                : cat("new_group(", wait->members.describe(), ')');
   }
   if (wait != nullptr && wait->kind == WaitKind::Init) {
-    return cat("init_process_group(world_size=", wait->members.size(), ')');
+    return job[involved.rank].identity.world.empty()
+               ? cat("init_process_group(world_size=", wait->members.size(), ')')
+               : cat("the set-up of a group of ", wait->members.size());
   }
   if (wait != nullptr && !wait->isCall()) {
     return cat(opOf(involved), "()");
@@ -106,7 +108,9 @@ void describeElsewhere(const Snapshot& own, RankSummary& summary) {
   } else if (regionOf(own, WaitKind::Loader) != nullptr) {
     parts.emplace_back("in a DataLoader");
   }
-  if (const Wait* store = regionOf(own, WaitKind::Store)) {
+  if (const Wait* outside = outsideWaitOf(own)) {
+    parts.push_back(cat("waiting in ", outside->name));
+  } else if (const Wait* store = regionOf(own, WaitKind::Store)) {
     parts.push_back(cat("waiting in the store for ", store->name));
   } else if (
       !own.inDebugger && own.workers.empty() && thread != nullptr &&
@@ -164,6 +168,9 @@ void rewordInHindsight(const Job& job, Rank rank, RankSummary& summary) {
 
 const Call* lastCall(const Snapshot& own, LaneId lane) {
   const LaneState* state = own.lane(lane);
+  if (state != nullptr && state->has(Trait::MatchesByName) && !state->streams.empty()) {
+    return &std::ranges::max_element(state->streams, {}, &Stream::order)->last;
+  }
   return state != nullptr && !state->calls.empty() ? &state->calls.back() : nullptr;
 }
 

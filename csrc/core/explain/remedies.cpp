@@ -12,7 +12,13 @@ constexpr std::string_view kSameGroupCalls =
 constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>({
     {Mistake::InDebugger, "Nothing times out while a rank is in a debugger."},
     {Mistake::UnknownMembers,
-     "The members of this group are unknown, so the watchdog can only warn."},
+     "The members of this group are unknown, so the watchdog can only warn. Call watchdog.enable() "
+     "before the group is made."},
+    {Mistake::IdleActor,
+     "Call the method on every actor of the group, before you wait for any of the results."},
+    {Mistake::NamesDiffer,
+     "These calls meet by name: every rank must start a call of the same name before it waits for "
+     "another. Calls without a name are numbered, so all ranks must have made equally many calls."},
     {Mistake::NotEnabledEverywhere,
      "Call watchdog.enable() on every rank to see where the others are."},
     {Mistake::UnwatchedStall,

@@ -61,6 +61,8 @@ class Host {
   // that it has the GIL: the thread's ident may then be another's.
   virtual void raiseIn(
       uint64_t ident, std::string_view errorClass, const std::atomic<bool>* isOver) = 0;
+  // The same, if that thread is running a task of its actor's.
+  virtual void raiseInTask(uint64_t /*ident*/, std::string_view /*errorClass*/) {}
 };
 
 // The one of this process, which the bindings set as they load. A monitor is given its own, so that

@@ -30,7 +30,16 @@ constexpr auto kDtypeNames = std::to_array<std::string_view>({"uint8",          
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
     {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather",
-     "scatter", "barrier", "monitored_barrier", "send", "recv", "a call"});
+     "scatter", "barrier", "monitored_barrier", "send", "recv", "join", "a call"});
+
+constexpr auto kReduceOpNames = std::to_array<std::string_view>(
+    {"SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM"});
+
+template <typename Names>
+uint8_t placeIn(const Names& names, std::string_view name) {
+  const auto* found = std::find(names.begin(), names.end(), name);
+  return found != names.end() ? found - names.begin() : Signature::kUnrecorded;
+}
 
 std::string dtypeName(uint8_t dtype) {
   if (dtype == Signature::kUnrecorded) {
@@ -40,9 +49,8 @@ std::string dtypeName(uint8_t dtype) {
 }
 
 std::string reduceOpName(uint8_t reduceOp) {
-  constexpr auto kNames = std::to_array<std::string_view>(
-      {"SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM"});
-  return reduceOp < kNames.size() ? std::string(kNames.at(reduceOp)) : cat("op", reduceOp);
+  return reduceOp < kReduceOpNames.size() ? std::string(kReduceOpNames.at(reduceOp))
+                                          : cat("op", reduceOp);
 }
 
 } // namespace
@@ -56,8 +64,11 @@ Op opNamed(std::string_view name) {
 }
 
 uint8_t dtypeNamed(std::string_view name) {
-  const auto* found = std::find(kDtypeNames.begin(), kDtypeNames.end(), name);
-  return found != kDtypeNames.end() ? found - kDtypeNames.begin() : Signature::kUnrecorded;
+  return placeIn(kDtypeNames, name);
+}
+
+uint8_t reduceOpNamed(std::string_view name) {
+  return placeIn(kReduceOpNames, name);
 }
 
 bool reduces(Op op) {
@@ -78,7 +89,7 @@ uint64_t Signature::matchKey() const {
 }
 
 std::string Signature::describe() const {
-  if (op == Op::Barrier || op == Op::MonitoredBarrier) {
+  if (op == Op::Barrier || op == Op::MonitoredBarrier || op == Op::Join) {
     return cat(opName(op), "()");
   }
   if (count < 0) {

@@ -23,13 +23,15 @@ enum class Op : uint8_t {
   MonitoredBarrier,
   Send,
   Recv,
-  Last = Recv,
+  Join, // stands in for every call that the other members make before their own join
+  Last = Join,
   Unknown, // a log does not always say; never sent
 };
 
 std::string_view opName(Op op);
 Op opNamed(std::string_view name);
 uint8_t dtypeNamed(std::string_view name);
+uint8_t reduceOpNamed(std::string_view name);
 bool reduces(Op op);
 bool isRooted(Op op);
 inline bool isTransfer(Op op) {
@@ -86,6 +88,7 @@ enum class KnownCode : uint8_t {
   Debugger, // holds its thread at a prompt
   AwaitsFuture,
   AwaitsDevice, // all of the current one
+  AwaitsTask, // the loop of an actor, which an exception would end
 };
 
 // A line of source near a frame's own; its number is 0 if there is none.

@@ -26,11 +26,15 @@ struct Identity {
   uint64_t pidSpace = 0;
   std::string host;
   Address address;
+  std::string world; // its name; empty for the default one
+  Rank defaultRank = kNoRank; // in another world: this process's in its default one
+  Rank defaultSize = 0;
 
   bool isValid() const {
     return rank >= 0 && rank < kMaxRanks && worldSize > 0 && worldSize <= kMaxRanks;
   }
-  WATCHDOG_FIELDS(rank, worldSize, nonce, pid, pidSpace, host, address)
+  WATCHDOG_FIELDS(
+      rank, worldSize, nonce, pid, pidSpace, host, address, world, defaultRank, defaultSize)
 };
 
 enum class Presence : uint8_t {

@@ -64,10 +64,21 @@ struct Clue {
   WATCHDOG_FIELDS(kind, text)
 };
 
+// The suspects on one host.
+struct SuspectHost {
+  std::string host; // empty if it is unknown
+  RankSet ranks;
+  std::vector<int32_t> pids; // in their order; 0 if unknown
+  WATCHDOG_FIELDS(host, ranks, pids)
+};
+
 // What the user is told. Its JSON is described in docs/report-format.md.
 struct Report {
+  uint64_t incident = 0; // the id of the first verdict that has carried it, in any world
   Cause cause = Cause::Stalled;
+  std::string world; // whose ranks these all are; empty for the default one
   RankSet suspects;
+  std::vector<SuspectHost> suspectHosts;
   std::string group; // empty, 0 and empty when no call is stuck
   uint64_t seq = 0;
   std::string op;
@@ -80,8 +91,11 @@ struct Report {
   std::vector<RankSummary> summaries;
   std::vector<Clue> clues;
   WATCHDOG_FIELDS(
+      incident,
       cause,
+      world,
       suspects,
+      suspectHosts,
       group,
       seq,
       op,
@@ -114,6 +128,9 @@ struct Verdict {
   bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
   bool forestallsDump = false; // which a backend would have written at its own timeout
   bool skipsRescue = false; // the job has asked for this error, and nothing is aborted
+  Rank crossingRank = kNoRank; // through this rank's wait, the chain leads into another world
+  WaitId crossingWait = 0;
+  bool isRelayed = false; // from another world, where its file has been written
   Rank speaker = 0; // prints the message and writes the file
   Millis releaseWithin = 0; // should the coordinator never say so
   Millis age = 0; // when it is repeated for a rank that joins
@@ -144,6 +161,9 @@ struct Verdict {
       survivable,
       forestallsDump,
       skipsRescue,
+      crossingRank,
+      crossingWait,
+      isRelayed,
       speaker,
       releaseWithin,
       age,

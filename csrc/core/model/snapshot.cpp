@@ -47,6 +47,11 @@ const Wait* Snapshot::wait(WaitId id) const {
   return withId(waits, id);
 }
 
+bool Snapshot::waitsOutside() const {
+  return std::any_of(
+      waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Outside; });
+}
+
 const ThreadState* Snapshot::thread(uint32_t id) const {
   return id == 0 ? nullptr : withId(threads, id);
 }

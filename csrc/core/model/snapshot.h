@@ -16,6 +16,11 @@ namespace watchdog {
 // not interleave the two alike. The id is the same on every member.
 using LaneId = uint64_t;
 
+// A world is a set of processes that number each other alike, and has a channel of its own: the
+// default group's, or that of a communicator outside it. This names one within a process.
+using WorldId = uint64_t;
+constexpr WorldId kDefaultWorld = 0;
+
 // Names a wait within one rank.
 using WaitId = uint64_t;
 
@@ -53,6 +58,7 @@ struct LaneState {
   bool failed = false; // a verdict has dealt with its collectives
   bool met = false; // one of its collectives has finished
   bool drifted = false; // our count has left the backend's
+  bool uncounted = false; // a call has failed, and may or may not have met the others'
   bool streamsExact = true; // every transfer was counted
   uint64_t base = 0; // the backend's count when watching began
   uint64_t issued = 0; // the highest slot
@@ -77,6 +83,7 @@ struct LaneState {
       failed,
       met,
       drifted,
+      uncounted,
       streamsExact,
       base,
       issued,
@@ -96,7 +103,9 @@ enum class WaitKind : uint8_t {
   Loader,
   Store,
   Section,
-  Last = Section,
+  Named, // a collective of a lane that matches by name
+  Outside, // of any other kind, in another world
+  Last = Outside,
 };
 
 // Whether a thread can make no further call until the wait ends.
@@ -106,6 +115,7 @@ enum class Hold : uint8_t { None, Likely, Certain, Last = Certain };
 struct Wait {
   WaitId id = 0;
   WaitKind kind = WaitKind::Collective;
+  WorldId world = kDefaultWorld; // not sent
   LaneId lane = 0;
   Call call; // the site and the thread are set for every kind, the signature only if isCall()
   int64_t tag = 0;
@@ -128,16 +138,17 @@ struct Wait {
   Millis limit = kNever;
   Millis groupTimeout = 0; // the given one or torch's, also where no clock runs for this wait
   std::string error; // what the backend raised
-  std::string name; // of a section, a new group or a key in the store
+  std::string name; // of a section, a new group or a key in the store; or where an Outside wait is
   std::string note; // init: the address and the launcher's variables
   RankSet members; // of a new group or world
 
   bool isCall() const {
-    return kind == WaitKind::Collective || kind == WaitKind::Transfer;
+    return kind == WaitKind::Collective || kind == WaitKind::Transfer || kind == WaitKind::Named;
   }
-  // Which ranks it needs, if any, is unknown.
+  // Which ranks of this world it needs, if any, is unknown.
   bool isOwnAffair() const {
-    return kind == WaitKind::Loader || kind == WaitKind::Store || kind == WaitKind::Section;
+    return kind == WaitKind::Loader || kind == WaitKind::Store || kind == WaitKind::Section ||
+           kind == WaitKind::Outside;
   }
   bool isOverdue() const;
   // Our own arithmetic on these must not overflow, whatever a peer sent.
@@ -183,7 +194,8 @@ enum class Activity : uint8_t {
   InOtherIo,
   AwaitingChild,
   KeepingGil,
-  Last = KeepingGil,
+  AwaitingTask,
+  Last = AwaitingTask,
 };
 
 // One Python thread of a rank.
@@ -248,6 +260,7 @@ struct Snapshot {
   Life life = Life::Running;
   bool raises = true; // action="raise"
   bool late = false; // enabled after init_process_group
+  bool isHome = true; // this world, among the process's, judges its loaders, sections and store
   bool countsSplits = true; // else its name for a split is not the others'
   bool closedNumbered = false; // it has destroyed a group whose lane is `numbered`
   bool inDebugger = false;
@@ -279,6 +292,7 @@ struct Snapshot {
   const Stack& site(SiteId id) const;
   // Of the frame at this index among the site's programFrames(); empty if unknown.
   Surroundings surroundingsOf(SiteId id, size_t frame) const;
+  bool waitsOutside() const;
   bool hasLeft() const {
     return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
   }
@@ -289,6 +303,7 @@ struct Snapshot {
       life,
       raises,
       late,
+      isHome,
       countsSplits,
       closedNumbered,
       inDebugger,

@@ -35,6 +35,18 @@ enum class Trait : uint8_t {
   // We are not in its calls, and only read its own record of them now and then. So we see some
   // calls, late, and can neither free a waiter nor move a deadline.
   Polled,
+  // Its collectives meet by their names, in any order. They are counted like transfers, by name.
+  MatchesByName,
+  // We see its calls begin, and not end. The latest counts as a wait while a member lacks it.
+  HidesEnds,
+  // We hear of a call's end only when a thread waits for it, so no other call counts as a wait.
+  EndsOnlyInWait,
+  // Its members wait in it on purpose, so a given timeout holds only under timeout_scope="all".
+  MayIdle,
+  // Its owner may drop or abort it at any time, and counts on its own timeout, so we move none.
+  OwnerKeepsDeadline,
+  // No verdict fails it.
+  OnlyWarns,
 };
 
 // The traits of one backend. A plain value, for any thread.

@@ -12,7 +12,9 @@ namespace {
 
 Lanes worldLanes(const Recorder& recorder) {
   Lanes lanes = recorder.lanes();
-  std::erase_if(lanes, [](const auto& lane) { return lane->members.empty(); });
+  std::erase_if(lanes, [](const auto& lane) {
+    return lane->members.empty() || lane->info.world != kDefaultWorld;
+  });
   return lanes;
 }
 
@@ -34,18 +36,22 @@ std::vector<WaitId> announceShutdown(const Lanes& lanes, bool wholeWorld) {
   }
   const SiteId site = processHost().currentSite(runtime.recorder->sites);
   const GilReleased released;
-  closeLanes(runtime, wholeWorld ? worldLanes(*runtime.recorder) : lanes);
-  Lanes failed;
-  std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(failed), [](const auto& lane) {
-    return lane->hasFailed();
-  });
-  retire(failed);
+  // Before the lanes close: a world other than the default one ends with its last wait.
   for (const auto& lane : lanes) {
     if (!lane->hasFailed() && !lane->members.empty()) {
       regions.push_back(runtime.recorder->enter(
           {.kind = WaitKind::Destroy, .site = site, .lane = lane->info.id}));
     }
   }
+  Lanes closing = wholeWorld ? worldLanes(*runtime.recorder) : Lanes{};
+  closing.insert(closing.end(), lanes.begin(), lanes.end());
+  closeLanes(runtime, closing);
+  Lanes unwatched;
+  std::copy_if(lanes.begin(), lanes.end(), std::back_inserter(unwatched), [](const auto& lane) {
+    return lane->hasFailed() ||
+           (lane->info.world != kDefaultWorld && lane->has(Trait::CanReleaseWaiter));
+  });
+  retire(unwatched);
   return regions;
 }
 
@@ -64,8 +70,8 @@ bool isDraining(const Lanes& lanes) {
       return Ticket{thread->blockedOn}.lane() == lane->info.number;
     };
     lane->refresh();
-    return (lane->has(Trait::OrderedByStream) || runtime.recorder->givenTimeout != kNever) &&
-           !lane->members.empty() && !lane->hasFailed() && lane->hasPendingCalls() &&
+    return (lane->has(Trait::OrderedByStream) || runtime.recorder->givenTimeout(*lane) != kNever) &&
+           lane->canFail() && !lane->hasFailed() && lane->hasPendingCalls() &&
            std::none_of(threads.begin(), threads.end(), waitsThere);
   });
 }

@@ -4,6 +4,7 @@
 
 #include "core/base/fault.h"
 #include "core/base/process.h"
+#include "core/sample/world_view.h"
 
 namespace watchdog {
 namespace {
@@ -18,17 +19,28 @@ Identity inThisProcess(Identity self) {
 
 } // namespace
 
-Membership::Membership(LocalRank& local, const EventLoop& loop, const Identity& self)
-    : channel(
-          loop, inThisProcess(self), [this](Message message) { onMessage(std::move(message)); }),
+Membership::Membership(
+    LocalRank& local, const EventLoop& loop, const Entrance& entrance, uint64_t firstTag)
+    : world(entrance.world),
+      mayBeHome(entrance.mayBeHome),
+      channel(
+          loop,
+          inThisProcess(entrance.self),
+          [this](Message message) { onMessage(std::move(message)); },
+          firstTag),
       local_(local),
       joinedAt_(local.now),
-      reporter_(local.sampler, local.host, self) {
-  local_.sampler.setWorldSize(self.worldSize);
+      late_(entrance.late),
+      reporter_(local.sampler, local.host, entrance.self, world, late_) {}
+
+void Membership::leave() {
+  leftAt_ = local_.now;
+  reporter_.leave();
+  reportForReceipt();
 }
 
 void Membership::report(Status status) {
-  status.snapshot.verdict = local_.delivery.lastInScope();
+  status.snapshot.verdict = local_.delivery.lastInScope(world);
   status.wantsReceipt = wantsReceipt_;
   channel.report(Message(std::move(status)));
 }
@@ -61,8 +73,11 @@ void Membership::onMessage(Message message) {
   if (std::holds_alternative<Welcome>(message)) {
     sampler.sample(local_.now);
     report(reporter_.routine(local_.now));
-    local_.queries.askAgain(channel);
-  } else if (const auto* inquiry = std::get_if<Inquiry>(&message)) {
+    if (sampler.home() == world) {
+      local_.queries.askAgain(channel);
+    }
+  } else if (auto* inquiry = std::get_if<Inquiry>(&message)) {
+    takeIn(world, *inquiry);
     report(reporter_.answer(*inquiry, [this] { return local_.readClock(); }));
   } else if (const auto* excuse = std::get_if<Excuse>(&message)) {
     sampler.restartClock(excuse->wait, local_.now, excuse->granted);
@@ -72,12 +87,13 @@ void Membership::onMessage(Message message) {
     delivery.log(notice->text);
   } else if (auto* verdict = std::get_if<Verdict>(&message)) {
     // A rank that was enabled in mid-job has lived through what came before, or was no part of it.
-    if (local_.recorder->standing().late && verdict->age > local_.now - joinedAt_) {
+    if (late_ && verdict->age > local_.now - joinedAt_) {
       return;
     }
     sampler.catchUpWithDevices();
     sampler.sample(local_.readClock());
-    delivery.onVerdict(std::move(*verdict), channel.self().rank, local_.now);
+    takeIn(world, *verdict);
+    delivery.onVerdict(std::move(*verdict), channel.self().rank, local_.now, world);
   } else if (const auto* release = std::get_if<Release>(&message)) {
     delivery.onRelease(release->verdict, local_.now);
   } else if (const auto* enforce = std::get_if<Enforce>(&message)) {
@@ -86,6 +102,9 @@ void Membership::onMessage(Message message) {
     local_.queries.onAnswer(std::move(*answer));
   } else if (std::holds_alternative<Receipt>(message)) {
     wantsReceipt_ = false;
+  } else if (
+      std::holds_alternative<Trace>(message) || std::holds_alternative<TraceResult>(message)) {
+    forOtherWorlds.push_back(std::move(message));
   }
 }
 

@@ -6,11 +6,19 @@
 
 namespace watchdog {
 
-// This rank's part in one world: it reports to the coordinator, and does what that says. Between
-// worlds the rank has one of its own. On the monitor's thread.
+// How this process enters a world.
+struct Entrance {
+  Identity self;
+  WorldId world = kDefaultWorld;
+  bool late = false; // its groups were made before we watched
+  bool mayBeHome = false; // for a process that has no default group
+};
+
+// This rank's part in one world: it reports to the coordinator, and does what that says. On the
+// monitor's thread.
 class Membership {
  public:
-  Membership(LocalRank& local, const EventLoop& loop, const Identity& self);
+  Membership(LocalRank& local, const EventLoop& loop, const Entrance& entrance, uint64_t firstTag);
 
   void reportIfDue();
   // Reports the present state, and asks for a receipt.
@@ -21,7 +29,17 @@ class Membership {
   // The job goes on without us, so the peers must not take this rank for dead.
   void withdraw();
 
+  // This world ends, and the process goes on.
+  void leave();
+  // Since leave(); else kNever.
+  Millis leftAt() const {
+    return leftAt_;
+  }
+
+  const WorldId world;
+  const bool mayBeHome;
   Channel channel;
+  std::vector<Message> forOtherWorlds; // traces and their results, to pass on
 
  private:
   void report(Status status);
@@ -29,6 +47,8 @@ class Membership {
 
   LocalRank& local_;
   const Millis joinedAt_;
+  const bool late_;
+  Millis leftAt_ = kNever;
   Reporter reporter_;
   bool wantsReceipt_ = false;
 };

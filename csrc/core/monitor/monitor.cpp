@@ -26,7 +26,7 @@ void Monitor::awaitRescues(Millis patience) {
   const Settings settings = loop_->local.recorder->standing().settings;
   if (settings.raises && settings.rescueTime > 0) {
     loop_->tasks.run(patience, [&loop = *loop_] {
-      return loop.local.delivery.hasVerdict() || loop.membership().channel.self().worldSize <= 1;
+      return loop.local.delivery.hasVerdict() || !loop.worlds().hasPeers();
     });
     loop_->tasks.run(
         std::min<Millis>(settings.rescueTime, INT32_MAX) + kTaskTime,
@@ -41,12 +41,10 @@ void Monitor::flush() {
   const bool awaitsPeers = peersAwaitedFor_.exchange(verdict) != verdict;
   const Millis limit = kFarewellTime + (awaitsPeers ? Verdicts::kExitPatience : 0);
   loop_->tasks.run(limit, [&loop = *loop_, sent = false]() mutable {
-    Membership& membership = loop.membership();
     if (!std::exchange(sent, true)) {
-      membership.reportForReceipt();
+      loop.worlds().reportForReceipts();
     }
-    return !membership.awaitsReceipt() && membership.channel.canLeave(loop.local.now) &&
-           !loop.local.delivery.isSpeaking();
+    return loop.worlds().canLeave() && !loop.local.delivery.isSpeaking();
   });
 }
 
@@ -59,21 +57,25 @@ void Monitor::stop(Life life) {
   });
 }
 
-std::optional<Monitor::Invitation> Monitor::openWorld(const Identity& self) {
+std::optional<Monitor::Invitation> Monitor::openWorld(const Entrance& entrance) {
   const auto invitation = std::make_shared<Invitation>();
-  const bool opened = loop_->tasks.run(kTaskTime, [&loop = *loop_, self, invitation] {
-    loop.join(self);
-    const Channel& channel = loop.membership().channel;
-    *invitation = {channel.self().address, channel.token()};
+  const bool opened = loop_->tasks.run(kTaskTime, [&loop = *loop_, entrance, invitation] {
+    if (const Membership* membership = loop.worlds().enter(entrance)) {
+      *invitation = {membership->channel.self().address, membership->channel.token()};
+    }
     return true;
   });
   return opened && invitation->address.port != 0 ? std::optional(*invitation) : std::nullopt;
 }
 
-bool Monitor::follow(const Invitation& invitation) {
+bool Monitor::follow(const Invitation& invitation, WorldId world) {
   const auto joined = std::make_shared<std::atomic<bool>>(false);
-  loop_->tasks.run(60'000, [&loop = *loop_, invitation, joined, dialled = false]() mutable {
-    Channel& channel = loop.membership().channel;
+  loop_->tasks.run(60'000, [&loop = *loop_, invitation, world, joined, dialled = false]() mutable {
+    Membership* membership = loop.worlds().find(world);
+    if (membership == nullptr) {
+      return true;
+    }
+    Channel& channel = membership->channel;
     if (!std::exchange(dialled, true)) {
       channel.follow(invitation.address, invitation.token, loop.local.now);
     }
@@ -88,10 +90,27 @@ void Monitor::closeWorld(Life life) {
   flush();
   loop_->tasks.run(kTaskTime, [&loop = *loop_] {
     loop.local.recorder->clearWorld();
-    loop.local.delivery.forgetWorld();
-    loop.join({.rank = loop.membership().channel.self().rank});
+    loop.local.delivery.forgetWorld(kDefaultWorld);
+    loop.worlds().enter({.self = {.rank = loop.worlds().find(kDefaultWorld)->channel.self().rank}});
     return true;
   });
+}
+
+void Monitor::leaveWorld(WorldId world) {
+  loop_->tasks.run(kTaskTime, [&loop = *loop_, world] {
+    loop.worlds().leave(world);
+    return true;
+  });
+}
+
+bool Monitor::isIn(WorldId world) {
+  const auto isIn = std::make_shared<std::atomic<bool>>(false);
+  loop_->tasks.run(kTaskTime, [&loop = *loop_, world, isIn] {
+    const Membership* membership = loop.worlds().find(world);
+    *isIn = membership != nullptr && membership->leftAt() == kNever;
+    return true;
+  });
+  return *isIn;
 }
 
 std::optional<std::string> Monitor::status(bool withStacks) {
@@ -99,7 +118,7 @@ std::optional<std::string> Monitor::status(bool withStacks) {
   const auto step = [&loop = *loop_, withStacks, json, asked = false]() mutable {
     if (!std::exchange(asked, true)) {
       const auto keep = [json](std::string text) { *json = std::move(text); };
-      loop.local.queries.ask(loop.membership().channel, keep, withStacks, loop.local.now);
+      loop.local.queries.ask(loop.worlds().home().channel, keep, withStacks, loop.local.now);
     }
     return !json->empty();
   };

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "core/deliver/delivery.h"
-#include "core/exchange/messages.h"
+#include "core/monitor/membership.h"
 
 namespace watchdog {
 
@@ -24,12 +24,17 @@ class Monitor {
   // Tells the others why, if they can be told.
   void stop(Life life);
 
-  // Opens the channel of a new default group. Nothing if `self.address.host` cannot be bound.
-  std::optional<Invitation> openWorld(const Identity& self);
-  bool follow(const Invitation& invitation);
+  // Opens the channel of a new world. Nothing if its address cannot be bound. Any world but the
+  // default one is first opened without an address, and ends when its lanes have all closed.
+  std::optional<Invitation> openWorld(const Entrance& entrance);
+  bool follow(const Invitation& invitation, WorldId world = kDefaultWorld);
+  // The default one.
   void closeWorld(Life life = Life::Destroyed);
+  // Another, which has no lanes.
+  void leaveWorld(WorldId world);
+  bool isIn(WorldId world);
 
-  // Returns once the coordinator has this rank's present state.
+  // Returns once every coordinator has this rank's present state.
   void flush();
   // A launcher kills all ranks when one fails, so that one stays while the others run on_hang. They
   // get `patience` to miss it.

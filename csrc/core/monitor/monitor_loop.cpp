@@ -21,12 +21,7 @@ constexpr Millis kDestructorTime = 2000;
 MonitorLoop::MonitorLoop(std::shared_ptr<Recorder> recorder, Host& host, Rank rank)
     : local(std::move(recorder), host), tasks(*local.recorder) {
   events_.watch(local.recorder->wakeDescriptor(), kWakeTag, false);
-  join({.rank = rank});
-}
-
-void MonitorLoop::join(const Identity& self) {
-  membership_.reset();
-  membership_ = std::make_unique<Membership>(local, events_, self);
+  worlds_ = std::make_unique<Worlds>(local, events_, rank);
 }
 
 // Destructors may still make calls while Python shuts down. But one may also wait for our peers,
@@ -41,7 +36,7 @@ void MonitorLoop::noteSlowExit() {
 }
 
 void MonitorLoop::turn() {
-  const bool busy = !tasks.isEmpty() || membership_->channel.isBusy() || local.delivery.isBusy();
+  const bool busy = !tasks.isEmpty() || worlds_->isBusy() || local.delivery.isBusy();
   bool woken = false;
   const auto tags = events_.wait(busy ? kBusyTick : std::max<Millis>(nextSample_ - local.now, 1));
   local.readClock();
@@ -50,9 +45,9 @@ void MonitorLoop::turn() {
       eventfd_t count = 0;
       woken = eventfd_read(local.recorder->wakeDescriptor(), &count) == 0;
     } else if (tag == kStatusTag) {
-      local.queries.ask(membership_->channel, statusServer_->accept(), true, local.now);
+      local.queries.ask(worlds_->home().channel, statusServer_->accept(), true, local.now);
     } else {
-      membership_->channel.serve(tag, local.now);
+      worlds_->serve(tag);
     }
   }
   noteSlowExit();
@@ -61,16 +56,13 @@ void MonitorLoop::turn() {
     local.sampler.sample(local.now);
     secondLook_ = !secondLook_ && local.sampler.hasNewCall();
     nextSample_ = local.now + (secondLook_ ? Sampler::kYoungestReported : kTick);
-    membership_->reportIfDue();
+    worlds_->afterSample();
     local.queries.dropOverdue(local.now);
   }
   if (!tasks.isEmpty()) {
     tasks.runSteps();
   }
-  for (const uint64_t verdict : local.delivery.tick(local.now)) {
-    membership_->channel.report(Ready{verdict});
-  }
-  membership_->channel.tick(local.now);
+  worlds_->tick();
 }
 
 void MonitorLoop::run() {
@@ -87,10 +79,8 @@ void MonitorLoop::run() {
     reportFault(kThreadName, error.what());
   }
   local.recorder->active = false;
-  if (membership_) {
-    membership_->withdraw();
-  }
-  membership_.reset();
+  worlds_->withdraw();
+  worlds_.reset();
   statusServer_.reset();
   local.queries.dropOverdue(kNever);
   local.delivery.standDown();

@@ -3,8 +3,8 @@
 #include <memory>
 #include <optional>
 
-#include "core/monitor/membership.h"
 #include "core/monitor/task_queue.h"
+#include "core/monitor/worlds.h"
 
 namespace watchdog {
 
@@ -19,10 +19,8 @@ class MonitorLoop {
   void stop() {
     stopping_ = true;
   }
-  // Leaves the present world for this one.
-  void join(const Identity& self);
-  Membership& membership() {
-    return *membership_;
+  Worlds& worlds() {
+    return *worlds_;
   }
 
   LocalRank local;
@@ -33,7 +31,7 @@ class MonitorLoop {
   void noteSlowExit();
 
   EventLoop events_;
-  std::unique_ptr<Membership> membership_;
+  std::unique_ptr<Worlds> worlds_;
   std::optional<StatusServer> statusServer_;
   Millis nextSample_ = 0;
   bool secondLook_ = false;

@@ -50,6 +50,12 @@ std::shared_ptr<Incident> Runtime::takeInterrupt() {
                   : nullptr;
 }
 
+void Runtime::deflectInterrupt() {
+  if (*running) {
+    running->monitor->delivery().deflectInterrupt();
+  }
+}
+
 void Runtime::start(const Settings& settings, Rank rank) {
   [[maybe_unused]] static const bool hooked = pthread_atfork(nullptr, nullptr, abandonInChild) == 0;
   if (const Runtime runtime = current()) {

@@ -20,6 +20,8 @@ struct Runtime {
   // Also after a fault: an abort that is under way must not hand out garbage without its error.
   static std::shared_ptr<Incident> takeInterrupt();
 
+  static void deflectInterrupt();
+
   // Starts one, or gives the running one these settings.
   static void start(const Settings& settings, Rank rank);
   static void stop();

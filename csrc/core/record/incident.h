@@ -11,7 +11,14 @@ namespace watchdog {
 // A verdict as one rank holds it, for any thread.
 class Incident {
  public:
-  explicit Incident(Verdict given) : verdict(std::move(given)) {}
+  // `sibling` has the same report from another world. Whoever has raised one has raised both.
+  explicit Incident(
+      Verdict given, WorldId itsWorld = kDefaultWorld, const Incident* sibling = nullptr)
+      : verdict(std::move(given)),
+        world(itsWorld),
+        sharedRaised(
+            sibling != nullptr ? sibling->sharedRaised
+                               : std::make_shared<std::atomic<bool>>(false)) {}
 
   // `site` is 0 when the error travelled through a future.
   void noteRaise(SiteId site) {
@@ -23,9 +30,11 @@ class Incident {
   }
 
   const Verdict verdict;
+  const WorldId world; // in which it was reached, and whose ranks it names
   // Until every rank has been told and has run its rescue, calls wait instead of raising.
   std::atomic<bool> released{false};
-  std::atomic<bool> raised{false};
+  const std::shared_ptr<std::atomic<bool>> sharedRaised;
+  std::atomic<bool>& raised = *sharedRaised;
   // One line has kept catching the error and calling again.
   std::atomic<bool> retried{false};
 

@@ -128,8 +128,8 @@ std::shared_ptr<Incident> Lane::failureOf(const Signature& call) const {
   const std::lock_guard lock(troubleMutex_);
   for (const auto& incident : incidents_) {
     const RankSet& cutOff = incident->verdict.cutOffIn(info.id);
-    const bool sparesTransfers =
-        has(Trait::CanReleaseWaiter) && !cutOff.empty() && !cutOff.contains(info.self);
+    const bool sparesTransfers = incident->world == info.world && has(Trait::CanReleaseWaiter) &&
+                                 !cutOff.empty() && !cutOff.contains(info.self);
     if (!sparesTransfers || !isTransfer(call.op) || cutOff.contains(call.peer)) {
       return incident;
     }

@@ -17,6 +17,7 @@ namespace watchdog {
 // What is fixed when a lane is made.
 struct LaneInfo {
   LaneId id = 0;
+  WorldId world = kDefaultWorld;
   uint16_t number = 0; // within this process, for tickets
   std::string group;
   std::string label;
@@ -51,6 +52,11 @@ class Lane {
   // Leaves the trace that the backend would at its own timeout, which our verdict forestalls. It
   // may block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
   virtual bool dumpAsAtTimeout(bool /*withStacks*/) {
+    return false;
+  }
+
+  // Whether its group has been freed without a word to us. It never blocks.
+  virtual bool isGone() const {
     return false;
   }
 
@@ -106,6 +112,10 @@ class Lane {
   bool has(Trait trait) const {
     return info.traits.has(trait);
   }
+  // Whether a verdict may fail it.
+  bool canFail() const {
+    return !members.empty() && !has(Trait::OnlyWarns);
+  }
   bool hasPendingCalls() const;
   Millis torchTimeoutOf(bool isTransfer) const {
     return isTransfer && transferTimeout ? *transferTimeout : torchTimeout.load();
@@ -145,6 +155,7 @@ class Lane {
   std::atomic<int> openFutures{0}; // handed out, and not yet through their callbacks
   std::atomic<bool> closed{false};
   std::atomic<bool> drifted{false};
+  std::atomic<bool> uncounted{false};
   std::atomic<bool> passesErrors{false}; // one had no cause that we could find
   std::atomic<uint64_t> fencedUpTo{0}; // a slot
   std::atomic<Millis> polledAt{0}; // the steady time at which its record was last known to hold

@@ -51,10 +51,11 @@ uint16_t nextFree(uint16_t& last, const Users& users, const Number& number) {
 
 Recorder::Recorder(const Settings& settings)
     : raises(settings.raises),
-      givenTimeout(settings.timeout),
       monitorSeenAt(steadyMillis()),
       serial_(randomNumber()),
-      wake_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
+      wake_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }),
+      givenTimeout_(settings.timeout),
+      timesIdleWaits_(settings.timesIdleWaits) {
   if (!wake_) {
     throw std::system_error(errno, std::generic_category(), "eventfd");
   }
@@ -95,6 +96,11 @@ void Recorder::identify(LaneInfo& info) {
   // 2.11 gives the members different ones.
   constexpr size_t kHashedNameLength = 40;
   const bool onStream = info.traits.has(Trait::OrderedByStream);
+  if (info.world != kDefaultWorld) {
+    // The world is one group. Its id is taken out again on the wire.
+    info.id = mix(1, int{onStream}) ^ info.world;
+    return;
+  }
   info.numbered = info.group.size() == kHashedNameLength;
   // A polled lane knows less of each call, so it must never be compared with another kind.
   const int kind = int{onStream} + (2 * int{info.traits.has(Trait::Polled)});
@@ -109,8 +115,8 @@ void Recorder::add(std::shared_ptr<Lane> lane) {
       lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
   std::erase_if(lanes_, [&](const auto& each) {
     const bool surplus = each->closed && closed > kMostClosedLanes;
-    if (surplus) {
-      --closed;
+    closed -= surplus ? 1 : 0;
+    if (surplus && each->info.world == kDefaultWorld) {
       standing_.forgotten.add(each->info.id);
       standing_.closedNumbered = standing_.closedNumbered || each->info.numbered;
     }
@@ -150,7 +156,9 @@ void Recorder::noteFormed(FormedGroup group) {
 
 void Recorder::clearWorld() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(lanes_, [](const auto& each) { return each->closed || !each->members.empty(); });
+  std::erase_if(lanes_, [](const auto& each) {
+    return each->info.world == kDefaultWorld && (each->closed || !each->members.empty());
+  });
   incarnations_.clear();
   standing_.formed.clear();
   standing_.forgotten = {};
@@ -161,6 +169,12 @@ void Recorder::clearWorld() {
   standing_.countsSplits = true;
   hasHadVerdict = false;
   raises = standing_.settings.raises;
+  ++revision_;
+}
+
+void Recorder::dropLanesOf(WorldId world) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(lanes_, [&](const auto& each) { return each->info.world == world; });
   ++revision_;
 }
 
@@ -233,7 +247,7 @@ void Recorder::setIncidentInScope(std::shared_ptr<Incident> incident) {
 }
 
 Millis Recorder::lastGrant(const Lane& lane, bool isTransfer) const {
-  const Millis given = givenTimeout;
+  const Millis given = givenTimeout(lane);
   return std::max(lane.granted.load(), given != kNever ? given : lane.torchTimeoutOf(isTransfer));
 }
 

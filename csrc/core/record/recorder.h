@@ -48,8 +48,9 @@ class Recorder {
   // Of all lanes that it still has, transfers included.
   uint64_t callsMade() const;
   void noteFormed(FormedGroup group);
-  // Forgets every lane and group: the default group is gone.
+  // Forgets every lane and group of the default world, which is gone.
   void clearWorld();
+  void dropLanesOf(WorldId world);
   // Lanes own their recorder, so it must let go of them at its end.
   void dropLanes();
   // Changes whenever the lists of threads and lanes do.
@@ -73,7 +74,8 @@ class Recorder {
       // No verdict reaches a rank that has ended, so its last calls keep torch's deadlines.
       raises = standing_.settings.raises && standing_.life != Life::Crashed &&
                standing_.life != Life::Finished;
-      givenTimeout = standing_.settings.timeout;
+      givenTimeout_ = standing_.settings.timeout;
+      timesIdleWaits_ = standing_.settings.timesIdleWaits;
       ++revision_;
     }
     wakeMonitor();
@@ -88,6 +90,10 @@ class Recorder {
   std::shared_ptr<Incident> incidentInScope() const;
   void setIncidentInScope(std::shared_ptr<Incident> incident);
 
+  // The user's, if it covers this lane; else kNever.
+  Millis givenTimeout(const Lane& lane) const {
+    return lane.has(Trait::MayIdle) && !timesIdleWaits_ ? kNever : givenTimeout_.load();
+  }
   // For how long the lane's waits may go on without a sign of the monitor's life.
   Millis lastGrant(const Lane& lane, bool isTransfer) const;
 
@@ -100,7 +106,6 @@ class Recorder {
   Journal journal;
   std::atomic<bool> active{true};
   std::atomic<bool> raises;
-  std::atomic<Millis> givenTimeout; // as in the settings
   std::atomic<bool> hasHadVerdict{false}; // in this world
   std::atomic<Millis> monitorSeenAt; // steady time of its last turn
   std::atomic<bool> monitorHasEnded{false}; // and has given torch its deadlines back
@@ -124,6 +129,8 @@ class Recorder {
 
   const uint64_t serial_;
   Descriptor wake_;
+  std::atomic<Millis> givenTimeout_; // these two as in the settings
+  std::atomic<bool> timesIdleWaits_;
   std::atomic<uint64_t> revision_{1};
   std::atomic<uint64_t> lastRegion_{0};
   mutable std::mutex mutex_; // a leaf, for all below

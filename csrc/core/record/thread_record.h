@@ -18,6 +18,7 @@ struct Region {
   WaitKind kind = WaitKind::Section;
   SiteId site = 0;
   Millis limit = kNever; // a section's, or torch's for set-up
+  WorldId world = kDefaultWorld; // unless its lane says
   LaneId lane = 0;
   uint64_t slot = 0;
   std::string name;

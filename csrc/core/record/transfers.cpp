@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace watchdog {
+namespace {
+
+size_t fromAnyRankIn(const Record& record) {
+  return record.signature.op == Op::Recv && record.signature.peer == kNoRank ? 1 : 0;
+}
+
+} // namespace
 
 void Transfers::count(Record& record, int64_t tag, uint64_t index) {
   if (streams_.size() >= kMostStreams) {
@@ -20,7 +27,7 @@ uint64_t Transfers::begin(Record record, int64_t tag) {
   const std::lock_guard lock(mutex_);
   const uint64_t index = ++begun_;
   count(record, tag, index);
-  fromAnyRank_ += record.signature.peer == kNoRank ? 1 : 0;
+  fromAnyRank_ += fromAnyRankIn(record);
   open_.emplace_hint(open_.end(), index, recent_[index % kMostRecent] = {index, tag, record});
   return index;
 }
@@ -35,7 +42,7 @@ void Transfers::mark(uint64_t index, uint16_t marks) {
   record.marks |= marks;
   lostCount_ |= record.has(kVoid);
   if (!record.isPending()) {
-    fromAnyRank_ -= record.signature.peer == kNoRank ? 1 : 0;
+    fromAnyRank_ -= fromAnyRankIn(record);
     open_.erase(found);
   }
 }
@@ -105,6 +112,14 @@ std::vector<Stream> Transfers::streams(size_t most) const {
 bool Transfers::isExact() const {
   const std::lock_guard lock(mutex_);
   return !lostCount_ && fromAnyRank_ == 0;
+}
+
+void Transfers::restartCounts() {
+  const std::lock_guard lock(mutex_);
+  const auto wasCovered = [](Op op) { return op != Op::Join && !isTransfer(op); };
+  std::erase_if(streams_, [&](const auto& each) { return wasCovered(std::get<Op>(each.first)); });
+  std::erase_if(
+      open_, [&](const auto& each) { return wasCovered(each.second.record.signature.op); });
 }
 
 void Transfers::loseCount() {

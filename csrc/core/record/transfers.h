@@ -12,8 +12,9 @@
 
 namespace watchdog {
 
-// The sends and receives of one lane. They finish in any order and may stay open for the whole
-// job, so they cannot live in a ring. The lock is held only to copy a few records.
+// The sends and receives of one lane, and its collectives if they meet by name. They finish in any
+// order and may stay open for the whole job, so they cannot live in a ring. The lock is held only
+// to copy a few records.
 class Transfers {
  public:
   struct Open {
@@ -45,6 +46,8 @@ class Transfers {
   // Whether a stream's count can be compared with the peer's.
   bool isExact() const;
   void loseCount();
+  // After a join, which has stood in for calls that only some members made.
+  void restartCounts();
 
  private:
   static constexpr size_t kMostStreams = 2048; // a job may use a new tag for every message

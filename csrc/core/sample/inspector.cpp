@@ -75,6 +75,10 @@ Ticket futureAwaitedBy(int tid, const Lanes& lanes) {
   return {};
 }
 
+bool isIdleActor(const Stack& stack) {
+  return !stack.empty() && stack.front().known == KnownCode::AwaitsTask;
+}
+
 // The threads that Python lists, and whether each may call, by what it was doing a moment ago.
 std::map<uint64_t, Inspection::Thread> describeNamed(const std::vector<Host::NamedThread>& named) {
   std::map<uint64_t, Inspection::Thread> threads;
@@ -134,6 +138,9 @@ Inspection lookAtThreads(
         thread.state.activity = Activity::Running;
       }
       thread.awaitedFuture = futureAwaitedBy(thread.tid, lanes);
+    }
+    if (isIdleActor(thread.state.stack)) {
+      thread.state.activity = Activity::AwaitingTask;
     }
     auto& all = inspection.threads;
     all.insert(thread.state.main ? all.begin() : all.end(), std::move(thread));

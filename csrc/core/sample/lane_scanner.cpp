@@ -104,9 +104,10 @@ LaneState LaneScanner::state() const {
       .failed = lane->hasFailed(),
       .met = met_,
       .drifted = lane->drifted,
+      .uncounted = lane->uncounted,
       .streamsExact = lane->transfers.isExact(),
       .base = lane->info.base,
-      .issued = lane->issued()};
+      .issued = count()};
 }
 
 void LaneScanner::addCalls(

@@ -20,6 +20,11 @@ class LaneScanner {
   // 0 if there is none.
   uint64_t oldestPending() const;
 
+  // Grows with each collective.
+  uint64_t count() const {
+    return lane->has(Trait::MatchesByName) ? lane->transfers.begun() : lane->issued();
+  }
+
   void takeDigests(std::vector<Digest>& digests);
   size_t digestsReady() const {
     return ready_.size();
@@ -34,7 +39,7 @@ class LaneScanner {
   std::vector<SiteCount> siteCountsBefore(uint64_t slot) const;
 
   const std::shared_ptr<Lane> lane;
-  // The latest slot that the sampler has seen, and when it first did.
+  // The latest count that the sampler has seen, and when it first did.
   uint64_t seenSlot = 0;
   Millis seenAt = 0;
 

@@ -6,6 +6,7 @@
 #include "core/sample/background.h"
 #include "core/sample/inspector.h"
 #include "core/sample/source_lines.h"
+#include "core/sample/world_view.h"
 
 namespace watchdog {
 namespace {
@@ -28,8 +29,22 @@ void shortenThreads(Snapshot& snapshot) {
 
 } // namespace
 
-Reporter::Reporter(Sampler& sampler, Host& host, const Identity& self)
-    : sampler_(sampler), host_(host), rank_(self.rank), worldSize_(self.worldSize) {}
+Reporter::Reporter(Sampler& sampler, Host& host, const Identity& self, WorldId world, bool late)
+    : sampler_(sampler),
+      host_(host),
+      rank_(self.rank),
+      worldSize_(self.worldSize),
+      world_(world),
+      late_(late) {}
+
+// The default world's end is not another's.
+Life Reporter::life() const {
+  const Life own = sampler_.standing().life;
+  if (world_ == kDefaultWorld || (own != Life::Running && own != Life::Destroyed)) {
+    return hasLeft_ && own == Life::Exiting ? Life::Finished : own;
+  }
+  return hasLeft_ ? Life::Destroyed : Life::Running;
+}
 
 bool Reporter::Allowance::take(Millis now, Millis period) {
   constexpr Millis kBurst = 8;
@@ -51,7 +66,7 @@ std::optional<Status> Reporter::due(Millis now) {
   const bool isDue =
       now - sentAt_ >= (progressed || sampler_.isWaiting() ? heartbeat : 3 * heartbeat) ||
       (sampler_.news() != sentNews_ && forNews_.take(now, small ? heartbeat / 4 : 2 * heartbeat)) ||
-      (small && sampler_.digestsReady() >= kDigestsAtOnce) ||
+      (small && sampler_.digestsReady(world_) >= kDigestsAtOnce) ||
       (small && paused && forPauses_.take(now, 4 * heartbeat));
   return isDue ? std::optional(routine(now)) : std::nullopt;
 }
@@ -66,16 +81,20 @@ Status Reporter::wrap(Snapshot snapshot, Millis now) {
       sampler_.restartClock(wait.id, now);
     }
   }
-  return {.snapshot = std::move(snapshot), .digests = sampler_.takeDigests()};
+  snapshot.life = life();
+  snapshot.late = world_ == kDefaultWorld ? snapshot.late : late_;
+  Status status{.snapshot = std::move(snapshot), .digests = sampler_.takeDigests(world_)};
+  confineTo(world_, status);
+  return status;
 }
 
 Status Reporter::routine(Millis now) {
   inDebugger_ = inDebugger_ && isStillInDebugger(host_);
-  const Life life = sampler_.standing().life;
+  const Life life = this->life();
   if (life == Life::Running || life == Life::Disabled) {
-    return wrap(sampler_.snapshot(nullptr, false), now);
+    return wrap(sampler_.snapshot(nullptr, false, world_), now);
   }
-  Snapshot lastWords = sampler_.lastWords();
+  Snapshot lastWords = sampler_.lastWords(world_);
   if (!lastWords.sites.empty() || life == Life::Crashed) {
     addSourceLines(lastWords);
     addCachedLines(host_, lastWords);
@@ -84,7 +103,7 @@ Status Reporter::routine(Millis now) {
 }
 
 Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& readClock) {
-  if (sampler_.standing().life != Life::Running && sampler_.standing().life != Life::Exiting) {
+  if (life() != Life::Running && life() != Life::Exiting) {
     Status status = routine(readClock());
     status.inquiry = inquiry.id;
     return status;
@@ -104,7 +123,7 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   }
   const Millis now = readClock();
   sampler_.sample(now);
-  Snapshot snapshot = sampler_.snapshot(&inquiry, isWitness);
+  Snapshot snapshot = sampler_.snapshot(&inquiry, isWitness, world_);
   if (inspection) {
     snapshot.othersMayCall = sampler_.mayBeInCallback();
     addInspection(*inspection, withActivity, snapshot);

@@ -8,10 +8,15 @@
 
 namespace watchdog {
 
-// Decides when this rank reports, and with what.
+// Decides when this rank reports to one world, and with what.
 class Reporter {
  public:
-  Reporter(Sampler& sampler, Host& host, const Identity& self);
+  Reporter(Sampler& sampler, Host& host, const Identity& self, WorldId world, bool late);
+
+  // Of a world other than the default one, while the process goes on.
+  void leave() {
+    hasLeft_ = true;
+  }
 
   // A routine report, if one is due.
   std::optional<Status> due(Millis now);
@@ -29,12 +34,16 @@ class Reporter {
     Millis spentUntil_ = 0;
   };
 
+  Life life() const;
   Status wrap(Snapshot snapshot, Millis now);
 
   Sampler& sampler_;
   Host& host_;
   const Rank rank_;
   const Rank worldSize_;
+  const WorldId world_;
+  const bool late_;
+  bool hasLeft_ = false;
   Millis sentAt_ = -kNever;
   uint64_t sentNews_ = 0;
   uint64_t sentProgress_ = 0;

@@ -38,9 +38,24 @@ void Sampler::refresh() {
     scanners.push_back(
         known != scanners_.end()
             ? std::move(*known)
-            : std::make_unique<LaneScanner>(lane, recorder_.sites, digestSpan(worldSize_)));
+            : std::make_unique<LaneScanner>(lane, recorder_.sites, digestSpan(sizeOf(*lane))));
   }
   scanners_ = std::move(scanners);
+}
+
+Rank Sampler::sizeOf(const Lane& lane) const {
+  return lane.info.world == kDefaultWorld ? worldSize_
+                                          : static_cast<Rank>(lane.info.globalRanks.size());
+}
+
+const Wait* Sampler::wait(WaitId id) const {
+  const auto found = std::ranges::find(waits_, id, &Wait::id);
+  return found != waits_.end() ? &*found : nullptr;
+}
+
+bool Sampler::mayHaveEnded(const Wait& wait) const {
+  return wait.isCall() && wait.hold == Hold::None &&
+         scannerOf({wait.id})->lane->has(Trait::HidesEnds);
 }
 
 LaneScanner* Sampler::scannerOf(Ticket ticket) const {
@@ -84,10 +99,11 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   }
   Wait& wait = waits_.emplace_back();
   wait.id = ticket.bits;
+  wait.world = lane.info.world;
   wait.lane = lane.info.id;
   wait.call = record->call();
   if (ticket.isTransfer()) {
-    wait.kind = WaitKind::Transfer;
+    wait.kind = isTransfer(record->signature.op) ? WaitKind::Transfer : WaitKind::Named;
     wait.tag = lane.transfers.find(ticket.index()).value_or(Transfers::Open{}).tag;
   }
   wait.hold = record->has(kAwaited) ? Hold::Likely : Hold::None;
@@ -104,21 +120,21 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   // A receive that nobody waits for is not late, though NCCL's own deadline still holds for it.
   const bool unawaited = ticket.isTransfer() && !record->has(kAwaited) &&
                          lane.has(Trait::OrderedByStream) && record->has(kEntered);
-  wait.torchLimit = standing_.settings.timeout == kNever || unawaited;
+  const Millis given = recorder_.givenTimeout(lane);
+  wait.torchLimit = given == kNever || unawaited;
   // Torch has no deadline for a replay, for set-up or for a launch that blocks, as NCCL's does when
   // it first connects to a peer. It keeps that of a timed call itself.
   const bool awaitsWait = record->has(kTimedOnlyInWait) && !record->has(kWaitedForOnHost);
   const bool torchIsOurs =
       !wait.replayed && !wait.launching && !awaitsWait && !record->signature.timed;
-  wait.groupTimeout =
-      wait.torchLimit ? lane.torchTimeoutOf(ticket.isTransfer()) : standing_.settings.timeout;
+  wait.groupTimeout = wait.torchLimit ? lane.torchTimeoutOf(ticket.isTransfer()) : given;
   wait.limit = wait.torchLimit && !torchIsOurs ? kNever : wait.groupTimeout;
   return &wait;
 }
 
 void Sampler::collectCalls(LaneScanner& scanner) {
   const Lane& lane = *scanner.lane;
-  if (const uint64_t index = scanner.oldestPending()) {
+  if (const uint64_t index = lane.has(Trait::EndsOnlyInWait) ? 0 : scanner.oldestPending()) {
     addCall(scanner, Ticket::of(lane.info.number, false, index));
     // A replay has no deadline of torch's, but the first ordinary call behind it has.
     if (lane.has(Trait::OrderedByStream)) {
@@ -169,11 +185,15 @@ void Sampler::collectRegions(const ThreadRecord& thread) {
     wait.call.site = region.site;
     wait.call.thread = thread.id;
     wait.hold = wait.isOwnAffair() ? Hold::None : Hold::Certain;
-    // Jobs idle in the store on purpose.
-    const bool mayIdle = region.kind == WaitKind::Store && !standing_.settings.timesIdleWaits;
-    wait.limit = isSection || mayIdle ? region.limit : standing_.settings.timeout;
-    wait.torchLimit = !isSection && wait.limit == kNever;
     const Lane* lane = laneWithId(region.lane);
+    wait.world = lane != nullptr ? lane->info.world : region.world;
+    // Jobs idle on purpose in the store, and until the other side of a group has started.
+    const bool mayIdle = (region.kind == WaitKind::Store || region.world != kDefaultWorld) &&
+                         !standing_.settings.timesIdleWaits;
+    const Millis given =
+        lane != nullptr ? recorder_.givenTimeout(*lane) : standing_.settings.timeout;
+    wait.limit = isSection ? region.limit : mayIdle ? kNever : given;
+    wait.torchLimit = !isSection && wait.limit == kNever;
     wait.groupTimeout = wait.torchLimit && lane != nullptr ? lane->torchTimeout.load()
                                                            : std::min(wait.limit, region.limit);
     wait.catchable = region.kind == WaitKind::NewGroup && !region.splits; // a split never gives up
@@ -255,7 +275,7 @@ void Sampler::runClocks(Millis now) {
       wait.limit = now - clock.errorSince >= kDeviceErrorGrace ? 0 : wait.limit;
     }
     if (isWorthReporting(wait) && (wait.kind != WaitKind::Section || wait.isOverdue())) {
-      waiting_ = true;
+      waiting_ = waiting_ || !mayHaveEnded(wait);
       // The ages at which a rule may begin to apply.
       const int stage = int{wait.age >= 100} + int{wait.age >= 500} + int{wait.age >= 1000} +
                         int{wait.counted >= standing_.settings.warnAfter} +
@@ -291,7 +311,7 @@ void Sampler::sample(Millis now) {
   progress_ = 0;
   for (const auto& scanner : scanners_) {
     scanner->scan();
-    const uint64_t issued = scanner->lane->issued();
+    const uint64_t issued = scanner->count();
     scanner->seenAt = std::exchange(scanner->seenSlot, issued) == issued ? scanner->seenAt : now;
     progress_ += scanner->lane->ring.newest() + scanner->lane->transfers.begun();
   }
@@ -352,23 +372,25 @@ bool Sampler::mayBeInCallback() const {
 }
 
 bool Sampler::hasNewCall() const {
-  return std::any_of(waits_.begin(), waits_.end(), [](const Wait& wait) {
-    return wait.isCall() && wait.age < kYoungestReported;
+  return std::any_of(waits_.begin(), waits_.end(), [&](const Wait& wait) {
+    return wait.isCall() && wait.age < kYoungestReported && !mayHaveEnded(wait);
   });
 }
 
-size_t Sampler::digestsReady() const {
+size_t Sampler::digestsReady(WorldId world) const {
   size_t most = 0;
   for (const auto& scanner : scanners_) {
-    most = std::max(most, scanner->digestsReady());
+    most = std::max(most, scanner->lane->info.world == world ? scanner->digestsReady() : 0);
   }
   return most;
 }
 
-std::vector<Digest> Sampler::takeDigests() {
+std::vector<Digest> Sampler::takeDigests(WorldId world) {
   std::vector<Digest> digests;
   for (const auto& scanner : scanners_) {
-    scanner->takeDigests(digests);
+    if (scanner->lane->info.world == world) {
+      scanner->takeDigests(digests);
+    }
   }
   return digests;
 }

@@ -18,8 +18,15 @@ class Sampler {
 
   explicit Sampler(Recorder& recorder) : recorder_(recorder) {}
 
+  // Of the default world.
   void setWorldSize(Rank worldSize) {
     worldSize_ = worldSize;
+  }
+  void setHome(WorldId world) {
+    home_ = world;
+  }
+  WorldId home() const {
+    return home_;
   }
   void noteSuspensions(const AwakeClock& clock) {
     stopped_ = clock.stopped();
@@ -43,13 +50,14 @@ class Sampler {
   }
   // Whether a call is unfinished that is too young to report.
   bool hasNewCall() const;
-  size_t digestsReady() const;
+  size_t digestsReady(WorldId world) const;
 
-  // The routine snapshot if `inquiry` is null. Stacks have no source text yet.
-  Snapshot snapshot(const Inquiry* inquiry, bool isWitness);
+  // The routine snapshot if `inquiry` is null. Stacks have no source text yet, and waits in other
+  // worlds have yet to go through confineTo.
+  Snapshot snapshot(const Inquiry* inquiry, bool isWitness, WorldId world = kDefaultWorld);
   // The snapshot of a rank that may never be asked again.
-  Snapshot lastWords();
-  std::vector<Digest> takeDigests();
+  Snapshot lastWords(WorldId world = kDefaultWorld);
+  std::vector<Digest> takeDigests(WorldId world = kDefaultWorld);
 
   void restartClock(WaitId wait, Millis now, Millis granted = 0);
   // A verdict has dealt with these, so they are reported no more.
@@ -60,6 +68,8 @@ class Sampler {
 
   // Whether a future's callbacks are running, or are about to.
   bool mayBeInCallback() const;
+  // Null if it is over.
+  const Wait* wait(WaitId id) const;
   const std::vector<Wait>& waits() const {
     return waits_;
   }
@@ -97,6 +107,9 @@ class Sampler {
   void runClocks(Millis now);
   void publishGrants();
   bool isWorthReporting(const Wait& wait) const;
+  bool belongsIn(WorldId world, const Wait& wait, bool wasAsked) const;
+  Rank sizeOf(const Lane& lane) const;
+  bool mayHaveEnded(const Wait& wait) const;
   LaneState describeLane(
       LaneScanner& scanner, const Snapshot& snapshot, const Inquiry* inquiry, bool isWitness);
   void addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitness) const;
@@ -118,8 +131,9 @@ class Sampler {
   Millis now_ = 0;
   Millis stopped_ = 0;
   Millis awakeFor_ = kNever;
-  std::optional<Millis> trainingSince_;
+  std::optional<Millis> trainingSince_; // these two of the world that is home
   int64_t waitedBefore_ = 0;
+  WorldId home_ = kDefaultWorld;
 };
 
 } // namespace watchdog

@@ -124,6 +124,9 @@ void Sampler::addBackground(Snapshot& snapshot, bool isWitness) const {
     for (const Call& call : lane.calls) {
       subjects.insert(call.subject);
     }
+    for (const Stream& stream : lane.streams) {
+      subjects.insert(stream.last.done ? 0 : stream.last.subject);
+    }
   }
   subjects.erase(0);
   for (const SubjectId subject : subjects) {
@@ -131,12 +134,22 @@ void Sampler::addBackground(Snapshot& snapshot, bool isWitness) const {
   }
 }
 
-Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
+bool Sampler::belongsIn(WorldId world, const Wait& wait, bool wasAsked) const {
+  if (wait.world == world || wait.isOwnAffair()) {
+    return wasAsked || isWorthReporting(wait);
+  }
+  const bool mayHoldUp = wait.hold != Hold::None ||
+                         (wait.isCall() && scannerOf({wait.id})->lane->has(Trait::OrderedByStream));
+  return mayHoldUp && (wasAsked || wait.age >= kSettleTime);
+}
+
+Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness, WorldId world) {
   const Settings& settings = standing_.settings;
   Snapshot snapshot{
       .life = standing_.life,
       .raises = settings.raises,
       .late = standing_.late,
+      .isHome = world == home_,
       .countsSplits = standing_.countsSplits,
       .closedNumbered = standing_.closedNumbered,
       .failedWaits = recorder_.failedWaits,
@@ -149,21 +162,29 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
       .crash = standing_.crash};
   std::copy_if(
       waits_.begin(), waits_.end(), std::back_inserter(snapshot.waits),
-      [&](const Wait& wait) { return inquiry != nullptr || isWorthReporting(wait); });
+      [&](const Wait& wait) { return belongsIn(world, wait, inquiry != nullptr); });
   // The counts are read after the waits. So a rank shown as blocked has made no call that they
   // lack.
   int64_t waited = 0;
   for (const auto& scanner : scanners_) {
+    if (const LaneInfo& info = scanner->lane->info; info.world != world) {
+      if (std::ranges::count(snapshot.waits, info.id, &Wait::lane) > 0) {
+        snapshot.lanes.push_back(scanner->state());
+      }
+      continue;
+    }
     snapshot.lanes.push_back(describeLane(*scanner, snapshot, inquiry, isWitness));
     snapshot.closedNumbered |= snapshot.lanes.back().numbered && snapshot.lanes.back().closed;
     waited += scanner->lane->waited.nanos();
   }
-  if (!trainingSince_ || waited < waitedBefore_) {
-    trainingSince_ = waited > 0 ? std::optional(now_) : std::nullopt;
-    waitedBefore_ = waited;
+  if (snapshot.isHome) {
+    if (!trainingSince_ || waited < waitedBefore_) {
+      trainingSince_ = waited > 0 ? std::optional(now_) : std::nullopt;
+      waitedBefore_ = waited;
+    }
+    snapshot.awakeMicros = 1000 * static_cast<uint64_t>(now_ - trainingSince_.value_or(now_));
+    snapshot.waitedMicros = static_cast<uint64_t>(waited - waitedBefore_) / 1000;
   }
-  snapshot.awakeMicros = 1000 * static_cast<uint64_t>(now_ - trainingSince_.value_or(now_));
-  snapshot.waitedMicros = static_cast<uint64_t>(waited - waitedBefore_) / 1000;
   if (inquiry != nullptr && inquiry->depth >= Depth::Sites) {
     snapshot.reportDir = settings.reportDir;
     snapshot.gpu = standing_.gpu;
@@ -174,17 +195,21 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness) {
   return snapshot;
 }
 
-Snapshot Sampler::lastWords() {
-  const bool isWitness = worldSize_ <= kSmallWorld || standing_.life == Life::Crashed;
+Snapshot Sampler::lastWords(WorldId world) {
+  Rank size = world == kDefaultWorld ? worldSize_ : 1;
+  for (const auto& scanner : scanners_) {
+    size = scanner->lane->info.world == world ? sizeOf(*scanner->lane) : size;
+  }
+  const bool isWitness = size <= kSmallWorld || standing_.life == Life::Crashed;
   Inquiry inquiry{.depth = isWitness ? Depth::Stacks : Depth::Calls};
   for (const auto& scanner : scanners_) {
     const uint64_t issued = scanner->lane->issued();
     if (isWitness) {
       inquiry.focus.push_back(
-          {scanner->lane->info.id, issued - std::min(issued, digestSpan(worldSize_)), issued + 1});
+          {scanner->lane->info.id, issued - std::min(issued, digestSpan(size)), issued + 1});
     }
   }
-  return snapshot(&inquiry, isWitness);
+  return snapshot(&inquiry, isWitness, world);
 }
 
 } // namespace watchdog

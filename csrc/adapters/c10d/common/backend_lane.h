@@ -43,10 +43,16 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
   // Records the call and makes it. Returns the Work that the caller should get.
   WorkPtr intercept(Invocation& call);
 
+  bool mayRaise() const {
+    return recorder->raises.load(std::memory_order_relaxed) &&
+           recorder->active.load(std::memory_order_relaxed) && canFail();
+  }
   // Whether the watchdog speaks before torch's own deadline, which may therefore be moved.
   bool keepsDeadline() const {
-    return recorder->raises.load(std::memory_order_relaxed) &&
-           recorder->active.load(std::memory_order_relaxed) && !members.empty();
+    return mayRaise() && !has(Trait::OwnerKeepsDeadline);
+  }
+  bool isGone() const override {
+    return group_.expired();
   }
   void raiseIfFailed(const Signature& call, SiteId site) const;
   // What to throw in place of the backend's error: ours if its cause can be named, else itself.

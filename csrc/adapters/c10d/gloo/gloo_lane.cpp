@@ -111,8 +111,8 @@ WorkPtr GlooLane::run(Invocation& call) {
     torchTimeout = timeout;
   }
   const bool keeps = keepsDeadline();
-  if (keeps && !catchesCrashes_.load(std::memory_order_relaxed)) [[unlikely]] {
-    if (!hasMovedDeadlines_.exchange(true)) {
+  if (!catchesCrashes_.load(std::memory_order_relaxed) && mayRaise()) [[unlikely]] {
+    if (!has(Trait::OwnerKeepsDeadline) && !hasMovedDeadlines_.exchange(true)) {
       DeadMansSwitch::cover(std::static_pointer_cast<GlooLane>(shared_from_this()));
     }
     catchesCrashes_ = true;

@@ -47,15 +47,16 @@ const Groups::Entry* entryIn(
 }
 
 std::vector<Rank> membersOf(
-    const c10d::ProcessGroup& group, c10d::Backend& backend, Rank self, bool isDefault) {
-  std::vector<Rank> members(isDefault ? group.getSize() : 0);
+    const c10d::ProcessGroup& group, c10d::Backend& backend, const Groups::Place& place) {
+  const bool isWholeWorld = place.isDefault || place.world != kDefaultWorld;
+  std::vector<Rank> members(isWholeWorld ? group.getSize() : 0);
   std::iota(members.begin(), members.end(), 0);
-  if (!isDefault && self != kNoRank) {
+  if (!isWholeWorld && place.self != kNoRank) {
     const auto options = backend.getBackendOptions();
     members.assign(options->global_ranks_in_group.begin(), options->global_ranks_in_group.end());
   }
   const bool fits = std::ssize(members) == group.getSize() && group.getRank() >= 0 &&
-                    members[group.getRank()] == self;
+                    members[group.getRank()] == place.self;
   return fits ? members : std::vector<Rank>{};
 }
 
@@ -65,10 +66,21 @@ Groups::Groups(std::shared_ptr<Recorder> recorder, Notify notify)
     : recorder_(std::move(recorder)), notify_(std::move(notify)) {}
 
 std::shared_ptr<BackendLane> Groups::makeLane(
-    c10d::Backend& backend, BackendLane::Origin origin, bool isDefault) {
+    c10d::Backend& backend, BackendLane::Origin origin, const Place& place) {
   const auto identify = [&](Traits traits) {
+    if (place.world != kDefaultWorld) {
+      traits.add(Trait::MayIdle);
+    }
+    if (place.isHandMade) {
+      traits.add(Trait::OwnerKeepsDeadline);
+    }
+    // Its owner may abort it and regroup, which an exception of ours at any line would prevent.
+    if (place.isHandMade && !traits.has(Trait::CanReleaseWaiter) &&
+        !recorder_->standing().settings.timesIdleWaits) {
+      traits.add(Trait::OnlyWarns);
+    }
     origin.info.traits = traits;
-    origin.info.globalRanks = membersOf(*origin.group.lock(), backend, origin.info.self, isDefault);
+    origin.info.globalRanks = membersOf(*origin.group.lock(), backend, place);
     recorder_->identify(origin.info);
   };
   if (typeid(backend) == typeid(c10d::ProcessGroupGloo) && isAvailable(Feature::Gloo)) {
@@ -90,8 +102,7 @@ std::shared_ptr<BackendLane> Groups::makeLane(
   return nullptr;
 }
 
-void Groups::add(
-    c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+void Groups::add(c10d::ProcessGroup& group, const Place& place) {
   std::erase_if(entries_, [](const Entry& each) {
     const bool gone = each.group.expired();
     if (gone && each.lane) {
@@ -109,16 +120,18 @@ void Groups::add(
     Entry& entry = entries_.emplace_back(Entry{weak, backend.get(), nullptr});
     const std::string& name = backend->getGroupUid();
     const std::string& description = group.getGroupDesc();
-    const std::string label =
-        description.empty() || description == "undefined" ? name : description;
+    const std::string label = !place.name.empty()                                 ? place.name
+                              : description.empty() || description == "undefined" ? name
+                                                                                  : description;
     LaneInfo info{
+        .world = place.world,
         .group = name,
-        .label = isDefault ? "default" : printable(label.empty() ? "unnamed" : label, 60),
-        .self = self,
+        .label = place.isDefault ? "default" : printable(label.empty() ? "unnamed" : label, 60),
+        .self = place.self,
         .seq = seq};
     entry.lane = makeLane(
-        *backend, {std::move(info), recorder_, weak, deviceType, mayHaveMissedTransfers},
-        isDefault);
+        *backend, {std::move(info), recorder_, weak, deviceType, place.mayHaveMissedTransfers},
+        place);
     if (entry.lane) {
       *seq += entry.lane->info.base;
       recorder_->add(entry.lane);
@@ -127,10 +140,9 @@ void Groups::add(
   ++generation;
 }
 
-void Groups::watch(
-    c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
+void Groups::watch(c10d::ProcessGroup& group, const Place& place) {
   const std::lock_guard lock(mutex_);
-  add(group, self, isDefault, mayHaveMissedTransfers);
+  add(group, place);
 }
 
 std::vector<std::shared_ptr<Lane>> Groups::lanesOf(const c10d::ProcessGroup& group) {
@@ -148,7 +160,7 @@ Groups::Entry Groups::find(c10d::ProcessGroup& group, c10::DeviceType deviceType
   const c10d::Backend* backend = backendOf(group, deviceType);
   const std::lock_guard lock(mutex_);
   if (entryIn(entries_, group, backend) == nullptr) {
-    add(group, kNoRank, false, true);
+    add(group, {});
   }
   return *entryIn(entries_, group, backend);
 }

@@ -14,8 +14,17 @@ class Groups {
  public:
   Groups(std::shared_ptr<Recorder> recorder, Notify notify);
 
-  // For a group of the default world. Any other is found at its first call, with unknown members.
-  void watch(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
+  // Where a group belongs.
+  struct Place {
+    Rank self = kNoRank; // within its world; none if that is unknown
+    bool isDefault = false;
+    bool mayHaveMissedTransfers = true;
+    WorldId world = kDefaultWorld; // any other consists of this group alone
+    std::string name; // of that world
+    bool isHandMade = false; // torch does not list it, so nothing tells us of its end
+  };
+  // Any other is found at its first call, with unknown members.
+  void watch(c10d::ProcessGroup& group, const Place& place);
   std::vector<std::shared_ptr<Lane>> lanesOf(const c10d::ProcessGroup& group);
 
   Recorder& recorder() const {
@@ -30,11 +39,10 @@ class Groups {
   Entry find(c10d::ProcessGroup& group, c10::DeviceType deviceType);
 
  private:
-  // `self` is kNoRank for a group from outside the default world.
-  void add(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers);
+  void add(c10d::ProcessGroup& group, const Place& place);
   // Null for a backend that passes through.
   std::shared_ptr<BackendLane> makeLane(
-      c10d::Backend& backend, BackendLane::Origin origin, bool isDefault);
+      c10d::Backend& backend, BackendLane::Origin origin, const Place& place);
 
   const std::shared_ptr<Recorder> recorder_;
   const Notify notify_;

@@ -37,8 +37,17 @@ class C10dAdapter final : public Adapter {
 
 void watchGroup(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   if (const auto groups = currentGroups()) {
-    groups->watch(group, self, isDefault, mayHaveMissedTransfers);
+    groups->watch(group, {self, isDefault, mayHaveMissedTransfers});
   }
+}
+
+// Returns whether any of its backends is watched.
+bool watchOutsideGroup(
+    c10d::ProcessGroup& group, WorldId world, const std::string& name, bool isHandMade, bool late) {
+  if (const auto groups = currentGroups()) {
+    groups->watch(group, {group.getRank(), false, late, world, name, isHandMade});
+  }
+  return !lanesOfGroup(group).empty();
 }
 
 } // namespace
@@ -50,6 +59,7 @@ PYBIND11_MODULE(_c10d, module) {
   module.def("use_error_classes", [](py::handle errors) { useErrorClasses(errors.ptr()); });
   module.def("missing_torch_names", missingNames);
   module.def("watch_group", watchGroup);
+  module.def("watch_outside_group", watchOutsideGroup);
   module.def("announce_shutdown", [](const Group& group, bool wholeWorld) {
     return announceShutdown(lanesOfGroup(group), wholeWorld);
   });

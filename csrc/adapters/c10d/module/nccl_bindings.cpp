@@ -8,6 +8,7 @@
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/nccl/graphs.h"
 #include "adapters/c10d/nccl/nccl_lane.h"
+#include "adapters/c10d/nccl/torch_stream_events.h"
 #include "core/base/detached.h"
 #include "core/host/host.h"
 #include "core/monitor/runtime.h"
@@ -27,7 +28,8 @@ bool shutDown(py::handle group) {
   for (const auto& lane : recorder && recorder->raises
                               ? lanesOfGroup(group.cast<c10d::ProcessGroup&>())
                               : std::vector<std::shared_ptr<Lane>>{}) {
-    if (lane->has(Trait::OrderedByStream) && !lane->members.empty()) {
+    if (lane->has(Trait::OrderedByStream) && lane->canFail() &&
+        !lane->has(Trait::OwnerKeepsDeadline)) {
       const auto owned = group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
       const GilReleased released;
       static_cast<NcclLane&>(*lane).shutDown(owned);
@@ -135,6 +137,7 @@ std::optional<size_t> recordedTransfers([[maybe_unused]] py::handle hook) {
 } // namespace
 
 void bindNccl(py::module_& module) {
+  setStreamEvents(torchStreamEvents());
   module.def("shut_down_nccl", shutDown);
   module.def("open_block", openBlock);
   module.def("close_block", closeBlock);

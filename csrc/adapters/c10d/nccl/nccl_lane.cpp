@@ -225,9 +225,9 @@ WorkPtr NcclLane::run(Invocation& call) {
     return work;
   }
   const auto flight = takeOff({{self(), batch}}, stream, queueKey, request.async, request.timeout);
-  if (const Millis given = recorder->givenTimeout.load(std::memory_order_relaxed);
-      quirks.timesLaunches && given != kNever && given > flight->torchTimeout &&
-      replacesDeadline()) {
+  if (const Millis given = recorder->givenTimeout(*this); quirks.timesLaunches && given != kNever &&
+                                                          given > flight->torchTimeout &&
+                                                          replacesDeadline()) {
     call.setTimeout(2 * given); // no lease reaches a launch, and it must end even if we are gone
   }
   try {

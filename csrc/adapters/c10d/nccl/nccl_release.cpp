@@ -17,7 +17,7 @@ constexpr Millis kShutdownTimeAfterVerdict = 2000;
 } // namespace
 
 bool NcclLane::replacesDeadline() const {
-  const bool hasDeadline = torchTimeout != kNever || recorder->givenTimeout != kNever;
+  const bool hasDeadline = torchTimeout != kNever || recorder->givenTimeout(*this) != kNever;
   return hasDeadline && keepsDeadline() && !isMonitorLost();
 }
 
@@ -125,7 +125,7 @@ bool NcclLane::refresh() {
     for (const Flight::Call& call : std::exchange(block_, {}).calls) {
       mark(call.batch, kDone);
     }
-    if (quirks.shutdownTimesOut && recorder->givenTimeout == kNever && !hasFailed()) {
+    if (quirks.shutdownTimesOut && recorder->givenTimeout(*this) == kNever && !hasFailed()) {
       leaveCallsToShutdown();
     }
   }
@@ -218,7 +218,7 @@ bool NcclLane::tend() {
   }
   const bool replaces = replacesDeadline();
   // Under a blocking wait, a call that nobody waits for has no deadline of ours but a given one.
-  const bool renews = replaces && (!quirks.blocksInWait || recorder->givenTimeout != kNever);
+  const bool renews = replaces && (!quirks.blocksInWait || recorder->givenTimeout(*this) != kNever);
   const auto torchsOldest = backend_->visitCalls(hasFailed() || (renews && oldest));
   // A call made straight on the backend is one that only torch watches.
   const bool unseenIsLate = !oldest && torchsOldest.value_or(0) > kUnseenCallIsLateAfter;

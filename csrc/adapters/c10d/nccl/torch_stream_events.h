@@ -1,0 +1,9 @@
+#pragma once
+
+#include "adapters/portable/stream_events.h"
+
+namespace watchdog {
+
+StreamEvents& torchStreamEvents();
+
+} // namespace watchdog

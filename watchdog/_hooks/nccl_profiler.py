@@ -1,0 +1,74 @@
+"""Hands NCCL the core's profiler plugin, and lets the members of its communicators meet."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+
+from .. import _state
+from .. import _torch_private as private
+from .._join import Outside, Store, World
+
+_VARIABLE = "NCCL_PROFILER_PLUGIN"
+# The loader finds the core by this name once it is loaded, so a child process is not affected.
+_LIBRARY = "libcollective_watchdog_core.so"
+_has_yielded = False
+
+
+def switch(wanted: bool) -> None:
+    global _has_yielded
+    theirs = _users_plugin() if wanted else None
+    if theirs is not None and not _has_yielded:
+        _has_yielded = True
+        _state.logger.warning(
+            "watchdog: NCCL takes one profiler plugin, and has %s, "
+            "so calls that bypass torch are not watched",
+            theirs,
+        )
+    _state.native.profile_nccl(wanted and theirs is None)
+    if wanted and theirs is None:
+        os.environ[_VARIABLE] = _LIBRARY
+    elif os.environ.get(_VARIABLE) == _LIBRARY:
+        del os.environ[_VARIABLE]
+
+
+def _users_plugin() -> str | None:
+    """NCCL looks in its variable, then in its files of settings, then for a library by name."""
+    if chosen := os.environ.get(_VARIABLE):
+        return None if chosen == _LIBRARY else f"{_VARIABLE}={chosen!r}"
+    for path in (
+        os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"),
+        "/etc/nccl.conf",
+    ):
+        with contextlib.suppress(OSError):
+            lines = Path(path).read_text(errors="replace").splitlines()
+            if any(line.startswith(f"{_VARIABLE}=") for line in lines):
+                return f"that of {path}"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libnccl-profiler.so")._name
+    return None
+
+
+def meet_on_nccl(world: int, hashed: int, name: bytes, rank: int, size: int, hosts: int) -> None:
+    """The communicator has no store, but its hash is the same on every member."""
+    outside = Outside(name.decode(errors="replace"), world, is_on_one_host=hosts == 1)
+    store = functools.partial(_store_for, f"nccl-{hashed:x}", size, hosts)
+    World.of(outside, rank, size).join(store)
+
+
+def _store_for(key: str, size: int, hosts: int) -> Store:
+    if hosts == 1:
+        folder = Path(tempfile.gettempdir(), f"collective-watchdog-meet-{os.geteuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.geteuid():  # It will hold the channel's token.
+            raise RuntimeError(f"{folder} is another user's")
+        return dist.FileStore(str(folder / key), size)
+    if not (private.GROUPS and dist.is_initialized()):
+        raise RuntimeError("across hosts that is the default group's, and there is none")
+    return dist.PrefixStore(key, private.DEFAULT_STORE.get()())

@@ -1,0 +1,143 @@
+"""Groups whose members are not ranks of one default world. Each is a world of its own.
+
+Libraries make them with torch's own helper, as RL trainers do to reach an inference engine, or put
+them together by hand, as torchft and vLLM do.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _state
+from .. import _torch_private as private
+from .._join import Outside, World
+from .patches import Patches, caller_of_hook, harmless
+from .set_up import setting_up
+
+
+@dataclass
+class _Known:
+    """What a later enable() needs to know of a group."""
+
+    outside: Outside
+    is_hand_made: bool
+    pid: int = field(default_factory=os.getpid)
+    world: World | None = None
+
+
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _Known] = weakref.WeakKeyDictionary()
+_making = threading.local()
+
+
+def install(patches: Patches, prepare: Callable[[], None]) -> None:
+    if private.HAND_MADE_GROUPS and _state.basic is None:
+        patches.wrap(*private.REGISTER_BACKEND, functools.partial(_register_backend, prepare))
+
+
+def is_being_made() -> bool:
+    return getattr(_making, "is_on", False)
+
+
+def is_outside(group: dist.ProcessGroup) -> bool:
+    """Of one that torch lists. Its backends know their global ranks only in the default world."""
+    if group is private.DEFAULT_GROUP.get():
+        return False
+    options = [getattr(each, "options", None) for each in private.backends_of(group)]
+    return group in _groups or all(
+        getattr(each, "global_ranks_in_group", None) == [] for each in options
+    )
+
+
+def watch_existing() -> None:
+    if _state.basic is not None:
+        return
+    for group in filter(is_outside, list(private.ALL_GROUPS.get())):
+        name = _name_of(group.group_desc, group.group_name)
+        _groups.setdefault(group, _Known(Outside(name), is_hand_made=False))
+    for group, known in list(_groups.items()):
+        if known.pid == os.getpid() and (known.is_hand_made or group in private.ALL_GROUPS.get()):
+            known.world = None
+            _watch(group, known, late=True)
+
+
+def make(wanted: private.NewGroup, original: Callable[[], Any]) -> Any:
+    """The members meet first, so that one that never comes can be named."""
+    known = _Known(Outside(_name_of(wanted.description, wanted.name)), is_hand_made=False)
+    with harmless("group set-up"):
+        if _state.is_running() and _state.basic is None and 0 <= wanted.rank < wanted.size:
+            known.world = World.of(known.outside, wanted.rank, wanted.size)
+            # The store that the group will have, and that a later enable() finds.
+            known.world.join(dist.PrefixStore(f"{wanted.name}/", wanted.store))
+    world, is_watched = known.world, False
+    _making.is_on = True
+    try:
+        if world is None:
+            return original()
+        with setting_up("init", "", list(range(wanted.size)), wanted.timeout, world.id):
+            made = original()
+        with harmless("group set-up"):
+            _groups[made[0]] = known
+            is_watched = _watch(made[0], known, late=False)
+            world.wait_for_join()
+        return made
+    finally:
+        _making.is_on = False
+        if world is not None and not is_watched:
+            _leave(world)
+
+
+def _register_backend(
+    prepare: Callable[[], None],
+    original: Callable[..., Any],
+    group: dist.ProcessGroup,
+    /,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    result = original(group, *rest, **named)
+    caller = caller_of_hook()
+    # A subclass makes its calls in Python, where we do not see them.
+    if not private.is_torchs_own(caller) and type(group) is dist.ProcessGroup:
+        prepare()
+        with harmless("group set-up"):
+            library = str(caller.f_globals.get("__name__")).partition(".")[0]
+            name = _name_of(group.group_desc, "unnamed" if library[0] in "_<" else library)
+            if group not in private.ALL_GROUPS.get() and _state.is_running():
+                _watch(
+                    group,
+                    _groups.setdefault(group, _Known(Outside(name), is_hand_made=True)),
+                    late=False,
+                )
+    return result
+
+
+def _watch(group: dist.ProcessGroup, known: _Known, *, late: bool) -> bool:
+    """It may come again, with another backend. Returns whether any is watched."""
+    outside, store = known.outside, group.get_group_store()
+    if store is None or not 0 <= group.rank() < group.size():
+        return False
+    name = outside.name.encode(errors="replace")
+    if not _state.native.watch_outside_group(group, outside.id, name, known.is_hand_made, late):
+        return False
+    if known.world is None:
+        known.world = World.of(outside, group.rank(), group.size(), late=late)
+        known.world.join(store)
+    return True
+
+
+def _leave(world: World) -> None:
+    world.cancel()
+    _state.native.leave_world(world.id)
+
+
+def _name_of(description: str | None, otherwise: str) -> str:
+    name = description if description not in (None, "", "undefined") else otherwise
+    return name if name not in (None, "", "default") else "unnamed"
