@@ -39,11 +39,12 @@ TIDY = run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -config-file .clang-ti
 configure-core = cmake -S . -B $(1) -GNinja --log-level=WARNING -DWATCHDOG_CORE_ONLY=ON \
 	-DWATCHDOG_SANITIZE=$(2) -DWATCHDOG_CATCH2_DIR="$(CURDIR)/build/catch2/include"
 
-.PHONY: help setup setup-all native demo standin core test test-core test-nccl test-gpu gpu-check \
+.PHONY: help setup setup-all native demo standin core test test-core test-nccl test-ray-torchft \
+	test-horovod test-gpu gpu-check \
 	differential sanitize fuzz lint lint-python lint-cpp format bench wheel clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: $(call needs) ## Make the environment, with torch and this checkout in it
 
@@ -82,6 +83,14 @@ test: $(call needs,test) test-core native ## Run all tests that need no GPU
 
 test-nccl: $(call needs,test) native standin ## Run only the NCCL tests, over the stand-in
 	$(PYTHON) -m pytest tests -m nccl -n $(TEST_WORKERS) $(PYTEST_ARGS)
+
+test-ray-torchft: $(call needs,test ray-torchft) native ## Run the tests with the real Ray and torchft
+	$(PYTHON) -m pytest tests/launchers/test_ray.py tests/launchers/test_torchft.py -n 2 $(PYTEST_ARGS)
+
+# Horovod's last release does not compile against a newer torch.
+test-horovod: ## Build the real Horovod in .venv-horovod, which takes minutes, and run its tests
+	$(MAKE) --no-print-directory TORCH=2.13.0 VENV=.venv-horovod native .venv-horovod/.has-horovod
+	.venv-horovod/bin/python -m pytest tests/launchers/test_horovod.py -n 2 $(PYTEST_ARGS)
 
 differential: $(call needs,test) native standin ## Compare 5,000 generated programs with stock torch
 	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m differential $(DIFFERENTIAL_ARGS)
@@ -165,6 +174,16 @@ $(VENV)/.has-torch-%: | $(VENV)/pyvenv.cfg
 
 $(VENV)/.has-project: pyproject.toml setup.py $(wildcard packaging/*.*) | $(VENV)/pyvenv.cfg
 	$(PYTHON) -m pip install --editable .
+	@touch $@
+
+# Its build asks for C++17, and torch's headers need C++20. CMake 4 refuses its copy of Gloo.
+$(VENV)/.has-horovod: requirements/horovod.txt $(call needs,test)
+	$(PYTHON) -m pip install 'setuptools<80' wheel cffi
+	printf '#!/bin/sh\nexec $(CXX) "$$@" -std=gnu++20\n' > $(VENV)/cxx20; chmod +x $(VENV)/cxx20
+	CXX=$(abspath $(VENV))/cxx20 CMAKE_POLICY_VERSION_MINIMUM=3.5 MAKEFLAGS=-j$(JOBS) \
+		HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
+		HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 \
+		$(PYTHON) -m pip install --no-build-isolation --requirement $<
 	@touch $@
 
 $(VENV)/.has-%: requirements/%.txt | $(VENV)/pyvenv.cfg

@@ -171,16 +171,15 @@ class Communicator:
             raise ValueError(f"{op} among {self._size} ranks cannot have the peer {peer!r}")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"the name of a call must be a string, not {name!r}")
-        if data is None:
-            size = -1
-        elif isinstance(data, int):
-            size = data
-        else:
-            size = data.nbytes
+        size = -1 if data is None else getattr(data, "nbytes", data)
+        if data is not None and not (isinstance(size, int) and 0 <= size < 1 << 63):
+            raise TypeError(f"data must be a tensor, an array or a size in bytes, not {data!r:.80}")
         if stream is None:
             stream_id, device = None, 0
-        else:
+        elif hasattr(stream, "cuda_stream"):
             stream_id, device = stream.stream_id, stream.device_index
+        else:
+            raise TypeError(f"stream must be a torch.cuda.Stream, not {stream!r}")
         if (begin := self._begin) is None:
             self._has_missed_calls = True
             return _Unwatched()

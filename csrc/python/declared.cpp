@@ -30,6 +30,7 @@ std::optional<DeclaredLanes> declare(
     return std::nullopt;
   }
   const auto open = [&](Traits traits) {
+    traits.add(Trait::Declared);
     if (byName) {
       traits.add(Trait::MatchesByName);
     }
@@ -116,17 +117,15 @@ std::shared_ptr<Incident> causeOf(CallState& call, py::handle error) {
   ++lane.recorder->failedWaits;
   const bool isOurs =
       py::isinstance(error, PythonHost::instance().module().attr("errors").attr("HangError"));
-  std::shared_ptr<Incident> incident;
-  if (!isOurs && py::isinstance(error, PyExc_Exception)) {
-    // Not its text, which might say "timeout" of a deadline that the library's caller has chosen.
-    const std::string text = Py_TYPE(error.ptr())->tp_name;
-    const GilReleased released;
-    incident = awaitCause(*lane.recorder, lane, call.ticket, call.signature, text);
-  }
   if (!lane.hasFailed()) {
     lane.loseCount();
   }
-  return incident;
+  if (isOurs || !py::isinstance(error, PyExc_Exception)) {
+    return nullptr;
+  }
+  const GilReleased released;
+  // Not its text, which might tell of a timeout that the library's caller has asked for.
+  return awaitCause(*lane.recorder, lane, call.ticket, call.signature, "the library has raised");
 }
 
 PyObject* enterCall(PyObject* self, PyObject* /*none*/) {

@@ -6,7 +6,7 @@ def test_something(run):
     ranks = run(job)
 """
 
-from .checks import assert_healthy, assert_told, assert_verdict
+from .checks import assert_healthy, assert_silent, assert_told, assert_verdict
 from .launch import Backend, Launcher, Rank, free_port
 from .within import at_line, check_sum, folder, ones, own_gpu, set_torchs_timeout, warm_up
 
@@ -15,6 +15,7 @@ __all__ = [
     "Launcher",
     "Rank",
     "assert_healthy",
+    "assert_silent",
     "assert_told",
     "assert_verdict",
     "at_line",

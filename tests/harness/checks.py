@@ -11,6 +11,11 @@ def assert_healthy(ranks):
     assert not any("internal error" in rank.log for rank in ranks)
 
 
+def assert_silent(ranks):
+    assert_healthy(ranks)
+    assert not any("watchdog: " in rank.log for rank in ranks)
+
+
 def assert_verdict(ranks, error, *, says=(), **fields):
     """Each of these ranks raised `error` with one and the same report, which is returned."""
     assert [(rank.error, rank.code) for rank in ranks] == [(error, 1)] * len(ranks)

@@ -119,11 +119,12 @@ def test_a_group_of_unknown_members_only_warns(run_gloo):
         group = dist.ProcessGroup(store, rank, 2)
         group._set_default_backend(kind)
         group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, 2))
+        watchdog.enable(timeout=1, warn_after=0.4)  # Torch does not list it, so it is too late.
         if rank == 1:
             wait_for_log("a group made outside torch.distributed", 3)
         group.allreduce([ones()]).wait()
 
-    assert_healthy(run_gloo(job, 2, enable={"timeout": 1, "warn_after": 0.4}))
+    assert_healthy(run_gloo(job, 2, enable=None))
 
 
 @pytest.mark.parametrize("slow_rank", [2, None])

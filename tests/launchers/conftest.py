@@ -18,7 +18,7 @@ class Shell:
     """Starts Python in one folder, and ends whatever that has left running."""
 
     def __init__(self, folder, environment):
-        self.folder = folder
+        self.folder, self.executable = folder, sys.executable
         self._mark = uuid.uuid4().hex
         self.environment = environment | {
             "LAUNCHER_TEST": self._mark,
@@ -26,16 +26,24 @@ class Shell:
             "TMPDIR": str(folder),
         }
         self._started = []
+        self._prefix = []
 
     def write(self, name, *parts):
         path = self.folder / name
         path.parent.mkdir(exist_ok=True)
         path.write_text("".join(map(textwrap.dedent, parts)))
 
+    def cut_off(self):
+        """From now on, each command has a network of its own with nothing but loopback."""
+        self._prefix = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+        if subprocess.run([*self._prefix, "true"], capture_output=True).returncode:
+            pytest.skip("needs root and `ip`, for a network namespace")
+        return self
+
     def start(self, *arguments, **variables):
         with open(self.folder / f"{len(self._started)}.log", "w") as log:
             process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [*self._prefix, sys.executable, *map(str, arguments)],
                 cwd=self.folder,
                 env=self.environment | variables,
                 stdin=subprocess.DEVNULL,

@@ -121,9 +121,8 @@ def _shut_down(original: Callable[..., Any], basics: Any) -> Any:
         # The other ranks' calls are about to fail, so they must know why by then.
         if not threading.main_thread().is_alive():  # Its exit hook runs before ours.
             _state.native.note_exiting()
-        else:
-            while _sets:
-                _sets.popitem()[1].communicator.close()
+        while _sets:
+            _sets.popitem()[1].communicator.close()
         _calls.clear()
         _has_seen_a_call = False
     return original(basics)

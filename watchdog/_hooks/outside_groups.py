@@ -84,9 +84,10 @@ def make(wanted: private.NewGroup, original: Callable[[], Any]) -> Any:
         with setting_up("init", "", list(range(wanted.size)), wanted.timeout, world.id):
             made = original()
         with harmless("group set-up"):
-            _groups[made[0]] = known
-            is_watched = _watch(made[0], known, late=False)
-            world.wait_for_join()
+            if isinstance(made[0], dist.ProcessGroup):
+                _groups[made[0]] = known
+                is_watched = _watch(made[0], known, late=False)
+                world.wait_for_join()
         return made
     finally:
         _making.is_on = False

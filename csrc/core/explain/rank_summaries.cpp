@@ -131,6 +131,7 @@ void describeElsewhere(const Snapshot& own, RankSummary& summary) {
 void describeRank(const Member& member, LaneId lane, RankSummary& summary) {
   const Snapshot& own = member.snapshot;
   const LaneState* left = own.lane(lane);
+  const bool hasClosed = left != nullptr && left->closed;
   const auto set = [&](std::string_view state, std::string detail) {
     summary.state = state;
     summary.detail = std::move(detail);
@@ -140,10 +141,12 @@ void describeRank(const Member& member, LaneId lane, RankSummary& summary) {
   } else if (own.life == Life::Crashed) {
     set("crashed",
         cat("crashed: ", own.crash.type, own.crash.text.empty() ? "" : ": ", own.crash.text));
-  } else if (own.life == Life::Destroyed || (left != nullptr && left->closed)) {
-    set("finished", "destroyed the group");
-  } else if (own.life == Life::Finished || (own.life == Life::Exiting && !member.isActive())) {
+  } else if (
+      own.life == Life::Finished ||
+      (own.life == Life::Exiting && (hasClosed || !member.isActive()))) {
     set("finished", "reached the end of the program, or sys.exit()");
+  } else if (own.life == Life::Destroyed || hasClosed) {
+    set("finished", "destroyed the group");
   } else if (member.presence == Presence::Dead) {
     set("lost", "gone without a word");
   } else if (member.presence != Presence::Live && !own.inDebugger) {

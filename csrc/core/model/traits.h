@@ -39,6 +39,8 @@ enum class Trait : uint8_t {
   MatchesByName,
   // We see its calls begin, and not end. The latest counts as a wait while a member lacks it.
   HidesEnds,
+  // Its library tells us of its calls. An error in one may mean anything, so it proves nothing.
+  Declared,
   // We hear of a call's end only when a thread waits for it, so no other call counts as a wait.
   EndsOnlyInWait,
   // Its members wait in it on purpose, so a given timeout holds only under timeout_scope="all".

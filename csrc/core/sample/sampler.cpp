@@ -154,6 +154,8 @@ void Sampler::collectCalls(LaneScanner& scanner) {
   for (const auto& [ticket, text] : lane.errors()) {
     if (Wait* wait = addCall(scanner, Ticket{ticket}, true)) {
       wait->error = text;
+      // It has ended, and only we are holding it.
+      wait->limit = lane.has(Trait::Declared) ? kNever : wait->limit;
     }
   }
 }
@@ -270,7 +272,8 @@ void Sampler::runClocks(Millis now) {
     wait.counted = now - clock.countsFrom;
     wait.stopped = stopped_ - clock.stoppedBefore;
     if (!wait.error.empty() && wait.isCall() &&
-        !scannerOf(Ticket{wait.id})->lane->has(Trait::NoticesLostPeer)) {
+        !scannerOf(Ticket{wait.id})->lane->has(Trait::NoticesLostPeer) &&
+        !scannerOf(Ticket{wait.id})->lane->has(Trait::Declared)) {
       clock.errorSince = std::min(clock.errorSince, now);
       wait.limit = now - clock.errorSince >= kDeviceErrorGrace ? 0 : wait.limit;
     }

@@ -1,0 +1,61 @@
+"""Real Ray actors. Ray asks for a cloud's metadata as it starts, so it gets only loopback."""
+
+import importlib.util
+import json
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+
+DRIVER = """
+    import json, os, tempfile, time
+    import ray, torch, torch.distributed as dist, watchdog
+
+    @ray.remote(num_cpus=0, max_concurrency=int(os.environ["THREADS"]))
+    class Worker:
+        def join(self, rank, url):
+            watchdog.enable()
+            dist.init_process_group("gloo", url, rank=rank, world_size=3)
+            dist.barrier()
+            watchdog.enable(timeout=2)
+        def reduce(self, loops=False):
+            while loops: time.sleep(0.01)
+            dist.all_reduce(torch.ones(1))
+        def pid(self):
+            return os.getpid()
+
+    def outcome(call):
+        try:
+            return ray.get(call, timeout=60)
+        except watchdog.HangError as error:
+            return [error.report.cause, error.report.suspects, error.report.message]
+
+    ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1", _temp_dir=tempfile.mkdtemp(dir="/tmp"))
+    workers = [Worker.remote() for _ in range(3)]
+    seen = {}
+    for life, third in enumerate(["idle", "loops"]):
+        url = f"file://{os.getcwd()}/store{life}"
+        ray.get([each.join.remote(rank, url) for rank, each in enumerate(workers)])
+        pids = ray.get([each.pid.remote() for each in workers])
+        calls = [each.reduce.remote() for each in workers[:2]]
+        calls += [workers[2].reduce.remote(True)] if third == "loops" else []
+        seen[third] = [outcome(call) for call in calls]
+        time.sleep(9)  # past the last resort
+        seen[third + " again"] = outcome(workers[2].reduce.remote())
+        assert ray.get([each.pid.remote() for each in workers]) == pids
+        ray.get([each.__ray_call__.remote(lambda _: dist.destroy_process_group()) for each in workers])
+    print("SEEN", json.dumps(seen))
+"""
+
+
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_the_error_reaches_each_caller_and_every_actor_lives_on(shell, threads):
+    shell.write("driver.py", DRIVER)
+    code, log = shell.cut_off().python("driver.py", THREADS=threads, RAY_USAGE_STATS_ENABLED="0")
+    assert code == 0
+    seen = json.loads(log.partition("SEEN ")[2].partition("\n")[0])
+    idle, loops = seen["idle again"], seen["loops again"]
+    assert (seen["idle"], seen["loops"]) == ([idle] * 2, [loops] * 3)
+    assert idle[:2] == loops[:2] == ["stalled", [2]]
+    assert "rank 2 is an idle actor" in idle[2]
+    assert "while loops:" in loops[2]
