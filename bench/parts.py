@@ -8,7 +8,7 @@ from .figures import Findings
 from .options import Options
 from .processes import ChildFailed, in_new_interpreter
 
-DEFAULT = ("calls", "steps", "footprint", "latency", "scale")
+DEFAULT = ("calls", "declared", "steps", "footprint", "latency", "scale")
 ALL = (*DEFAULT, "soak", "explain")
 _LIMIT = 1800  # seconds
 # Each of these would change what "default settings" means.
@@ -16,6 +16,7 @@ _SETTINGS = (
     "COLLECTIVE_WATCHDOG",
     "COLLECTIVE_WATCHDOG_ACTION",
     "COLLECTIVE_WATCHDOG_ADAPTER",
+    "COLLECTIVE_WATCHDOG_NCCL_PROFILER",
     "COLLECTIVE_WATCHDOG_PROMETHEUS",
     "COLLECTIVE_WATCHDOG_TIMEOUT",
     "COLLECTIVE_WATCHDOG_WARN_AFTER",

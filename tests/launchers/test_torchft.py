@@ -24,13 +24,14 @@ JOB = """
             min_replica_size=2, rank=0, world_size=1, store_addr="127.0.0.1", store_port=store.port,
             lighthouse_addr=lighthouse, replica_id=f"replica{replica}", hostname="127.0.0.1",
             use_async_quorum=False, init_sync=False)
-        wrapped = torchft.DistributedDataParallel(manager, model)
         optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), 0.1))
         while manager.current_step() < 8:
             optimizer.zero_grad()
             if (replica, manager.current_step()) == (1, 4):
                 FAULT
-            wrapped(torch.ones(2, 4) * replica).sum().backward()
+            model(torch.ones(2, 4) * replica).sum().backward()
+            for each in model.parameters():  # Its DDP wrapper fails an assertion after any error.
+                manager.allreduce(each.grad).wait()
             optimizer.step()
         print(f"replica {replica} ended with {model.weight.sum().item():.4f}", flush=True)
         time.sleep(1)
