@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import socket
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -139,6 +140,7 @@ class Communicator:
         operator: str | None = None,
         name: str | None = None,
         stream: Any = None,
+        may_give_up: bool = False,
     ) -> Call:
         """Notes that a call begins. Make it, or wait for it, inside `with` on the result.
 
@@ -151,6 +153,8 @@ class Communicator:
             name: What the call is for, and under `by_name` what it meets by.
             stream: The torch.cuda.Stream that it is launched on. It then ends when that stream has
                 got past all that was launched inside `with`.
+            may_give_up: The wait has a timeout of its own, or lets its thread do other work, so it
+                proves no deadlock. Under asyncio that is understood.
 
         Raises:
             HangError: Here or at the end of `with`, once a verdict has failed the communicator.
@@ -185,6 +189,7 @@ class Communicator:
             return _Unwatched()
         dtype = getattr(data, "dtype", None)
         number, width = _dtypes.get(dtype) or _learn(dtype)
+        events = sys.modules.get("asyncio.events")
         return begin(
             _OPS[op],
             number,
@@ -195,6 +200,7 @@ class Communicator:
             name,
             stream_id,
             device,
+            bool(may_give_up or (events and events._get_running_loop())),
         )
 
     def close(self) -> None:

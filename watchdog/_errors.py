@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from torch.distributed import DistError
 
 from . import _state
@@ -65,7 +68,40 @@ class RendezvousError(HangError):
     __module__ = "watchdog"
 
 
-def error_from(report_json: str) -> HangError:
+def error_from(report_json: str, replaced: BaseException | None = None) -> HangError:
+    """In place of a library's error it has that one's class too, so that its handlers still run."""
     report = _state.note_report(report_json)
     error_class: type[HangError] = globals()[dict(_state.native.causes())[report.cause]]
-    return error_class(report.message, report)
+    if replaced is None:
+        return error_class(report.message, report)
+    error = also_of_class(error_class(report.message, report), type(replaced))
+    vars(error).update(vars(replaced) | vars(error))
+    if isinstance(error, OSError) and isinstance(replaced, OSError):
+        error.errno = replaced.errno
+    return error
+
+
+def also_of_class(error: HangError, theirs: Any) -> HangError:
+    ours: Any = type(error)
+    both = _derived_from(ours, theirs)
+    made = both.__new__(both)
+    made.args, made.report = error.args, error.report
+    return made
+
+
+@functools.cache
+def _derived_from(ours: type[HangError], theirs: type[BaseException]) -> type[HangError]:
+    built_in: Any = next(each for each in theirs.__mro__ if each.__module__ == "builtins")
+    members = {
+        "__module__": "watchdog",
+        "__new__": lambda both, *_: built_in.__new__(both),  # Theirs may want other arguments.
+        "__init__": lambda *_: None,
+        "__reduce__": lambda error: (ours, error.args),
+    }
+    both: type[HangError]
+    try:
+        both = ours if issubclass(ours, theirs) else type(ours.__name__, (ours, theirs), members)
+        both.__new__(both)
+    except TypeError:  # An extension's class need not allow either.
+        return ours
+    return both

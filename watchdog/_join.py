@@ -9,6 +9,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -159,13 +160,10 @@ class World:
     def _start(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
         thread = threading.Thread(target=work, args=arguments, name="watchdog-join", daemon=True)
         thread.start()
-        atexit.register(self._wind_up, thread)
+        _joining[thread] = weakref.ref(self)
+        atexit.unregister(_wind_up)  # It must run before the hooks that were there by now.
+        atexit.register(_wind_up)
         return thread
-
-    def _wind_up(self, thread: threading.Thread) -> None:
-        """A thread that returns from C++ while Python shuts down aborts the process."""
-        self._cancelled = True
-        thread.join(_WIND_UP_TIME)
 
     def _join_early(self, endpoint: Endpoint, over: threading.Event) -> None:
         while not over.wait(_JOIN_TIME):
@@ -271,6 +269,19 @@ class World:
             slept += gap
             gap = min(2 * gap, max(0.05, self.size / 4000))  # The store serves them all.
         return False
+
+
+_joining: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[World]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _wind_up() -> None:
+    """A thread that returns from C++ while Python shuts down aborts the process."""
+    for thread, reference in list(_joining.items()):
+        if (world := reference()) is not None:
+            world._cancelled = True
+        thread.join(_WIND_UP_TIME)
 
 
 def _location_of(store: object) -> tuple[str, int] | None:

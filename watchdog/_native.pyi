@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeAlias, TypeVar, type_check_only
 
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 
 from ._communicator import Call
 
@@ -118,8 +118,11 @@ def sleeps_on_lock(tid: int, /) -> bool: ...
 
 # ---- csrc/python/declared.cpp
 
-# Its op, dtype, operator, peer, count, bytes, name, stream and that stream's device.
-_Begin: TypeAlias = Callable[[int, int, int, int, int, int, str | None, int | None, int], Call]
+# Its op, dtype, operator, peer, count, bytes, name, stream, that stream's device, and whether its
+# waiter may do anything but wait.
+_Begin: TypeAlias = Callable[
+    [int, int, int, int, int, int, str | None, int | None, int, bool], Call
+]
 
 class DeclaredLanes(metaclass=_Pybind11Type):
     def __init__(self, *args: object, **kwargs: object) -> None: ...  # Only declare makes one.
@@ -148,6 +151,7 @@ def watch_group(
 def watch_outside_group(
     group: ProcessGroup, world: int, name: _Text, is_hand_made: bool, late: bool, /
 ) -> bool: ...
+def gloo_store_of(group: ProcessGroup, /) -> Store | None: ...
 def announce_shutdown(group: ProcessGroup, whole_world: bool, /) -> list[int]: ...
 def is_draining(group: ProcessGroup, /) -> bool: ...
 def take_failure(group: ProcessGroup, /) -> str | None: ...

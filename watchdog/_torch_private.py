@@ -10,6 +10,7 @@ import functools
 import importlib
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
@@ -329,9 +330,13 @@ def destroys_whole_world(caller: FrameType) -> bool:
     return caller.f_globals is vars(c10d) and caller.f_locals.get("pg") is DEFAULT_GROUP.get()
 
 
+def is_c10d(frame: FrameType) -> bool:
+    return frame.f_globals is vars(c10d)
+
+
 def is_torchs_own(caller: FrameType) -> bool:
-    """Whether distributed_c10d itself calls, for the default world."""
-    return caller.f_globals is vars(c10d)
+    """Whether distributed_c10d itself calls, for the default world, through any wrappers."""
+    return any(is_c10d(frame) for frame, _ in traceback.walk_stack(caller))
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:

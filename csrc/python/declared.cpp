@@ -55,6 +55,7 @@ struct CallState {
   std::optional<DeviceStream> stream;
   uint64_t outerTicket = 0; // that its thread was blocked on
   int64_t waitedFromNanos = INT64_MAX;
+  bool mayGiveUp = false;
 };
 
 struct CallObject {
@@ -68,15 +69,15 @@ CallState& stateOf(PyObject* call) {
   return reinterpret_cast<CallObject*>(call)->state;
 }
 
-// Sets Python's error, and returns null.
-PyObject* raiseVerdict(DeclaredLane& lane, Incident& incident) {
+// Sets Python's error, and returns null. `replaced` is what the library has raised.
+PyObject* raiseVerdict(DeclaredLane& lane, Incident& incident, py::handle replaced = Py_None) {
   const SiteId site = currentSite(lane.recorder->sites);
   {
     const GilReleased released;
     beginRaise(*lane.recorder, incident, site);
   }
   const py::object error = PythonHost::instance().module().attr("errors").attr("error_from")(
-      toJson(incident.verdict.report));
+      toJson(incident.verdict.report), replaced);
   PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
   return nullptr;
 }
@@ -136,7 +137,7 @@ PyObject* enterCall(PyObject* self, PyObject* /*none*/) {
         return raiseVerdict(*call.lane, *incident);
       }
       ThreadRecord& thread = call.lane->recorder->thread();
-      thread.waitIsTimed.store(false, std::memory_order_relaxed);
+      thread.waitIsTimed.store(call.mayGiveUp, std::memory_order_relaxed);
       call.outerTicket = thread.blockedOn.exchange(call.ticket.bits);
       call.waitedFromNanos = coarseNanos();
     }
@@ -154,7 +155,8 @@ PyObject* exitCall(PyObject* self, PyObject* const* arguments, Py_ssize_t count)
                           : hasRaised ? causeOf(call, arguments[1])
                                       : lane->failureOf(call.signature);
     finishCall(call, !hasRaised);
-    return incident ? raiseVerdict(*lane, *incident) : Py_NewRef(Py_None);
+    return incident ? raiseVerdict(*lane, *incident, hasRaised ? arguments[1] : Py_None)
+                    : Py_NewRef(Py_None);
   });
 }
 
@@ -197,13 +199,14 @@ PyObject* beginCall(PyObject* capsule, PyObject* const* arguments, Py_ssize_t /*
     const auto& lanes = *static_cast<DeclaredLanes*>(PyCapsule_GetPointer(capsule, nullptr));
     const auto number = [&](int at) { return PyLong_AsLongLong(arguments[at]); };
     CallState call{
-        .signature = {
-            .op = static_cast<Op>(number(0)),
-            .dtype = static_cast<uint8_t>(number(1)),
-            .reduceOp = static_cast<uint8_t>(number(2)),
-            .peer = static_cast<Rank>(number(3)),
-            .count = number(4),
-            .bytes = number(5)}};
+        .signature =
+            {.op = static_cast<Op>(number(0)),
+             .dtype = static_cast<uint8_t>(number(1)),
+             .reduceOp = static_cast<uint8_t>(number(2)),
+             .peer = static_cast<Rank>(number(3)),
+             .count = number(4),
+             .bytes = number(5)},
+        .mayGiveUp = arguments[9] == Py_True};
     const bool isOnStream = arguments[7] != Py_None;
     const auto& lane = isOnStream ? lanes.onStreams : lanes.onHost;
     if (isOnStream && streamEvents() != nullptr) {
@@ -229,6 +232,11 @@ PyObject* beginCall(PyObject* capsule, PyObject* const* arguments, Py_ssize_t /*
       call.ticket =
           lane->begin(call.signature, name, call.stream ? 0 : kEntered | kStarted, behind);
       call.lane = lane;
+    }
+    // The other end of a transfer may be on the other lane, so both count it.
+    if (isWatched && isTransfer(call.signature.op)) {
+      DeclaredLane& other = isOnStream ? *lanes.onHost : *lanes.onStreams;
+      other.end(other.begin(call.signature, "", kEntered | kStarted), INT64_MAX);
     }
     CallObject* made = PyObject_New(CallObject, callType);
     if (made != nullptr) {

@@ -1,5 +1,6 @@
 """Communicators that a library declares. Here the library's barrier is made of files."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -103,7 +104,9 @@ def test_a_rank_that_nothing_can_free_prints_the_report_and_exits(run_gloo):
 
 
 def test_receives_that_wait_for_each_other_are_a_cycle(run_gloo):
-    def job(rank, address=f"127.0.0.1:{free_port()}"):
+    port = free_port()
+
+    def job(rank, address=f"127.0.0.1:{port}"):
         time.sleep(0 if rank else 1)  # The others wait for its store.
         pipe = watchdog.Communicator("pipe", rank, 2, address=address)
         with pipe.call("recv", 16, peer=1 - rank):
@@ -153,6 +156,80 @@ def test_a_call_that_nobody_waits_for_and_an_error_of_the_librarys_are_no_faults
         meet("fenced")
 
     assert_healthy(run_gloo(job, 2, init=None))
+
+
+def test_a_verdict_in_place_of_the_librarys_error_is_caught_as_that_one(run_gloo):
+    def job(rank):
+        experts = declare(rank, 2)
+        meet()
+        if rank == 1:
+            experts.close()
+            return post("closed")
+        with pytest.raises(ConnectionError) as caught, experts.call("recv", peer=1):
+            wait_for("closed")
+            raise ConnectionResetError(104, "peer left")
+        return isinstance(caught.value, watchdog.PeerError), caught.value.errno
+
+    ranks = run_gloo(job, 2, init=None)
+    assert_healthy(ranks)
+    assert ranks[0].value == [True, 104]
+
+
+def test_waits_that_let_their_threads_go_on_prove_no_cycle(run_gloo):
+    def job(rank):
+        async def receive():
+            with experts.call("recv", peer=1 - rank):
+                await asyncio.sleep(2.5)
+
+        experts = declare(rank, 2)
+        meet()
+        asyncio.run(receive())
+        with experts.call("recv", peer=1 - rank, may_give_up=True):
+            time.sleep(2.5)
+        meet("end")
+
+    assert_healthy(run_gloo(job, 2, init=None))
+
+
+def test_what_a_rank_leaves_out_of_a_call_is_not_compared(run_gloo):
+    def job(rank):
+        experts = declare(rank, 2)
+        meet()
+        for _ in range(40):
+            experts.call("broadcast", None if rank else ones(), peer=0).done()
+        with experts.call("all_reduce", 16 if rank else torch.ones(4)):
+            time.sleep(1.5)
+        watchdog.fence()
+        meet("end")
+
+    assert_silent(run_gloo(job, 2, init=None))
+
+
+@pytest.mark.standin
+def test_a_send_on_a_stream_meets_a_receive_on_the_host(run_nccl):
+    def job(rank):
+        experts = declare(rank, 2)
+        meet()
+        if rank == 0:
+            experts.call("send", 16, peer=1, stream=torch.cuda.current_stream()).done()
+            time.sleep(0.5)
+            experts.close()
+        else:
+            with experts.call("recv", 16, peer=0):
+                time.sleep(3)
+        meet("end")
+
+    assert_silent(run_nccl(job, 2, init=None))
+
+
+def test_short_lived_ones_draw_no_warning(run_gloo):
+    def job(rank):
+        for number in range(30):
+            declare(rank, 2, f"experts{number}").call("barrier").done()
+        time.sleep(1)
+        meet()
+
+    assert_silent(run_gloo(job, 2, init=None))
 
 
 @pytest.mark.parametrize("calls_before", [0, 1])

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ from harness import (
     warm_up,
 )
 from harness.order import hang, job_log, meet, post, wait_for, wait_for_log, wait_until
-from harness.worlds import by_hand, link, own_world, trainer_and_engine
+from harness.worlds import by_hand, link, own_world, store_of, trainer_and_engine
 
 
 def test_a_stall_is_followed_through_three_worlds_and_every_rank_on_the_chain_raises(run):
@@ -267,3 +269,112 @@ def test_replicas_regroup_after_one_has_died_and_its_world_is_let_go(run_gloo):
     ranks = run_gloo(job, init=None, gone=[0])[1:]
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [["lost", 2, 1]] * 2
+
+
+@pytest.mark.standin
+def test_a_replica_that_gives_up_takes_no_other_with_it(run_nccl):
+    def job(rank):
+        own_world(*(("a", rank, 2, "nccl", 4) if rank < 2 else ("b", 0, 1, "nccl")))
+        quorum = by_hand("quorum", rank // 2, 2, 60) if rank != 1 else None
+        warm_up()
+        meet()
+        if rank == 2:
+            wait_for_log("StallError")
+            time.sleep(2)
+            with pytest.raises(RuntimeError):
+                quorum.allreduce([torch.ones(1, device="cpu")]).wait()
+            return
+        if rank == 0:
+            quorum.allreduce([torch.ones(1, device="cpu")]).wait()
+        check_sum()
+
+    ranks = run_nccl(job, init=None, gone=[0, 1])
+    assert_healthy(ranks[2:])
+
+
+def test_a_server_may_catch_the_set_up_of_a_link_whose_member_has_died(run_gloo):
+    def job(rank):
+        if rank < 2:
+            own_world("engine", rank, 2)
+        meet()
+        if rank == 2:
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            link("weights", 1, 3, seconds=9)
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                link("weights", 0, 3, seconds=9)
+        check_sum()
+
+    assert_healthy(run_gloo(job, init=None, gone=[2])[:2])
+
+
+def test_hand_made_groups_that_share_a_store_are_told_apart(run_gloo):
+    def job(rank):
+        store, kind = store_of("all"), dist.ProcessGroup.BackendType.GLOO
+        which, own = divmod(rank, 2)
+        backend = dist.ProcessGroupGloo(
+            dist.PrefixStore(str(which), store), own, 2, timedelta(seconds=60)
+        )
+        meet()
+        time.sleep([0, 0.9, 0.6, 0.3][rank])  # Rank 1 of the other group comes first.
+        group = dist.ProcessGroup(store, own, 2)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device("cpu"), kind, backend)
+        meet("made")
+        for _ in range(40):
+            group.allreduce([ones(4 + which)]).wait()
+        watchdog.fence()
+        meet("end")
+
+    assert_silent(run_gloo(job, 4, init=None))
+
+
+def test_a_link_outlives_the_default_group(run_gloo):
+    def job(rank):
+        own_world(f"own{rank}", 0, 1)
+        weights = link("weights", rank, 2)
+        warm_up(weights)
+        if rank == 0:
+            dist.destroy_process_group()
+            own_world("again", 0, 1)
+            time.sleep(1)
+        weights.allreduce([ones()]).wait()
+        meet()
+
+    assert_silent(run_gloo(job, 2, init=None))
+
+
+def test_the_default_group_is_known_through_a_wrapper_of_torchs_helper(run_gloo):
+    def job(rank):
+        c10d = dist.distributed_c10d
+        helper = c10d._new_process_group_helper
+        c10d._new_process_group_helper = lambda *rest, **named: helper(*rest, **named)
+        own_world("all", rank, 2)
+        warm_up()
+        watchdog.enable(timeout=1)
+        hang() if rank else check_sum()
+
+    assert_verdict(run_gloo(job, 2, init=None), "StallError", world="default", suspects=[1])
+
+
+def test_a_crash_after_an_error_that_was_caught_is_a_new_incident(run_gloo):
+    def job(rank):
+        if rank < 2:
+            own_world("a", rank, 2)
+        quorum = by_hand("quorum", rank // 2, 2) if rank != 1 else None
+        if quorum:
+            quorum.allreduce([ones()]).wait()
+        meet()
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 0:
+            with pytest.raises(watchdog.PeerError):
+                quorum.allreduce([ones()]).wait()
+            post("caught")
+            raise KeyError("unrelated")
+        wait_for("caught")
+        check_sum()
+
+    report = run_gloo(job, init=None, gone=[2])[1].report
+    assert report["cause"] == "crashed"
+    assert "KeyError: 'unrelated'" in report["message"]

@@ -101,7 +101,8 @@ def test_healthy_patterns_finish_without_a_word(horovodrun):
             hvd.broadcast_parameters(model.state_dict(), hvd.join())
 
         names = ["a", "b", "c"]
-        handles = [hvd.allreduce_async(torch.ones(1), name=name) for name in names[rank:] + names[:rank]]
+        names = names[rank:] + names[:rank]
+        handles = [hvd.allreduce_async(torch.ones(1), name=name) for name in names]
         time.sleep(4)
         assert [hvd.synchronize(handle).item() for handle in handles] == [1, 1, 1]
         hvd.allgather(torch.ones(rank + 1), name="uneven")
@@ -146,3 +147,15 @@ def test_an_elastic_job_carries_on_without_a_killed_worker(shell, horovodrun):
     options = ("-np", 3, "--min-np", 2, "--host-discovery-script", "./hosts.sh")
     code, log, _ = horovodrun("import watchdog; watchdog.enable()\n", START, body, options=options)
     assert (code, log.count("ended among 2 watched 2")) == (0, 2)
+
+
+def test_horovods_own_error_is_still_caught_by_its_class(horovodrun):
+    body = """
+        from horovod.torch.mpi_ops import HorovodInternalError
+        try:
+            hvd.allreduce(torch.ones(rank + 1), name="skewed")
+        except HorovodInternalError as error:
+            print("caught", type(error).__name__, "Mismatched" in str(error))
+    """
+    code, log, reports = horovodrun(ENABLE, START, body)
+    assert (code, log.count("caught HorovodInternalError True"), reports) == (0, 3, [])

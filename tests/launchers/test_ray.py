@@ -30,7 +30,8 @@ DRIVER = """
         except watchdog.HangError as error:
             return [error.report.cause, error.report.suspects, error.report.message]
 
-    ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1", _temp_dir=tempfile.mkdtemp(dir="/tmp"))
+    ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8,
+             _node_ip_address="127.0.0.1", _temp_dir=tempfile.mkdtemp(dir="/tmp"))
     workers = [Worker.remote() for _ in range(3)]
     seen = {}
     for life, third in enumerate(["idle", "loops"]):
@@ -43,7 +44,8 @@ DRIVER = """
         time.sleep(9)  # past the last resort
         seen[third + " again"] = outcome(workers[2].reduce.remote())
         assert ray.get([each.pid.remote() for each in workers]) == pids
-        ray.get([each.__ray_call__.remote(lambda _: dist.destroy_process_group()) for each in workers])
+        destroy = lambda _: dist.destroy_process_group()
+        ray.get([each.__ray_call__.remote(destroy) for each in workers])
     print("SEEN", json.dumps(seen))
 """
 

@@ -38,7 +38,8 @@ JOB = """
         os._exit(0)
 
     if __name__ == "__main__":
-        server = torchft.coordination.LighthouseServer("127.0.0.1:0", 2, join_timeout_ms=4000, heartbeat_timeout_ms=2000)
+        server = torchft.coordination.LighthouseServer(
+            "127.0.0.1:0", 2, join_timeout_ms=4000, heartbeat_timeout_ms=2000)
         address = "http://127.0.0.1:" + server.address().rpartition(":")[2]
         context = torch.multiprocessing.get_context("spawn")
         replicas = [context.Process(target=train, args=(each, address)) for each in range(3)]

@@ -21,7 +21,7 @@ from urllib.parse import quote
 
 from .. import _state
 from .._communicator import Call, Communicator
-from .._errors import HangError
+from .._errors import HangError, also_of_class
 from .patches import Patches, harmless
 
 _EXTENSION = "horovod.torch.mpi_lib_v2"
@@ -88,9 +88,7 @@ def _patch(patches: Patches, extension: ModuleType) -> None:
             functools.partial(_wait, extension.horovod_torch_poll),
         )
         ops = sys.modules[_OPS_MODULE]
-        patches.replace(
-            ops, "HorovodInternalError", lambda own: functools.partial(_wrap_error, own)
-        )
+        patches.replace(ops.HorovodInternalError, "__new__", lambda _: _new_error)
         patches.on_undo(_calls.clear)
         if hasattr(ops, "_basics") and ops._basics.is_initialized():
             _declare_sets(ops._basics)
@@ -173,18 +171,11 @@ def _wait(has_ended: Callable[[int], int], original: Callable[[int], None], hand
             raise
 
 
-def _wrap_error(own_class: Any, error: Any) -> Any:
-    """Elastic jobs catch Horovod's class to regroup, so a verdict has that too."""
-    ours: Any = type(error)
-    if not isinstance(error, HangError):
-        return own_class(error)
-    return _both(ours, own_class)(str(error), error.report)
-
-
-@functools.cache
-def _both(ours: Any, theirs: Any) -> type[HangError]:
-    members = {"__module__": "watchdog", "__reduce__": lambda error: (ours, error.args)}
-    return type(ours.__name__, (ours, theirs), members)
+def _new_error(own_class: type[RuntimeError], *arguments: object) -> RuntimeError:
+    """Horovod wraps an error in its own class, which elastic jobs catch. A verdict keeps both."""
+    if arguments and isinstance(arguments[0], HangError):
+        return also_of_class(arguments[0], own_class)
+    return RuntimeError.__new__(own_class, *arguments)
 
 
 class _Rendezvous:

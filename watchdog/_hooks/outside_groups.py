@@ -106,7 +106,7 @@ def _register_backend(
     result = original(group, *rest, **named)
     caller = caller_of_hook()
     # A subclass makes its calls in Python, where we do not see them.
-    if not private.is_torchs_own(caller) and type(group) is dist.ProcessGroup:
+    if not private.is_c10d(caller) and type(group) is dist.ProcessGroup:
         prepare()
         with harmless("group set-up"):
             library = str(caller.f_globals.get("__name__")).partition(".")[0]
@@ -129,6 +129,8 @@ def _watch(group: dist.ProcessGroup, known: _Known, *, late: bool) -> bool:
     if not _state.native.watch_outside_group(group, outside.id, name, known.is_hand_made, late):
         return False
     if known.world is None:
+        if known.is_hand_made:  # Groups may share their store, but their backends cannot.
+            store = _state.native.gloo_store_of(group) or store
         known.world = World.of(outside, group.rank(), group.size(), late=late)
         known.world.join(store)
     return True

@@ -78,7 +78,9 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
       (member.snapshot.hasLeft() && !meeting.exact)) {
     return false;
   }
-  const auto isLive = [&](Rank other) { return job[other].presence != Presence::Dead; };
+  const auto isLive = [&](Rank other) {
+    return !job[other].hasDeparted() && !hasClosed(job[other], wait.lane);
+  };
   const bool mayJustBeSlow = !meeting.unknown.empty() || !wait.started ||
                              std::any_of(meeting.missing.begin(), meeting.missing.end(), isLive);
   const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;

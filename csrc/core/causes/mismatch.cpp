@@ -11,21 +11,25 @@ using Callers = std::vector<Involved>; // by rank
 // Whether the calls that the ranks have shown for one slot can meet. Most can, so this is kept
 // small, and the callers are collected only for the slot that cannot.
 struct SlotCheck {
-  uint64_t key = 0;
+  Signature latest;
   uint64_t balance = 0;
   size_t callers = 0;
   bool differs = false;
   bool givesUp = false;
 
-  void add(const Call& call) {
+  void add(const Call& call, const LaneState& lane) {
     if (call.signature.bytes == Signature::kIncomparable) {
       return;
     }
-    const uint64_t own = call.signature.matchKey();
-    differs = differs || (callers > 0 && own != key);
+    Signature own = call.signature;
+    if (callers > 0 && lane.has(Trait::Declared)) { // a member need not declare every part
+      own = own.completedBy(latest);
+      latest = latest.completedBy(own);
+    }
+    differs = differs || (callers > 0 && own.matchKey() != latest.matchKey());
     // A monitored barrier with a short timeout is the program's own check for this very fault.
     givesUp = givesUp || (call.signature.op == Op::MonitoredBarrier && call.signature.timed);
-    key = own;
+    latest = own;
     balance += call.balance;
     ++callers;
   }
@@ -217,7 +221,7 @@ std::optional<Finding> findNamedMismatch(const WaitGraph& graph) {
       if (stream != nullptr && stream->last.slot == wait.call.slot && !stream->last.done) {
         callers.push_back(
             {.rank = rank, .role = Role::Caller, .call = &stream->last, .lane = wait.lane});
-        check.add(stream->last);
+        check.add(stream->last, *own);
       }
     }
     if (check.differs) {
@@ -248,7 +252,7 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
         LaneCheck& check = lanes[lane.id];
         check.lane = &lane;
         for (const Call& call : lane.calls) {
-          check.slots[call.slot].add(call);
+          check.slots[call.slot].add(call, lane);
         }
       }
     }

@@ -43,7 +43,13 @@ bool Finding::canOnlyWarn(const Job& job) const {
     const LaneState* lane = job[rank].snapshot.lane(id);
     return lane != nullptr && lane->has(Trait::OnlyWarns);
   };
-  return onlyWarns(stuck.rank, stuck.lane) ||
+  // A server may catch the failure of such a set-up, and nothing frees it before torch gives up.
+  const bool joinsOtherWorld = stuck.wait != nullptr && stuck.wait->kind == WaitKind::Init &&
+                               !job[stuck.rank].identity.world.empty() && stuck.wait->torchLimit &&
+                               std::ranges::none_of(involved, [](const Involved& each) {
+                                 return each.wait != nullptr && !each.wait->error.empty();
+                               });
+  return joinsOtherWorld || onlyWarns(stuck.rank, stuck.lane) ||
          (trigger.wait != nullptr && onlyWarns(trigger.rank, trigger.wait->lane));
 }
 

@@ -301,7 +301,12 @@ void Coordinator::settleLeads(const Round& round, const Finding* finding) {
       return member.isActive() && lane != nullptr && !lane->failed && lane->issued >= lead.last &&
              lane->base < lead.first && lane->callAt(lead.last) == nullptr;
     };
-    if (!comparableLanes(job).contains(lead.lane)) {
+    // Members of a declared lane may each leave out other parts of a call, and digests then differ.
+    const auto isDeclared = [&](const Member& member) {
+      const LaneState* lane = member.snapshot.lane(lead.lane);
+      return lane != nullptr && lane->has(Trait::Declared) && !lane->has(Trait::HidesEnds);
+    };
+    if (!comparableLanes(job).contains(lead.lane) || std::ranges::any_of(job.members, isDeclared)) {
       digests_.ignore(lead.lane);
     } else if (std::any_of(job.members.begin(), job.members.end(), hasForgotten)) {
       log.say(cat(

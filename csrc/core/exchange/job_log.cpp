@@ -143,8 +143,9 @@ void JobLog::tick(Millis now) {
 void JobLog::finish() {
   const auto isLate = [](const Member& member) { return member.snapshot.late; };
   const auto& members = roster_.job().members;
-  // Ranks that enable it late do so each in their own time.
-  if (!strangersSettled_ && std::none_of(members.begin(), members.end(), isLate)) {
+  // Ranks that enable it late, or declare a communicator, do so each in their own time.
+  if (!strangersSettled_ && roster_.self().world.empty() &&
+      std::none_of(members.begin(), members.end(), isLate)) {
     strangersSince_ = -kNever;
     checkForStrangers(0);
   }

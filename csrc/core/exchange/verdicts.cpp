@@ -69,7 +69,7 @@ const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const 
     const bool recent = now - past->at < kOneIncident;
     // Whatever it is doing now, the verdict of another world has put it there.
     if (past->verdict.isRelayed && suspect.verdict == report.incident &&
-        (recent || quotes(suspect.crash, report))) {
+        (suspect.life == Life::Crashed ? quotes(suspect.crash, report) : recent)) {
       return &report;
     }
     if (!isDeparture(finding.cause)) {
@@ -130,7 +130,14 @@ void Verdicts::issueRelayed(Rank from, Relay relay, Millis now) {
   Verdict verdict{.id = randomNumber() | 1U, .report = std::move(relay.report), .isRelayed = true};
   std::set<LaneId> lanes(relay.lanes.begin(), relay.lanes.end());
   std::vector<Rank> scope;
-  if (const auto finding = traceWait(job, from, relay.tracedWait)) {
+  const auto finding = traceWait(job, from, relay.tracedWait);
+  const Wait* traced = job[from].snapshot.wait(relay.tracedWait);
+  const LaneState* lane = traced != nullptr ? job[from].snapshot.lane(traced->lane) : nullptr;
+  // Replicas are built to outlive each other, so one that has given up takes no other with it.
+  const bool mayRegroup = lane != nullptr && lane->has(Trait::OwnerKeepsDeadline) &&
+                          lane->has(Trait::CanReleaseWaiter) &&
+                          verdict.report.cause != Cause::Deadlock;
+  if (finding && !mayRegroup) {
     scope = finding->scope;
     lanes.insert(finding->lanes.begin(), finding->lanes.end());
     noteCrossing(job, *finding, verdict);

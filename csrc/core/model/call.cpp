@@ -88,6 +88,15 @@ uint64_t Signature::matchKey() const {
   return mix(mix(key, dtype), reduceOp == kPremulSum ? kSum : reduceOp);
 }
 
+Signature Signature::completedBy(const Signature& other) const {
+  Signature whole = *this;
+  whole.dtype = dtype == kUnrecorded ? other.dtype : dtype;
+  whole.reduceOp = reduceOp == kUnrecorded ? other.reduceOp : reduceOp;
+  whole.peer = peer == kNoRank ? other.peer : peer;
+  whole.bytes = bytes == kAnySize ? other.bytes : bytes;
+  return whole;
+}
+
 std::string Signature::describe() const {
   if (op == Op::Barrier || op == Op::MonitoredBarrier || op == Op::Join) {
     return cat(opName(op), "()");

@@ -56,6 +56,8 @@ struct Signature {
 
   // Equal for calls that may legally meet.
   uint64_t matchKey() const;
+  // With what this call leaves unsaid taken from one that it may meet.
+  Signature completedBy(const Signature& other) const;
   // "all_reduce(float32[4], SUM)"
   std::string describe() const;
   WATCHDOG_FIELDS(op, dtype, reduceOp, timed, peer, count, bytes)

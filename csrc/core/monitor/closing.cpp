@@ -28,7 +28,12 @@ void closeLanes(const Runtime& runtime, const Lanes& lanes) {
 
 } // namespace
 
-std::vector<WaitId> announceShutdown(const Lanes& lanes, bool wholeWorld) {
+std::vector<WaitId> announceShutdown(Lanes lanes, bool wholeWorld) {
+  // Torch only forgets such a group with the default one. Whoever holds it may go on using it.
+  std::erase_if(lanes, [&](const auto& lane) {
+    return wholeWorld && lane->info.world != kDefaultWorld && lane->has(Trait::CanReleaseWaiter) &&
+           !lane->hasFailed();
+  });
   std::vector<WaitId> regions;
   const Runtime runtime = Runtime::current();
   if (!runtime) {

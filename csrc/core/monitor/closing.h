@@ -12,7 +12,7 @@ namespace watchdog {
 // do nothing while the watchdog is off.
 
 // Returns the regions to leave once the group of these lanes is shut down.
-std::vector<WaitId> announceShutdown(const Lanes& lanes, bool wholeWorld);
+std::vector<WaitId> announceShutdown(Lanes lanes, bool wholeWorld);
 // Whether the shutdown must still wait for calls in flight.
 bool isDraining(const Lanes& lanes);
 // The report of the verdict that has ended that wait, as JSON. The rank would outrun its signal.

@@ -84,6 +84,7 @@ using WorkPtr = c10::intrusive_ptr<Backend::AsyncWork>;
 WATCHDOG_PRIVATE(Gloo, collectiveCount, Backend, it.collectiveCounter_, uint64_t)
 WATCHDOG_PRIVATE(Gloo, callCount, Backend, it.seq_, uint64_t)
 WATCHDOG_PRIVATE(Gloo, timeout, Backend, it.options_->timeout, Milliseconds)
+WATCHDOG_PRIVATE(Gloo, store, Backend, static_cast<const T::GlooStore&>(*it._getStore())._getStore(), c10::intrusive_ptr<c10d::Store>)
 WATCHDOG_PRIVATE(Gloo, threadCount, Backend, it.threads_.size(), size_t)
 WATCHDOG_PRIVATE(Gloo, deviceCount, Backend, it.contexts_.size(), size_t)
 WATCHDOG_PRIVATE(Gloo, queueMutex, Backend, it.workMutex_, std::mutex&)

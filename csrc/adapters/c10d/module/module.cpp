@@ -3,6 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "adapters/c10d/common/errors.h"
+#include "adapters/c10d/common/torch_private.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/module/kernel.h"
 #include "adapters/portable/gloo_crash.h"
@@ -50,6 +51,17 @@ bool watchOutsideGroup(
   return !lanesOfGroup(group).empty();
 }
 
+// Null without a Gloo backend.
+c10::intrusive_ptr<c10d::Store> glooStoreOf(const c10d::ProcessGroup& group) {
+  for (const auto& [type, backend] : torch_private::backends(group)) {
+    const c10d::Backend& each = *backend;
+    if (typeid(each) == typeid(c10d::ProcessGroupGloo) && isAvailable(Feature::Gloo)) {
+      return torch_private::gloo::store(static_cast<const c10d::ProcessGroupGloo&>(each));
+    }
+  }
+  return nullptr;
+}
+
 } // namespace
 } // namespace watchdog
 
@@ -60,6 +72,7 @@ PYBIND11_MODULE(_c10d, module) {
   module.def("missing_torch_names", missingNames);
   module.def("watch_group", watchGroup);
   module.def("watch_outside_group", watchOutsideGroup);
+  module.def("gloo_store_of", glooStoreOf);
   module.def("announce_shutdown", [](const Group& group, bool wholeWorld) {
     return announceShutdown(lanesOfGroup(group), wholeWorld);
   });
