@@ -223,7 +223,8 @@ int init(
 }
 
 int startEvent(void* context, void** handle, const ProfilerEvent* event) {
-  *handle = event->type == kGroupEvent ? handle : nullptr; // only one with a handle is stopped
+  // Only one with a handle is stopped.
+  *handle = event->type == kGroupEvent ? static_cast<void*>(handle) : nullptr;
   auto* own = static_cast<Context*>(context);
   if (event->type != kCollectiveEvent || own == nullptr || !own->owner->recorder->active) {
     return 0;
