@@ -162,7 +162,9 @@ endif()
 
 # ---- The core: plain C++.
 
-foreach(folder IN ITEMS exchange causes sample explain diagnose monitor deliver model base)
+find_sources(sources csrc/core/exchange/*.cpp)
+add_part(exchange SOURCES ${sources} OPTIONS ${inlined})
+foreach(folder IN ITEMS causes sample explain diagnose monitor deliver model base)
   find_sources(sources csrc/core/${folder}/*.cpp)
   add_part(${folder} SOURCES ${sources} OPTIONS ${cold})
 endforeach()

@@ -78,7 +78,7 @@ def measure_own_ranks(job: Caller, backend: str, label: str, options: Options) -
 def _compare(backend: str, label: str, options: Options) -> Findings:
     size = _QUICK if options.quick else _SIZES[backend]
     sets = [_run_set(backend, size, seed) for seed in range(size.sets)]
-    return _summarise(sets, backend, label, has_targets=backend == "gloo")
+    return _summarise(sets, backend, label, has_targets=True)
 
 
 def _run_set(backend: str, size: Size, seed: int) -> list[Round]:
@@ -129,12 +129,9 @@ def _summarise(sets: list[list[Round]], backend: str, label: str, has_targets: b
             found.add(f"{name}: without Flight Recorder", cost("bare"), "us")
             found.add(f"{name}: Flight Recorder adds", added["Flight Recorder"], "us")
             found.add(f"{name}: DETAIL adds", cost("detail", "default"), "us")
-        if has_targets and case == "shallow":
-            tenth, rule = cost("default").value / 10, "a tenth of torch's default"
-            found.add(f"{name}: watchdog adds", added["watchdog"], "us", tenth, rule)
-            target, rule = added["Flight Recorder"].value / 2, "half of Flight Recorder's"
-        elif has_targets:
-            target, rule = added["Flight Recorder"].value, "Flight Recorder's"
+        if has_targets:
+            share = 0.3 if backend == "gloo" else 0.5
+            target, rule = share * added["Flight Recorder"].value, f"{share} of Flight Recorder's"
         found.add(f"{name}: watchdog adds", added["watchdog"], "us", target, rule)
         found.add(
             f"{name}: watchdog adds, all threads", cost("watchdog", "default", "process"), "us"

@@ -33,6 +33,14 @@ def measure(options: Options) -> Findings:
             _add_simulated(found, runs[-1])
     if len(runs) == 2:
         _add_growth(found, *runs)
+    ranks = 256 if options.quick else 131_072
+    try:
+        command = ["timeout", "600", f"{options.simulator}_in_memory", str(ranks)]
+        found.details["in memory"] = json.loads(run_program(command, limit=610))
+    except ChildFailed as error:
+        found.failures.append(f"{ranks:,} ranks in memory: {error}")
+    else:
+        _add_simulated(found, found.details["in memory"], " in memory")
     return found
 
 
@@ -47,13 +55,18 @@ def _run_real(found: Findings, ranks: int) -> None:
     found.details["real"] = {"ranks": ranks, "message": report.message}
 
 
-def _add_simulated(found: Findings, run: dict[str, Any]) -> None:
+def _add_simulated(found: Findings, run: dict[str, Any], how: str = "") -> None:
     """The simulator has checked its verdicts. All figures are the coordinator's."""
-    name = f"{run['ranks']:,} simulated ranks"
-    found.add(f"{name}: CPU to join", run["join_cpu_s"], "s")
+    name = f"{run['ranks']:,} simulated ranks{how}"
+    if "join_cpu_s" in run:
+        found.add(f"{name}: CPU to join", run["join_cpu_s"], "s")
     found.add(f"{name}: steady state, of a core", 100 * run["steady_cpu_share"], "%", 5)
     for incident in _INCIDENTS:
-        found.add(f"{name}: CPU for a {incident} verdict", run[incident]["cpu_s"], "s", 2)
+        target = 2 if run["ranks"] <= 16384 else None
+        found.add(f"{name}: CPU for a {incident} verdict", run[incident]["cpu_s"], "s", target)
+        found.add(
+            f"{name}: wall time to a {incident} verdict", run[incident]["wall_s"], "s", target
+        )
     lines = max(run[incident]["message_lines"] for incident in _INCIDENTS)
     found.add(f"{name}: longest message", lines, "lines", MOST_LINES)
     found.add(f"{name}: peak memory", run["peak_rss_mb"], "MB")

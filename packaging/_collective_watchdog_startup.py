@@ -21,6 +21,12 @@ def install() -> None:
         sys.meta_path.insert(0, _Finder())
 
 
+def _is_wanted() -> bool:
+    """Also for a value that means nothing, so that enable() says so."""
+    word = os.environ.get("COLLECTIVE_WATCHDOG", "").strip().strip("\"'").strip().lower()
+    return word not in ("", "0", "false", "off", "no")
+
+
 class _Finder:
     def __init__(self) -> None:
         # Another import hook may search sys.meta_path in its turn, and so come back here.
@@ -33,7 +39,7 @@ class _Finder:
             return None
         if name == "watchdog":
             return self._alias_spec()
-        if name == "torch" and os.environ.get("COLLECTIVE_WATCHDOG") == "1":
+        if name == "torch" and _is_wanted():
             spec = self._ask_other_finders(name)
             if spec is not None and spec.loader is not None:
                 spec.loader = _StartAfterImport(spec)  # type: ignore[assignment]

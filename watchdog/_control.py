@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
-from . import _metrics, _state
+from . import _job, _metrics, _state
 from ._report import Report
-from ._settings import Duration, is_switched_off, read_settings
+from ._settings import Duration, is_switched_off, read_settings, unknown_variables
 
 _switching = threading.RLock()
 
@@ -38,12 +38,14 @@ def enable(
     prometheus: bool | None = None,
     adapter: Literal["auto", "native", "basic"] | None = None,
     nccl_profiler: bool | None = None,
+    webhook: str | None = None,
+    webhook_redact: bool | None = None,
 ) -> None:
     """Watches this process's collectives. Call it on every rank, before or after its group is made.
 
-    Durations are seconds or timedeltas. An argument that is left out comes from the variable
-    COLLECTIVE_WATCHDOG_<NAME>, or else from its default; each call starts afresh from those. With
-    COLLECTIVE_WATCHDOG=0 this does nothing.
+    Durations are seconds, timedeltas or texts such as "10m". An argument that is left out comes
+    from the variable COLLECTIVE_WATCHDOG_<NAME>, or else from its default; each call starts afresh
+    from those. With COLLECTIVE_WATCHDOG=0 this does nothing.
 
     Args:
         timeout: How long a wait may last when no fault can be proved. By default, exactly as long
@@ -61,6 +63,8 @@ def enable(
             Recorder, and promises less. "auto", the default, is "basic" where "native" fails.
         nccl_profiler: Whether to warn of hangs in NCCL calls that bypass torch, through a plugin
             for NCCL's profiler. It must be on before the process makes its first communicator.
+        webhook: A URL to which each warning, verdict and end of a wait is posted once, as JSON.
+        webhook_redact: Whether those posts leave out source lines and the text of exceptions.
     """
     if is_switched_off():
         return
@@ -75,7 +79,10 @@ def enable(
         prometheus=prometheus,
         adapter=adapter,
         nccl_profiler=nccl_profiler,
+        webhook=webhook,
+        webhook_redact=webhook_redact,
     )
+    _warn_of_unknown_variables()
     if settings.prometheus:
         _metrics.export(_status_for_metrics)
     from ._build import load_for
@@ -86,6 +93,12 @@ def enable(
 
     with _switching:
         _lifecycle.switch_on(native, dataclasses.replace(settings, adapter=adapter_name))
+
+
+@functools.cache
+def _warn_of_unknown_variables() -> None:
+    for line in unknown_variables() if _job.speaks_for_job() else ():
+        _state.logger.warning("watchdog: %s", line)
 
 
 def disable() -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import json
+import logging
 import signal
 import sys
 import threading
@@ -84,9 +86,16 @@ def _visiting() -> Iterator[None]:
         threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
 
 
-def log(text: bytes) -> None:
+def log(text: bytes, event: str, report_json: str, is_printed: bool) -> None:
+    if is_printed and not _state.logger.hasHandlers():
+        return  # Python would print it once more.
     with _visiting(), contextlib.suppress(Exception):  # A broken handler is not our fault.
-        _state.logger.warning("watchdog: %s", text.decode(errors="replace"))
+        _state.logger.log(
+            logging.ERROR if is_printed else logging.WARNING,
+            "watchdog: %s",
+            text.decode(errors="replace"),
+            extra={"event": event, "report": json.loads(report_json)} if event else None,
+        )
 
 
 def rescue(report_json: str) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import sysconfig
 import threading
 from types import ModuleType
 
 import torch
 
-from . import _communicator, _errors, _host, _known_code, _metrics, _state, _torch_private
+from . import _communicator, _errors, _host, _job, _known_code, _metrics, _state, _torch_private
 from ._hooks import (
     cuda,
     exceptions,
@@ -111,6 +112,9 @@ def _start(settings: Settings) -> None:
         settings.timeout_scope == "all",
         os.fsencode(settings.report_dir),
         settings.adapter == "native",
+        _sender_of(settings),
+        os.fsencode(_job.job_id()),
+        _job.is_under_torchrun(),
     )
     nccl_profiler.switch(settings.nccl_profiler)
     if settings.adapter == "basic":
@@ -118,6 +122,19 @@ def _start(settings: Settings) -> None:
 
         _state.basic = _state.basic or BasicAdapter()
         _state.native.catch_gloo_crashes(settings.raises)
+
+
+def _sender_of(settings: Settings) -> tuple[str, list[bytes], list[bytes]] | None:
+    """The webhook's URL, and the command and the environment of the program that posts to it."""
+    if not settings.webhook:
+        return None
+    if not sys.executable or getattr(sys, "frozen", False):
+        _state.logger.error("watchdog: the webhook is off, because it needs a Python to start")
+        return None
+    program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_webhook.py")
+    options = ["--redact"] if settings.webhook_redact else []
+    command = [os.fsencode(each) for each in (sys.executable, "-I", "-S", program, *options)]
+    return settings.webhook, command, [b"=".join(each) for each in os.environb.items()]
 
 
 def _become_rank() -> None:

@@ -29,6 +29,9 @@ def start(
     times_idle_waits: bool,
     report_dir: _Text,
     intercepts: bool,
+    webhook: tuple[str, Sequence[_Text], Sequence[_Text]] | None,
+    job_id: _Text,
+    is_under_torchrun: bool,
     /,
 ) -> None: ...
 def stop() -> None: ...

@@ -16,6 +16,8 @@ class Report:
         world: "default", or else the group or communicator outside it in which the hang ends.
         suspects: Sorted global ranks of that world; empty if none can be singled out.
         suspect_processes: The `world`, `rank`, `host` and `pid` of each.
+        suspect_hosts: Their hosts, sorted. For "transport", a host or the two ends of a link.
+        job_id: As Slurm, Kubernetes or torchrun gives it.
         group: The group of the call that is stuck. It, `seq` and `op` are None if no call is.
         seq: The number of that call within its group, from 1.
         op: Its family, such as "all_reduce".
@@ -37,6 +39,8 @@ class Report:
     _json: str = field(repr=False)
     world: str = "default"
     suspect_processes: list[dict[str, Any]] = field(default_factory=list, hash=False, repr=False)
+    suspect_hosts: list[str] = field(default_factory=list, hash=False, repr=False)
+    job_id: str | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, with each rank's state, as JSON data in schema 1."""
@@ -53,7 +57,5 @@ class Report:
 def parse_report(text: str) -> Report:
     whole = json.loads(text)
     names = ("cause", "suspects", "group", "seq", "op", "tainted", "message", "path")
-    added = [
-        name for name in ("world", "suspect_processes") if name in whole
-    ]  # Pickles may be older.
+    added = whole.keys() & {"world", "suspect_processes", "suspect_hosts", "job_id"}  # if not older
     return Report(**{name: whole[name] for name in (*names, *added)}, _json=text)

@@ -5,15 +5,29 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, TypeVar
 
 PREFIX = "COLLECTIVE_WATCHDOG"
-Duration = float | timedelta
+Duration = float | timedelta | str
 _Value = TypeVar("_Value")
+_UNITS = {
+    name: length
+    for length, names in (
+        (0.001, "ms msec millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for name in names.split()
+}
+_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
+_DURATION = re.compile(f"(?:{_DURATION_PART})+")
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,8 @@ class Settings:
     prometheus: bool
     adapter: str
     nccl_profiler: bool
+    webhook: str = field(repr=False)
+    webhook_redact: bool
 
     @property
     def raises(self) -> bool:
@@ -41,8 +57,8 @@ def read_settings(**arguments: Any) -> Settings:
         if arguments.get(name) is not None:
             return check(name, arguments[name])
         variable = f"{PREFIX}_{name.upper()}"
-        text = os.environ.get(variable, "").strip()
-        return check(variable, _Text(text)) if text else default
+        text = _value_of(variable)
+        return check(variable, text) if text else default
 
     on_hang = arguments.get("on_hang")
     if on_hang is not None and not callable(on_hang):
@@ -58,30 +74,53 @@ def read_settings(**arguments: Any) -> Settings:
         prometheus=choose("prometheus", _switch, False),
         adapter=choose("adapter", _check_adapter, "auto"),
         nccl_profiler=choose("nccl_profiler", _switch, False),
+        webhook=choose("webhook", _url, ""),
+        webhook_redact=choose("webhook_redact", _switch, False),
     )
 
 
 def adapter_from_variable() -> str:
     variable = f"{PREFIX}_ADAPTER"
-    return _check_adapter(variable, _Text(os.environ.get(variable, "").strip() or "auto"))
+    return _check_adapter(variable, _value_of(variable) or "auto")
 
 
 def is_switched_off() -> bool:
-    text = os.environ.get(PREFIX, "").strip()
-    return bool(text) and not _switch(PREFIX, _Text(text))
+    text = _value_of(PREFIX)
+    return bool(text) and not _switch(PREFIX, text)
 
 
-class _Text(str):
-    """The value of a variable, which unlike an argument has to be parsed."""
+def unknown_variables() -> list[str]:
+    """A line for each, with the nearest name. Never its value, which may be a secret."""
+    names = {each.name for each in fields(Settings)} - {"on_hang"} | {"cache_dir", "native"}
+    known = [f"_{name.upper()}" for name in sorted(names)]
+    lines = []
+    for variable in sorted(os.environ):
+        rest = variable.removeprefix(PREFIX)
+        if variable.upper().startswith(PREFIX) and rest not in ("", *known):
+            import difflib
+
+            (nearest,) = difflib.get_close_matches(variable[len(PREFIX) :].upper(), known, 1, 0)
+            lines.append(f"{variable!a} is no setting, and is ignored. Is it {PREFIX}{nearest}?")
+    return lines
+
+
+def _value_of(variable: str) -> str:
+    """Docker's env files keep the quotes that people put around a value."""
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", os.environ.get(variable, "").strip()).strip()
 
 
 def seconds(name: str, value: object) -> float:
     wanted = f"{name} must be a positive number of seconds"
-    if isinstance(value, _Text):
+    if isinstance(value, str):
+        text = value.strip().lower()
         try:
-            number = float(value)
-        except ValueError:
-            raise ValueError(f"{wanted}, not {value!r}") from None
+            if _DURATION.fullmatch(text):
+                parts = re.findall(_DURATION_PART, text)
+                number = sum(float(count) * _UNITS[unit] for count, unit in parts)
+            else:
+                number = float(text)
+        except (KeyError, ValueError):
+            raise ValueError(f"{wanted}, or a time such as '90s' or '10m', not {value!r}") from None
     elif isinstance(value, timedelta):
         number = value.total_seconds()
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -102,7 +141,7 @@ def _finite_seconds(name: str, value: object) -> float:
 
 def _one_of(*choices: str) -> Callable[[str, object], str]:
     def check(name: str, value: object) -> str:
-        word = value.lower() if isinstance(value, _Text) else value
+        word = value.strip().lower() if isinstance(value, str) else value
         if word not in choices:
             raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
         return str(word)
@@ -114,13 +153,24 @@ _check_adapter = _one_of("auto", "native", "basic")
 
 
 def _switch(name: str, value: object) -> bool:
-    if isinstance(value, bool):
-        return value
-    if not isinstance(value, _Text):
+    if not isinstance(value, (int, str)):
         raise TypeError(f"{name} must be True or False, not {value!r}")
-    if value.lower() not in ("0", "1", "false", "true", "off", "on", "no", "yes"):
+    word = str(value).strip().lower()
+    if word not in ("0", "1", "false", "true", "off", "on", "no", "yes"):
         raise ValueError(f"{name} must be 0 or 1, not {value!r}")
-    return value.lower() in ("1", "true", "on", "yes")
+    return word in ("1", "true", "on", "yes")
+
+
+def _url(name: str, value: object) -> str:
+    """It is a secret, so no error quotes it. An empty one means none."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not of type {type(value).__name__}")
+    url = value.strip()
+    if url and not re.fullmatch(r"(?i:https?)://(?![/?#:])[!-~]{1,8000}", url, re.ASCII):
+        raise ValueError(
+            f"{name} must be a URL that starts with http:// or https://, in ASCII, without spaces"
+        )
+    return url
 
 
 def _folder(name: str, value: object) -> str:

@@ -10,9 +10,7 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <charconv>
 #include <csignal>
-#include <iostream>
 
 #include "core/causes/causes.h"
 #include "core/exchange/channel.h"
@@ -26,7 +24,7 @@ constexpr const char* kLoopback = "127.0.0.1";
 constexpr Rank kRanksPerProcess = 4096;
 constexpr Rank kMostJoining = 256; // for each process, to stay within the listener's backlog
 constexpr Rank kSpareDescriptors = 2048;
-constexpr Millis kTick = 35; // the monitor's
+constexpr Millis kTick = 70; // the monitor's
 constexpr Millis kBusyTick = 2;
 constexpr Millis kPatience = 120'000;
 
@@ -44,17 +42,6 @@ struct Board {
 
 double cpuSeconds() {
   return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
-}
-
-Identity identityOf(const Script& script, Rank rank, Address address) {
-  return {
-      .rank = rank,
-      .worldSize = script.worldSize,
-      .nonce = mix(1, rank),
-      .pid = 1000 + rank,
-      .pidSpace = mix(2, rank / Script::kTensor),
-      .host = cat("node-", rank / Script::kTensor),
-      .address = std::move(address)};
 }
 
 // Does what the monitor would.
@@ -87,6 +74,7 @@ void respond(SimulatedRank& rank, const Message& message, Board& board, const Se
   const auto isSearching = [](const Follower& each) {
     return each.uplink.state() == Uplink::State::Searching;
   };
+  Millis sweptAt = board.now();
   for (size_t oldestJoining = 0, swept = 0;;) {
     while (oldestJoining < followers.size() && !isSearching(followers[oldestJoining])) {
       ++oldestJoining;
@@ -98,7 +86,7 @@ void respond(SimulatedRank& rank, const Message& message, Board& board, const Se
       followers.back().uplink.dial(coordinator, token, board.now());
       followers.back().uplink.tick(board.now());
     }
-    for (const uint64_t tag : loop.wait(1)) {
+    for (const uint64_t tag : loop.wait(5)) {
       Follower& follower = followers[tag];
       follower.uplink.serve(board.now(), [&](const Message& message) {
         respond(follower.rank, message, board, [&](const Message& reply) {
@@ -109,9 +97,10 @@ void respond(SimulatedRank& rank, const Message& message, Board& board, const Se
     }
     // A few at a time, so that reports trickle in as they would from separate hosts.
     const Millis now = board.now();
-    for (size_t turn = 0; turn <= count / kTick; ++turn) {
+    const Millis passed = std::min(now - std::exchange(sweptAt, now), kTick);
+    for (size_t turn = 0; turn < ((count * passed) + kTick - 1) / kTick; ++turn) {
       Follower& follower = followers[++swept % followers.size()];
-      if (follower.rank.isDue(now) && !isSearching(follower)) {
+      if (!isSearching(follower) && follower.rank.isDue(now, board.faultAt)) {
         follower.uplink.send(encode(follower.rank.report(now, board.faultAt)));
       }
     }
@@ -189,18 +178,7 @@ class Run {
     }
     const double cpu = cpuUntil(
         "a verdict to release every rank", [&] { return board_.released >= script_.worldSize; });
-    const Report& report = report_.value();
-    const Cause expected = script_.fault == Fault::Stall ? Cause::Stalled : Cause::Mismatch;
-    if (report.cause != expected || report.suspects != RankSet({script_.suspect()})) {
-      throw std::runtime_error(
-          cat("wrong verdict on rank ", script_.suspect(), ": ", report.message));
-    }
-    std::cerr << report.message << "\n\n";
-    return cat(
-        R"({"cpu_s": )", std::to_string(cpu), R"(, "wall_s": )",
-        std::to_string(static_cast<double>(board_.now() - faultAt) / 1000), R"(, "inquiries": )",
-        inquiries_, R"(, "message_lines": )", split(report.message, '\n').size(), R"(, "cause": ")",
-        textsOf(report.cause).name, R"(", "suspect": )", report.suspects.lowest(), '}');
+    return script_.judge(report_.value_or(Report{}), cpu, board_.now() - faultAt, inquiries_);
   }
 
  private:
@@ -233,7 +211,7 @@ class Run {
       for (const uint64_t tag : tags) {
         channel_.serve(tag, now);
       }
-      if (own_.isDue(now)) {
+      if (own_.isDue(now, board_.faultAt)) {
         channel_.report(own_.report(now, board_.faultAt));
       }
       channel_.tick(now);
@@ -285,19 +263,6 @@ std::string measure(Rank ranks) {
 } // namespace watchdog::simulation
 
 int main(int argc, char** argv) {
-  using watchdog::simulation::Script;
-  const std::string_view text = argc == 2 ? argv[1] : "";
-  watchdog::Rank ranks = 0;
-  if (std::from_chars(text.begin(), text.end(), ranks).ptr != text.end() ||
-      ranks < 3 * Script::kReplica || ranks > watchdog::kMaxRanks ||
-      ranks % Script::kReplica != 0) {
-    std::cerr << "usage: bench_scale RANKS (a multiple of 64, from 192)\n";
-    return 2;
-  }
-  try {
-    std::cout << watchdog::simulation::measure(ranks) << '\n';
-  } catch (const std::exception& error) {
-    std::cerr << "bench_scale: " << error.what() << '\n';
-    return 1;
-  }
+  return watchdog::simulation::runProgram(
+      {argv, static_cast<size_t>(argc)}, watchdog::simulation::measure);
 }

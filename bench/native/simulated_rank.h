@@ -2,12 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <iostream>
 #include <set>
+#include <span>
 
 #include "../../tests/core/backend_traits.h"
 #include "core/base/hash.h"
 #include "core/base/text.h"
 #include "core/exchange/messages.h"
+#include "core/record/alarm_clock.h"
+#include "core/sample/usual_waits.h"
 
 namespace watchdog::simulation {
 
@@ -22,6 +27,7 @@ struct Script {
   static constexpr Millis kStep = 1000;
   static constexpr Millis kReceiveAt = 600;
   static constexpr Millis kGradientsAt = 800;
+  static constexpr Millis kStallTimeout = 3000;
   static constexpr uint64_t kTensorCalls = 200;
 
   Rank worldSize = 0;
@@ -30,14 +36,60 @@ struct Script {
   Rank suspect() const {
     return (worldSize / kReplica / 2 * kReplica) + (3 * kTensor) + 5;
   }
-  // As short as lets every rank report once before it.
+  // When the fault can first be known for one.
+  Millis dueAfter() const {
+    return fault == Fault::Stall ? kStallTimeout : 0;
+  }
   Millis timeout() const {
-    return heartbeatOf(worldSize) + kStep;
+    return fault == Fault::Stall ? kStallTimeout : 600'000;
+  }
+
+  // Checks the verdict, and returns its figures as JSON. A stall's time counts from its deadline.
+  std::string judge(const Report& report, double cpu, Millis sinceFault, int inquiries) const {
+    const Cause expected = fault == Fault::Stall ? Cause::Stalled : Cause::Mismatch;
+    if (report.cause != expected || report.suspects != RankSet({suspect()})) {
+      throw std::runtime_error(cat("wrong verdict on rank ", suspect(), ": ", report.message));
+    }
+    std::cerr << report.message << "\n\n";
+    return cat(
+        R"({"cpu_s": )", std::to_string(cpu), R"(, "wall_s": )",
+        std::to_string(static_cast<double>(sinceFault - dueAfter()) / 1000), R"(, "inquiries": )",
+        inquiries, R"(, "message_lines": )", split(report.message, '\n').size(), R"(, "cause": ")",
+        textsOf(report.cause).name, R"(", "suspect": )", report.suspects.lowest(), '}');
   }
 };
 
-// Makes the reports that poll/ would make for one rank of the script. Times count from the start of
-// the job, and `faultAt` is the start of a step, or kNever.
+inline Identity identityOf(const Script& script, Rank rank, Address address) {
+  return {
+      .rank = rank,
+      .worldSize = script.worldSize,
+      .nonce = mix(1, rank),
+      .pid = 1000 + rank,
+      .pidSpace = mix(2, rank / Script::kTensor),
+      .host = cat("node-", rank / Script::kTensor),
+      .address = std::move(address)};
+}
+
+// Its one argument is the number of ranks, and it prints what `measure` returns.
+inline int runProgram(std::span<char*> arguments, std::string (*measure)(Rank)) {
+  const std::string_view text = arguments.size() == 2 ? arguments[1] : "";
+  Rank ranks = 0;
+  if (std::from_chars(text.begin(), text.end(), ranks).ptr != text.end() ||
+      ranks < 3 * Script::kReplica || ranks > kMaxRanks || ranks % Script::kReplica != 0) {
+    std::cerr << "usage: " << arguments[0] << " RANKS (a multiple of 64, from 192)\n";
+    return 2;
+  }
+  try {
+    std::cout << measure(ranks) << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << arguments[0] << ": " << error.what() << '\n';
+    return 1;
+  }
+  return 0;
+}
+
+// Makes the reports that the monitor would make for one rank of the script. Times count from the
+// start of the job, and `faultAt` is the start of a step, or kNever.
 class SimulatedRank {
  public:
   SimulatedRank(const Script& script, Rank rank)
@@ -55,9 +107,15 @@ class SimulatedRank {
         strided(rank % Script::kReplica, Script::kReplica, script.worldSize / Script::kReplica));
   }
 
-  // A busy rank soon spends its allowance for news, and then reports once a heartbeat.
-  bool isDue(Millis now) const {
-    return now >= due_;
+  // For each tick of its monitor. A busy rank soon spends its allowance for other news.
+  bool isDue(Millis now, Millis faultAt) {
+    const Place place = now < faultAt ? healthyAt(now) : stuckAfter(faultAt, now);
+    const bool waits = place.waitsOn != kWorld && !lanes_[place.waitsOn].failed;
+    const Millis seenFor = waits ? place.seenFor() : 0;
+    const bool isOverdue = seenFor >= script_.timeout();
+    isUnusual_ = usualWaits_.becomesUnusual(seenFor, now);
+    isUnusual_ = (!std::exchange(wasOverdue_, isOverdue) && isOverdue) || isUnusual_;
+    return now >= due_ || isUnusual_;
   }
 
   Status report(Millis now, Millis faultAt, const Inquiry* inquiry = nullptr) {
@@ -66,6 +124,7 @@ class SimulatedRank {
     }
     const Place place = now < faultAt ? healthyAt(now) : stuckAfter(faultAt, now);
     Status status{.inquiry = inquiry != nullptr ? inquiry->id : 0};
+    status.isUnusual = std::exchange(isUnusual_, false);
     Snapshot& snapshot = status.snapshot;
     snapshot.warnAfter = 30'000;
     snapshot.awakeMicros = 1000 * now;
@@ -102,6 +161,9 @@ class SimulatedRank {
     Millis age = 0;
     bool slipped = false;
 
+    Millis seenFor() const {
+      return std::max<Millis>(age - AlarmClock::kRingsAfter, 0);
+    }
     uint64_t issued(size_t group) const {
       return std::array<uint64_t, kGroups>{1, tensorCalls, 1, dataCalls}[group];
     }
@@ -206,8 +268,8 @@ class SimulatedRank {
         .call = receives ? transferWith(Op::Recv, place.source, place)
                          : callAt(place.waitsOn, place.issued(place.waitsOn), place),
         .hold = Hold::Likely,
-        .age = place.age,
-        .counted = place.age,
+        .age = place.seenFor(),
+        .counted = place.seenFor(),
         .limit = script_.timeout()};
     wait.id = (uint64_t{place.waitsOn} << 48U) | wait.call.slot;
     return wait;
@@ -297,6 +359,9 @@ class SimulatedRank {
   Rank rank_;
   Rank stage_;
   Millis due_;
+  UsualWaits usualWaits_;
+  bool isUnusual_ = false;
+  bool wasOverdue_ = false;
   std::vector<LaneState> lanes_;
   std::array<uint64_t, kGroups> digested_{};
 };

@@ -140,6 +140,7 @@ PyObject* enterCall(PyObject* self, PyObject* /*none*/) {
       thread.waitIsTimed.store(call.mayGiveUp, std::memory_order_relaxed);
       call.outerTicket = thread.blockedOn.exchange(call.ticket.bits);
       call.waitedFromNanos = coarseNanos();
+      call.lane->recorder->alarmClock->onBegin(call.ticket.bits, call.waitedFromNanos);
     }
     return Py_NewRef(self);
   });

@@ -24,7 +24,7 @@ KnownCode kindOfCode(const void* address);
 SiteId currentSite(Sites& sites);
 
 // Every Python thread of this process. They keep running, so a stack may be cut short.
-std::vector<Host::ThreadStack> readThreadStacks();
+std::vector<Host::ThreadStack> readThreadStacks(const std::vector<uint64_t>& inFull);
 
 // The main thread of a forked or spawned DataLoader worker, with its pid, stack and sample.
 std::optional<WorkerState> readWorker(int pid);

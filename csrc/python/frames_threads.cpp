@@ -22,6 +22,10 @@ namespace {
 constexpr size_t kNotFound = SIZE_MAX;
 constexpr size_t kMostThreadStates = 4096;
 constexpr size_t kMostForeignLinks = 2048;
+// Each link costs a system call, and a look at all threads must end in time.
+constexpr size_t kLinksForOthers = 4096;
+constexpr size_t kFewestLinks = 12;
+constexpr ptrdiff_t kOutermostKept = 32;
 constexpr int kListAttempts = 16;
 constexpr int kStackAttempts = 4;
 
@@ -90,7 +94,8 @@ struct ForeignStack {
   Stack stack;
 };
 
-ForeignStack readStack(const Memory& memory, FrameDecoder& decoder, const ListedThread& thread) {
+ForeignStack readStack(
+    const Memory& memory, FrameDecoder& decoder, const ListedThread& thread, size_t mostLinks) {
   ForeignStack best;
   for (int attempt = 0; attempt < kStackAttempts; ++attempt) {
     PyThreadState state;
@@ -101,7 +106,13 @@ ForeignStack readStack(const Memory& memory, FrameDecoder& decoder, const Listed
       break;
     }
     ForeignStack seen;
-    const bool whole = decoder.follow(innermost, kMostForeignLinks, seen.chain);
+    const bool whole = decoder.follow(innermost, mostLinks, seen.chain);
+    // The job's own frames may lie beyond a deep recursion in a library.
+    if (const auto surplus = std::ssize(seen.chain) - ptrdiff_t{FrameDecoder::kMostFrames};
+        surplus > 0) {
+      const auto outer = seen.chain.end() - kOutermostKept;
+      seen.chain.erase(outer - surplus, outer);
+    }
     if (decoder.decode(seen.chain, seen.stack) && whole) {
       return seen;
     }
@@ -145,15 +156,22 @@ void findThreadList() {
   }
 }
 
-std::vector<Host::ThreadStack> readThreadStacks() {
+std::vector<Host::ThreadStack> readThreadStacks(const std::vector<uint64_t>& inFull) {
   const Memory memory(getpid());
   FrameDecoder decoder(memory);
   const std::vector<ListedThread> threads = listThreads(memory);
   std::vector<Host::ThreadStack> stacks;
+  size_t linksLeft = kLinksForOthers;
   // Oldest first: until a thread starts, its state has no ident, or that of its creator.
   for (auto thread = threads.rbegin(); thread != threads.rend(); ++thread) {
     const auto isIt = [&](const Host::ThreadStack& each) { return each.ident == thread->ident; };
-    Stack stack = readStack(memory, decoder, *thread).stack;
+    const bool matters = std::ranges::count(inFull, thread->ident) > 0;
+    ForeignStack seen = readStack(
+        memory, decoder, *thread,
+        matters ? kMostForeignLinks
+                : std::clamp(linksLeft, kFewestLinks, FrameDecoder::kMostFrames));
+    linksLeft -= matters ? 0 : std::min(linksLeft, seen.chain.size());
+    Stack& stack = seen.stack;
     const auto known = std::find_if(stacks.begin(), stacks.end(), isIt);
     if (known == stacks.end() && thread->ident != 0) {
       stacks.push_back({.ident = thread->ident, .stack = std::move(stack)});
@@ -174,7 +192,7 @@ std::optional<WorkerState> readWorker(int pid) {
     return std::nullopt;
   }
   FrameDecoder decoder(memory);
-  ForeignStack main = readStack(memory, decoder, threads.back());
+  ForeignStack main = readStack(memory, decoder, threads.back(), kMostForeignLinks);
   return WorkerState{
       .pid = pid, .sample = findSample(decoder, main.chain), .stack = std::move(main.stack)};
 }

@@ -29,6 +29,7 @@ namespace watchdog {
 namespace {
 
 using MaybeJson = std::optional<std::string>;
+using Texts = std::vector<std::string>;
 
 MaybeJson jsonOf(const std::shared_ptr<Incident>& incident) {
   return incident ? MaybeJson(toJson(incident->verdict.report)) : std::nullopt;
@@ -60,14 +61,19 @@ void start(
     bool raises,
     bool timesIdleWaits,
     const std::string& reportDir,
-    bool intercepts) {
+    bool intercepts,
+    const std::optional<std::tuple<std::string, Texts, Texts>>& webhook,
+    const std::string& jobId,
+    bool isUnderTorchrun) {
   [[maybe_unused]] static const bool hooked = Py_AtExit(Runtime::finish) == 0;
   if (!Runtime::current()) {
     PythonHost::instance().attach(host, mainThread);
   }
   Runtime::start(
       {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), raises, timesIdleWaits,
-       reportDir, intercepts},
+       reportDir, intercepts,
+       webhook ? std::make_shared<const Webhook>(std::make_from_tuple<Webhook>(*webhook)) : nullptr,
+       printable(jobId, 100), isUnderTorchrun},
       rank);
 }
 
@@ -110,10 +116,13 @@ MaybeJson explainError(WaitId region, const std::string& error, bool mayHaveCaus
     return std::nullopt;
   }
   ++runtime.recorder->failedWaits;
+  const GilReleased released;
   if (!runtime.recorder->raises) {
+    if (mayHaveCause) {
+      awaitNote(*runtime.recorder, [&] { runtime.recorder->setError(region, error); });
+    }
     return std::nullopt;
   }
-  const GilReleased released;
   const auto unraised = [&] {
     const auto incident = runtime.monitor->delivery().latest();
     return incident && !incident->raised ? incident : nullptr;

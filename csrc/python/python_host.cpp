@@ -125,8 +125,8 @@ void PythonHost::retakeGil(void* released) {
   }
 }
 
-std::vector<Host::ThreadStack> PythonHost::stacks() {
-  return readThreadStacks();
+std::vector<Host::ThreadStack> PythonHost::stacks(const std::vector<uint64_t>& inFull) {
+  return readThreadStacks(inFull);
 }
 
 std::optional<WorkerState> PythonHost::workerAt(int pid) {
@@ -182,10 +182,10 @@ std::vector<std::string> PythonHost::cachedLines(const Stack& frames) {
   return lines;
 }
 
-void PythonHost::log(const std::string& text, std::atomic<bool>& taken) {
+void PythonHost::log(const LogEntry& entry, std::atomic<bool>& taken) {
   withGil([&] {
     if (!taken.exchange(true)) {
-      module_.attr("log")(py::bytes(text));
+      module_.attr("log")(py::bytes(entry.text), entry.event, entry.reportJson, entry.isPrinted);
     }
   });
 }

@@ -25,7 +25,7 @@ class PythonHost final : public Host {
   SiteId currentSite(Sites& sites) override;
   void* releaseGil() override;
   void retakeGil(void* released) override;
-  std::vector<ThreadStack> stacks() override;
+  std::vector<ThreadStack> stacks(const std::vector<uint64_t>& inFull) override;
   std::optional<WorkerState> workerAt(int pid) override;
   uint64_t mainThread() override {
     return mainThread_;
@@ -35,7 +35,7 @@ class PythonHost final : public Host {
   std::optional<std::vector<NamedThread>> threads() override;
   Background background(bool withActivity) override;
   std::vector<std::string> cachedLines(const Stack& frames) override;
-  void log(const std::string& text, std::atomic<bool>& taken) override;
+  void log(const LogEntry& entry, std::atomic<bool>& taken) override;
   void rescue(const std::string& reportJson) override;
   void raiseIn(
       uint64_t ident, std::string_view errorClassName, const std::atomic<bool>* isOver) override;

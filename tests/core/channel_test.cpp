@@ -353,7 +353,7 @@ TEST_CASE("A large job's verdict is cut down to what each rank needs", "[channel
   for (LaneId lane = 100; lane < 200; ++lane) {
     finding.lanes.push_back(lane);
   }
-  coordinator.verdicts.issue(finding, 0);
+  coordinator.verdicts.issue(finding, nullptr, 0);
 
   CHECK(mailbox.verdicts.at(1).lanes == std::vector<LaneId>{kLane, 101});
   CHECK(mailbox.verdicts.at(kHeir).lanes == finding.lanes);

@@ -40,7 +40,7 @@ class FakeHost : public Host {
     return nullptr;
   }
   void retakeGil(void* /*released*/) override {}
-  std::vector<ThreadStack> stacks() override {
+  std::vector<ThreadStack> stacks(const std::vector<uint64_t>& /*inFull*/) override {
     return {{main_, stackIn("prepare_data")}};
   }
   std::optional<WorkerState> workerAt(int /*pid*/) override {
@@ -65,7 +65,11 @@ class FakeHost : public Host {
   std::vector<std::string> cachedLines(const Stack& /*frames*/) override {
     return {};
   }
-  void log(const std::string& text, std::atomic<bool>& taken) override {
+  void log(const LogEntry& entry, std::atomic<bool>& taken) override {
+    if (entry.isPrinted) {
+      return;
+    }
+    const std::string& text = entry.text;
     taken = true;
     const std::lock_guard lock(mutex_);
     logged_ += text + '\n';

@@ -74,7 +74,7 @@ TEST_CASE("A long wait is logged, and so is its end", "[monitor]") {
   job[1].unblock();
 
   CHECK(eventually([&] { return contains(job.logged(), "the wait ended"); }));
-  CHECK(job[1].host.logged().empty());
+  CHECK(contains(job[0].host.logged(), "prepare_data") != contains(job[1].host.logged(), "prepare_data"));
   CHECK(job.isUnharmed());
 }
 
@@ -192,9 +192,11 @@ TEST_CASE("A fence holds while a member's call is counted but not yet shown", "[
 TEST_CASE("A fence gives a member the time to join the channel", "[monitor]") {
   FakeRank first(0, {});
   FakeRank second(1, {});
-  const auto invitation = first.monitor->openWorld({.worldSize = 2, .address = {"127.0.0.1"}});
+  const auto invitation =
+      first.monitor->openWorld({.self = {.worldSize = 2, .address = {"127.0.0.1"}}});
   REQUIRE(invitation);
-  REQUIRE(second.monitor->openWorld({.rank = 1, .worldSize = 2, .address = {"127.0.0.1"}}));
+  REQUIRE(
+      second.monitor->openWorld({.self = {.rank = 1, .worldSize = 2, .address = {"127.0.0.1"}}}));
   first.makeGroup("0", 2);
   second.makeGroup("0", 2);
   first.complete(Op::AllReduce);
@@ -274,8 +276,9 @@ TEST_CASE("A rank that turns the watchdog off is not blamed", "[monitor]") {
 TEST_CASE("A world that cannot be reached is given up", "[monitor]") {
   const FakeRank first(0, {});
   const FakeRank second(1, {});
-  CHECK_FALSE(second.monitor->openWorld({.rank = 1, .worldSize = 2, .address = {"no address"}}));
-  auto invitation = first.monitor->openWorld({.worldSize = 2, .address = {"127.0.0.1"}});
+  CHECK_FALSE(
+      second.monitor->openWorld({.self = {.rank = 1, .worldSize = 2, .address = {"no address"}}}));
+  auto invitation = first.monitor->openWorld({.self = {.worldSize = 2, .address = {"127.0.0.1"}}});
   REQUIRE(invitation);
   ++invitation->token.low;
   CHECK_FALSE(second.monitor->follow(*invitation));

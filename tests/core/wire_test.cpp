@@ -45,7 +45,7 @@ TEST_CASE("Numbers and text keep their values on the wire", "[wire]") {
 }
 
 TEST_CASE("A packet begins with the length of its body, lowest byte first", "[wire]") {
-  const Packet packet = encode(Notice{std::string(300, 'x')});
+  const Packet packet = encode(Answer{.json = std::string(299, 'x')});
   CHECK(packet->size() == kPacketHeader + 303);
   CHECK(packet->substr(0, kPacketHeader) == std::string("\x2f\x01\0\0", kPacketHeader));
 }

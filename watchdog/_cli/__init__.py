@@ -7,6 +7,7 @@ exit code. Its docstring is its help, and it imports torch only inside `run`.
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
@@ -23,12 +24,20 @@ _SUBCOMMANDS = {
 }
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("collective-watchdog")
+    except importlib.metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="collective-watchdog",
         description="Turns a hung torch.distributed job into a named exception on every rank.",
         epilog="`collective-watchdog COMMAND --help` says more about each.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     subparsers = parser.add_subparsers(dest="subcommand", required=True)
     for name, module in _SUBCOMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]

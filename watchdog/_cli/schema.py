@@ -92,7 +92,10 @@ class _AddedToSummary(TypedDict, total=False):
 
 
 class _AddedToReport(TypedDict, total=False):
+    ends_job: bool
+    job_id: str | None
     world: str
+    suspect_hosts: list[str]
     suspect_processes: list[SuspectProcess]
     clues: list[Clue]
     notes: list[str]  # Only `explain` writes these two.

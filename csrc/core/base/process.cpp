@@ -26,6 +26,15 @@ ProcessStat readStat(const std::string& folder) {
       .parent = static_cast<int>(std::strtol(&line[close + 4], nullptr, 10))};
 }
 
+int exitStatusOf(int pid) {
+  constexpr size_t kPlaceAfterName = 50;
+  const std::string line = readFile(cat("/proc/", pid, "/stat"));
+  const auto fields = split(std::string_view(line).substr(line.rfind(')') + 1), ' ');
+  return fields.size() > kPlaceAfterName
+             ? static_cast<int>(std::strtol(cat(fields[kPlaceAfterName]).c_str(), nullptr, 10))
+             : 0;
+}
+
 int64_t starvedMillis() {
   const std::string times = readFile("/proc/self/schedstat"); // running, then waiting, in ns
   const size_t gap = times.find(' ');

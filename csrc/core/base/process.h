@@ -16,6 +16,9 @@ struct ProcessStat {
 // `folder` is /proc/PID or /proc/PID/task/TID.
 ProcessStat readStat(const std::string& folder);
 
+// As waitpid would give it, of a process that is ending or has not been reaped; else 0.
+int exitStatusOf(int pid);
+
 // How long the main thread has been ready to run but without a core. 0 if the kernel does not say.
 int64_t starvedMillis();
 

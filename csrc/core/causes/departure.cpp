@@ -132,6 +132,24 @@ int abruptness(const Member& member, LaneId lane) {
   return cause == Cause::Finished ? 1 : 2 + int{cause == Cause::Lost};
 }
 
+// Torchrun ends the other ranks of a host when one is killed, and those too die without a word.
+void blameTheKilled(const Job& job, std::map<Rank, LaneId>& suspects) {
+  std::map<Rank, LaneId> killed;
+  for (Rank rank = 0; rank < job.size(); ++rank) {
+    if (job[rank].death.reportPath.empty()) {
+      continue;
+    }
+    for (const auto& [suspect, lane] : suspects) {
+      if (job[suspect].identity.pidSpace == job[rank].identity.pidSpace) {
+        killed.emplace(rank, lane);
+      }
+    }
+  }
+  if (!killed.empty()) {
+    suspects = std::move(killed);
+  }
+}
+
 } // namespace
 
 Cause causeOfLeaving(const Member& member, LaneId lane) {
@@ -171,6 +189,9 @@ std::optional<Finding> findDeparture(const WaitGraph& graph) {
     if (needsSuspect) {
       graph.involve(at, finding);
     }
+  }
+  if (finding.cause == Cause::Lost) {
+    blameTheKilled(graph.job, suspects);
   }
   for (const auto& [rank, lane] : suspects) {
     finding.suspects.push_back(rank);

@@ -1,5 +1,6 @@
 #include "core/base/text.h"
 #include "core/causes/rules.h"
+#include "core/explain/explain.h"
 #include "core/explain/phrases.h"
 
 namespace watchdog {
@@ -25,8 +26,10 @@ std::string wordLost(const HeadlineParts& parts) {
   const bool dead = first.presence == Presence::Dead || parts.finding.urgency == Urgency::Proof;
   const Identity& who = first.identity;
   // Of a rank that only its peers have seen go, files do not tell whether it just ended.
-  const std::string_view died =
-      who.pid == 0 ? agree(parts.suspects, " is gone", " are gone") : " died without a word";
+  const std::string died = first.death.signal != 0 ? cat(agree(parts.suspects, " was ", " were "),
+                                                         describeDeath(first.death))
+                           : who.pid == 0 ? cat(agree(parts.suspects, " is gone", " are gone"))
+                                          : " died without a word";
   return cat(
       parts.suspects.describe(), dead ? died : " stopped answering",
       who.pid == 0 ? "" : cat(" (pid ", who.pid, who.host.empty() ? "" : " on ", who.host, ')'),

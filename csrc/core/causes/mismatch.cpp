@@ -73,6 +73,26 @@ void takeSides(const Callers& callers, Finding& finding) {
   }
 }
 
+// Each disagreement between ranks i and j leaves a term t in the balance. Rank k is party to all of
+// them if the sum of t (i - k) (j - k) is 0, which takes three numbers from each rank.
+std::vector<Involved> partiesToAllDisputes(const Callers& callers) {
+  Call total;
+  for (const Involved& each : callers) {
+    total.balance += each.call->balance;
+    total.balanceBySum += each.call->balanceBySum;
+    total.balanceByProduct += each.call->balanceByProduct;
+  }
+  std::vector<Involved> parties;
+  for (const Involved& each : callers) {
+    const auto rank = static_cast<uint64_t>(each.rank);
+    if (total.balanceBySum != 0 &&
+        total.balanceByProduct + (rank * rank * total.balance) == rank * total.balanceBySum) {
+      parties.push_back(each);
+    }
+  }
+  return parties;
+}
+
 // The suspect is the one rank, if there is one, that is party to every disagreement.
 void blameSplits(const Callers& callers, Finding& finding) {
   const auto isWhole = [&](const Involved& each) {
@@ -80,6 +100,12 @@ void blameSplits(const Callers& callers, Finding& finding) {
            each.call->recvBytes.size() == callers.size();
   };
   if (!std::all_of(callers.begin(), callers.end(), isWhole)) {
+    const std::vector<Involved> parties = partiesToAllDisputes(callers);
+    for (const Involved& each : parties) {
+      finding.witnesses.push_back(each.rank);
+    }
+    finding.suspects = parties.size() == 1 ? finding.witnesses : std::vector<Rank>{};
+    finding.key = mix(finding.key, parties.size()); // so that they are asked
     return;
   }
   std::vector<size_t> disputes(callers.size());

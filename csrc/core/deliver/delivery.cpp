@@ -7,7 +7,6 @@
 #include "core/base/detached.h"
 #include "core/base/fault.h"
 #include "core/base/text.h"
-#include "core/deliver/output.h"
 #include "core/deliver/trace_dump.h"
 #include "core/explain/explain.h"
 #include "core/sample/inspector.h"
@@ -19,7 +18,8 @@ constexpr Millis kSpeakingTime = 700;
 // A thread that waits in one of our calls raises by itself, well within this time.
 constexpr Millis kSignalAfter = 60;
 constexpr Millis kInsistAfter = 1000;
-constexpr Millis kDumpingTime = 1200; // the coordinator waits a little longer for each rank
+constexpr Millis kDumpingTime =
+    1200; // or posting; the coordinator waits a little longer for each rank
 constexpr Millis kRelayTime = 1000;
 constexpr size_t kMostCases = 16;
 
@@ -50,26 +50,13 @@ bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
 } // namespace
 
 Delivery::Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host)
-    : recorder_(std::move(recorder)), sampler_(sampler), host_(host) {}
+    : announcer(host), recorder_(std::move(recorder)), sampler_(sampler), host_(host) {}
 
 Delivery::Case* Delivery::find(uint64_t verdict) {
   const auto found = std::find_if(cases_.begin(), cases_.end(), [&](const Case& each) {
     return each.incident->verdict.id == verdict;
   });
   return found != cases_.end() ? &*found : nullptr;
-}
-
-// Through `logging` if the GIL can be had in time, else straight to stderr.
-void Delivery::log(const std::string& text) {
-  ++*logging_;
-  startDetached("watchdog-log", [&host = host_, text, logging = logging_] {
-    const auto taken = std::make_shared<std::atomic<bool>>(false);
-    runBounded("watchdog-gil", 400, [&host, text, taken] { host.log(text, *taken); });
-    if (!taken->exchange(true)) {
-      writeToStderr(cat("watchdog: ", text, '\n'));
-    }
-    --*logging;
-  });
 }
 
 void Delivery::failLanes(Case& current) {
@@ -205,6 +192,24 @@ void Delivery::enterScope(Case& current) {
   }
 }
 
+void Delivery::announce(Case& current, Rank self, bool isNews) {
+  const Verdict& verdict = current.incident->verdict;
+  const std::shared_ptr<const Report> report(current.incident, &verdict.report);
+  if (verdict.speaker == self && !verdict.isRelayed) {
+    current.written = announcer.write(report);
+  }
+  if (verdict.speaker == self && isNews) {
+    current.spoken = announcer.print(report);
+  }
+  if (verdict.poster == self && verdict.age == 0) {
+    current.posted =
+        announcer.post(sampler_.standing().settings, Event::Verdict, report->message, report);
+  }
+  if (verdict.logger == self && verdict.age == 0) {
+    announcer.log(Event::Verdict, report->message, report);
+  }
+}
+
 void Delivery::onVerdict(Verdict verdict, Rank self, Millis now, WorldId world) {
   if (!seen_.insert(verdict.id).second) {
     return;
@@ -229,15 +234,7 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now, WorldId world) 
           .tracedWait = tracedWait,
           .receivedAt = now});
   const auto incident = current.incident;
-  // Apart, because either of a pipe and a disk may block.
-  if (incident->verdict.speaker == self && !incident->verdict.isRelayed) {
-    current.written =
-        startFlagged("watchdog-speak", [incident] { writeReportFile(incident->verdict.report); });
-  }
-  if (incident->verdict.speaker == self && sibling == nullptr) {
-    current.spoken =
-        startFlagged("watchdog-speak", [incident] { printReport(incident->verdict.report); });
-  }
+  announce(current, self, sibling == nullptr);
   const Life life = sampler_.standing().life;
   if (!settings.raises || (life != Life::Running && life != Life::Exiting)) {
     return;
@@ -294,17 +291,18 @@ bool Delivery::becomesReady(Case& current, Millis now) {
   const bool isRescuing = current.rescue && !current.rescue->isDone();
   if (current.ready || (!areOtherWorldsTold(current) && spent < kRelayTime + rescueTime) ||
       (!(isDone(current.spoken) && isDone(current.written)) && spent < kSpeakingTime) ||
-      (!isDone(current.dumped) && spent < kDumpingTime) || (isRescuing && spent < rescueTime)) {
+      (!(isDone(current.dumped) && isDone(current.posted)) && spent < kDumpingTime) ||
+      (isRescuing && spent < rescueTime)) {
     return false;
   }
   if (isRescuing && needAbort(current.lanes)) {
     current.rescue->stop();
-    log(
+    announcer.log(
         cat("the on_hang callback did not finish within ", duration(rescueTime),
             ". A copy from the GPU can block behind the stuck call, and would hold garbage once "
             "NCCL is aborted. So the callback is being stopped: do not use what it has saved"));
   } else if (isRescuing) {
-    log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
+    announcer.log(cat("the on_hang callback did not finish within ", duration(rescueTime)));
   }
   return current.ready = true;
 }
@@ -451,7 +449,7 @@ bool Delivery::isBusy() const {
 }
 
 bool Delivery::isSpeaking() const {
-  return *logging_ > 0 ||
+  return announcer.isAtWork() ||
          std::any_of(cases_.begin(), cases_.end(), [](const Case& each) { return !each.ready; });
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "core/deliver/announcer.h"
 #include "core/deliver/last_resort.h"
 #include "core/deliver/rescue.h"
 #include "core/host/host.h"
@@ -36,7 +37,6 @@ class Delivery {
   std::vector<News> takeNews() {
     return std::exchange(news_, {});
   }
-  void log(const std::string& text);
   void forgetWorld(WorldId world);
   void standDown();
 
@@ -61,8 +61,10 @@ class Delivery {
   // place.
   void deflectInterrupt();
 
+  Announcer announcer; // for the monitor's thread
+
  private:
-  using Flag = std::shared_ptr<std::atomic<bool>>;
+  using Flag = Announcer::Flag;
   struct Case {
     std::shared_ptr<Incident> incident;
     std::vector<std::shared_ptr<Lane>> lanes;
@@ -79,6 +81,7 @@ class Delivery {
     int attempts = 0;
     Flag written;
     Flag spoken;
+    Flag posted;
     Flag dumped;
     std::shared_ptr<Rescue> rescue;
     std::vector<Flag> released;
@@ -88,6 +91,7 @@ class Delivery {
 
   Case* find(uint64_t verdict);
   const Case* siblingOf(const Verdict& verdict, WorldId world) const;
+  void announce(Case& current, Rank self, bool isNews);
   void failLanes(Case& current);
   void failTracedLane(Case& current);
   void passOn(Case& current, Lanes failed);
@@ -110,7 +114,6 @@ class Delivery {
   std::set<uint64_t> seen_;
   std::shared_ptr<Incident> lastInScope_;
   std::vector<News> news_;
-  std::shared_ptr<std::atomic<int>> logging_ = std::make_shared<std::atomic<int>>(0);
 
   mutable std::mutex mutex_; // for all below; an Incident's lock may follow it
   std::shared_ptr<Incident> latest_;

@@ -37,8 +37,9 @@ class Fence {
     for (const auto& lane : lanes_) {
       const uint64_t slot = lane->issued();
       const uint64_t newest = lane->ring.newest();
-      for (uint64_t index = lane->ring.oldest(); index <= newest && slot > lane->fencedUpTo;
-           ++index) {
+      for (uint64_t index = lane->ring.nextPending(0);
+           index != 0 && index <= newest && slot > lane->fencedUpTo;
+           index = lane->ring.nextPending(index + 1)) {
         const Ticket ticket = Ticket::of(lane->info.number, false, index);
         if (lane->isPending(ticket) && !lane->has(Trait::EndsOnlyInWait)) {
           const Blocked blocked(recorder_.thread(), ticket, false);

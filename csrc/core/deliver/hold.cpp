@@ -22,6 +22,16 @@ Thrown& thrown() {
 
 } // namespace
 
+void awaitNote(Recorder& recorder, const std::function<void()>& showError) {
+  constexpr Millis kNotingTime = 1000;
+  const Recorder::Standing standing = recorder.standing();
+  if (!standing.settings.raises && standing.life == Life::Running) {
+    showError();
+    recorder.wakeMonitor();
+    pollUntil(kNotingTime, [&] { return recorder.hasJustNotedFault() || !recorder.active; });
+  }
+}
+
 std::shared_ptr<Incident> awaitCause(
     Recorder& recorder,
     Lane& lane,
@@ -29,8 +39,14 @@ std::shared_ptr<Incident> awaitCause(
     const Signature& call,
     const std::string& error) {
   std::shared_ptr<Incident> incident = lane.failureOf(call);
-  if (incident || !recorder.raises || !lane.canFail() || lane.passesErrors || lane.closed) {
+  if (incident || !lane.canFail() || lane.passesErrors || lane.closed) {
     return incident;
+  }
+  if (!recorder.raises) {
+    lane.passesErrors = true;
+    awaitNote(recorder, [&] { lane.setError(ticket, error); });
+    lane.clearError(ticket);
+    return nullptr;
   }
   // The verdict on a call that was refused fails no lane, because the job may try again.
   const auto earlier = recorder.incidentInScope();

@@ -53,6 +53,10 @@ bool Finding::canOnlyWarn(const Job& job) const {
          (trigger.wait != nullptr && onlyWarns(trigger.rank, trigger.wait->lane));
 }
 
+std::string Finding::announcedAt(const Job& job) const {
+  return cause == Cause::Lost && !suspects.empty() ? job[suspects.front()].death.reportPath : "";
+}
+
 bool Finding::hasBarrierGivenUp() const {
   return trigger.wait != nullptr && isFailedBarrier(*trigger.wait);
 }

@@ -129,6 +129,7 @@ struct Finding {
   bool survivable = false; // stock Gloo raises here too, and a job may be built to live with that
   bool refused = false; // torch has refused the stuck call, and the job may catch that and go on
   std::vector<Rank> suspects;
+  std::vector<Rank> witnesses; // beside those, the ranks whose whole answers the message needs
   Involved stuck; // the call that the report names
   Involved trigger; // the wait that lasted too long, if time is the reason
   std::vector<Involved> involved;
@@ -152,6 +153,8 @@ struct Finding {
   // Whether calls that did not belong together have already ended together.
   bool hasMismatchCompleted() const;
   bool canOnlyWarn(const Job& job) const;
+  // The path of the report that a killed suspect's neighbour has written; empty if there is none.
+  std::string announcedAt(const Job& job) const;
   // Whether it is of a monitored barrier that has timed out, which its caller may have asked for.
   bool hasBarrierGivenUp() const;
 };

@@ -177,8 +177,11 @@ WaitGraph::WaitGraph(const Job& diagnosed)
       }
     }
   }
-  for (Meeting& meeting : meetings) {
-    findMissing(meeting);
+  const auto crowded = sendersOfCrowdedReceives();
+  for (size_t at = 0; at < meetings.size(); ++at) {
+    Meeting& meeting = meetings[at];
+    const auto senders = crowded.find(at);
+    findMissing(meeting, senders != crowded.end() ? &senders->second : nullptr);
     meeting.partial = mayEndEarly(meeting);
     meeting.firm = isFirm(meeting);
   }
@@ -290,7 +293,37 @@ void WaitGraph::gather(Rank rank, const Wait& wait) {
   waitsOf[rank].push_back(meeting.waiters.back());
 }
 
-void WaitGraph::findMissing(Meeting& meeting) const {
+// Any member may end a receive from any rank, so n such receives would list n * n ranks. Where many
+// are blocked in one, each lists only the next of them, and the first also every other member. All
+// still reach each member through that ring.
+std::unordered_map<size_t, std::vector<Rank>> WaitGraph::sendersOfCrowdedReceives() const {
+  constexpr size_t kCrowd = 64;
+  std::map<LaneId, std::map<Rank, std::vector<size_t>>> receives;
+  for (size_t at = 0; at < meetings.size(); ++at) {
+    const Meeting& meeting = meetings[at];
+    if (meeting.isFromAnyRank() && meeting.lane != nullptr && meeting.wait().hold != Hold::None) {
+      receives[meeting.lane->id][meeting.waiters.front().rank].push_back(at);
+    }
+  }
+  std::unordered_map<size_t, std::vector<Rank>> senders;
+  for (const auto& [lane, byRank] : receives) {
+    for (auto own = byRank.begin(); own != byRank.end() && byRank.size() > kCrowd; ++own) {
+      const Rank next = (std::next(own) != byRank.end() ? std::next(own) : byRank.begin())->first;
+      std::vector<Rank> ranks{next};
+      if (own == byRank.begin()) {
+        ranks = meetings[own->second.front()].lane->members.list();
+        std::erase_if(
+            ranks, [&, &all = byRank](Rank rank) { return rank != next && all.contains(rank); });
+      }
+      for (const size_t at : own->second) {
+        senders[at] = ranks;
+      }
+    }
+  }
+  return senders;
+}
+
+void WaitGraph::findMissing(Meeting& meeting, const std::vector<Rank>* senders) const {
   const Wait& wait = meeting.wait();
   const RankSet& members = meeting.lane != nullptr ? meeting.lane->members : wait.members;
   if (members.empty()) {
@@ -298,7 +331,9 @@ void WaitGraph::findMissing(Meeting& meeting) const {
   }
   const bool isPair = wait.kind == WaitKind::Transfer && !meeting.isFromAnyRank();
   auto waiter = meeting.waiters.begin();
-  for (const Rank rank : isPair ? std::vector{wait.call.signature.peer} : members.list()) {
+  for (const Rank rank : isPair               ? std::vector{wait.call.signature.peer}
+                         : senders != nullptr ? *senders
+                                              : members.list()) {
     while (waiter != meeting.waiters.end() && waiter->rank < rank) {
       ++waiter;
     }

@@ -82,7 +82,8 @@ class WaitGraph {
 
  private:
   void gather(Rank rank, const Wait& wait);
-  void findMissing(Meeting& meeting) const;
+  std::unordered_map<size_t, std::vector<Rank>> sendersOfCrowdedReceives() const;
+  void findMissing(Meeting& meeting, const std::vector<Rank>* senders) const;
   void dropEnded();
   void link();
 

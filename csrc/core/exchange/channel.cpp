@@ -62,6 +62,24 @@ void Channel::report(Message message) {
   }
 }
 
+void Channel::reportDeath(const Identity& dead, const Death& death) {
+  const Obituary obituary{.token = token_, .rank = dead.rank, .nonce = dead.nonce, .death = death};
+  coordinator_->roster.onObituary(obituary);
+  std::vector<Address> addresses = leads_ ? coordinator_->roster.pulse().heirs : uplink_.heirs();
+  if (!leads_) {
+    addresses.insert(addresses.begin(), uplink_.coordinator());
+  }
+  for (const Address& address : addresses) {
+    if (address != self_.address && address != dead.address) {
+      const uint64_t tag = ++lastTag_;
+      Probe& courier = probes_[tag];
+      courier = {kNoRank, std::make_unique<Link>(loop_, tag, address), now_ + kProbeTime};
+      courier.link->send(encode(obituary));
+      courier.link->serve([](const Message&) {});
+    }
+  }
+}
+
 void Channel::send(PeerId peer, const Packet& packet) {
   if (peer == kSelf) {
     toSelf_.push_back(packet);
@@ -119,6 +137,11 @@ void Channel::accept(Millis now) {
 
 // Returns whether the guest may stay. One with no token or another version is told nothing.
 bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis now) {
+  if (const auto* obituary = std::get_if<Obituary>(&message);
+      obituary != nullptr && obituary->version == kProtocolVersion &&
+      obituary->token.matches(token_)) {
+    coordinator_->roster.onObituary(*obituary);
+  }
   const auto* hello = std::get_if<Hello>(&message);
   if (hello == nullptr || hello->version != kProtocolVersion || !hello->token.matches(token_)) {
     return false;
@@ -233,6 +256,9 @@ void Channel::tick(Millis now) {
     listensAgainAt_ = kNever;
     loop_.watch(listener_.get(), listenerTag_, false);
   }
+  if (!leads_) {
+    checkProbes(now);
+  }
   for (bool again = leads_; again;) {
     for (const uint64_t tag : std::exchange(overflowed_, {})) {
       dropGuest(tag, now);
@@ -257,7 +283,7 @@ bool Channel::canLeave(Millis now) {
   if (!leads_) {
     return isFollowing();
   }
-  coordinator_->log.finish();
+  coordinator_->log.finish(now);
   const auto isFlushed = [](const auto& each) { return each.second.link->isFlushed(); };
   return coordinator_->roster.isHandedOver() && !coordinator_->roster.isSettling(now) &&
          !coordinator_->isBusy() && toSelf_.empty() &&

@@ -42,10 +42,15 @@ class Channel : private Transport {
 
   // To the coordinator. Dropped while there is none.
   void report(Message message);
+  // To all who coordinate or may come to.
+  void reportDeath(const Identity& dead, const Death& death);
   // Ignores the tags of other channels.
   void serve(uint64_t tag, Millis now);
   void tick(Millis now);
   bool isBusy() const;
+  bool isCalm() const {
+    return !leads_ || coordinator_->isCalm();
+  }
 
   // Whether this rank could go now without leaving the others in the dark.
   bool canLeave(Millis now);
@@ -65,7 +70,7 @@ class Channel : private Transport {
     bool admitted = false;
   };
   struct Probe {
-    Rank rank = kNoRank;
+    Rank rank = kNoRank; // none if it only carries an Obituary
     std::unique_ptr<Link> link;
     Millis deadline = 0;
   };

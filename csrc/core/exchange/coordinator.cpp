@@ -10,6 +10,8 @@ namespace {
 
 constexpr Millis kWaitForMembers = 1000;
 constexpr Rank kAllAreWitnesses = 64;
+constexpr Millis kFloodGap = 80; // longer than the ranks' tick
+constexpr Millis kLongestFlood = 1000;
 constexpr int kMostRepeats = 3;
 
 Depth depthFor(const Finding& finding) {
@@ -25,6 +27,7 @@ RankSet witnessesOf(const Finding* finding, Rank worldSize) {
   std::vector<Rank> witnesses;
   if (finding != nullptr) {
     witnesses = finding->suspects;
+    witnesses.insert(witnesses.end(), finding->witnesses.begin(), finding->witnesses.end());
     witnesses.resize(std::min<size_t>(witnesses.size(), 8));
     witnesses.push_back(std::max(finding->stuck.rank, 0));
     witnesses.push_back(finding->involved.front().rank);
@@ -121,7 +124,13 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
   if (status.wantsReceipt) {
     verdicts.acknowledge(rank, snapshot, now);
   }
-  alarmed_ = alarmed_ || isAlarming(snapshot);
+  // Such reports come all at once, and a look at half of them would blame the other half.
+  const bool isNews = status.isUnusual || isAlarming(snapshot);
+  if (isLarge(roster.worldSize()) && (status.isUnusual || (isNews && !alarmed_))) {
+    floodSince_ = now - floodSince_ > 4 * kLongestFlood ? now : floodSince_;
+    nextLook_ = now - floodSince_ < kLongestFlood ? std::max(nextLook_, now + kFloodGap) : nextLook_;
+  }
+  alarmed_ = alarmed_ || isNews;
   changed_ = changed_ || alarmed_ || mayShowSomething(snapshot);
   if (round_ && snapshot.life == Life::Running && status.inquiry != round_->inquiry.id &&
       !round_->awaited.contains(rank) && roster.job()[rank].presence == Presence::Live) {
@@ -476,6 +485,11 @@ void Coordinator::tick(Millis now) {
   } else if (hasLeads || !queries_.empty() || (!fences_.empty() && now >= nextFenceCheck_)) {
     ask(nullptr, 0, now);
   }
+}
+
+bool Coordinator::isCalm() const {
+  return !changed_ && !roster.hasAbsentees() && roster.isHandedOver() && !digests_.hasLeads() &&
+         !isLarge(roster.worldSize());
 }
 
 bool Coordinator::isBusy() const {

@@ -30,6 +30,8 @@ class Coordinator {
   void tick(Millis now);
   // Whether it has something to do before the next routine tick.
   bool isBusy() const;
+  // Whether it has nothing to do until a rank reports.
+  bool isCalm() const;
 
   Roster roster;
   JobLog log{roster};
@@ -81,6 +83,7 @@ class Coordinator {
   bool changed_ = false;
   bool alarmed_ = false; // by something that a healthy job never reports
   Millis nextLook_ = 0;
+  Millis floodSince_ = -kNever;
   Millis nextRoutineLook_ = 0;
   Millis nextAsk_ = 0; // after an inquiry that came to nothing
   Millis askGap_ = 0;

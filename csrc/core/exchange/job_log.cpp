@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/base/process.h"
 #include "core/base/text.h"
 #include "core/explain/explain.h"
 
@@ -26,18 +27,38 @@ RankSet strangersIn(const Job& job) {
   return RankSet(strangers);
 }
 
+std::string inWorld(const Identity& self, const std::string& text) {
+  return self.world.empty() ? text : cat("in ", self.world, ", ", text);
+}
+
 } // namespace
 
 void JobLog::say(const std::string& text) {
-  const std::string& world = roster_.self().world;
-  roster_.send(
-      roster_.lowestActive(), Notice{world.empty() ? text : cat("in ", world, ", ", text)});
+  roster_.send(roster_.logger(), Notice{inWorld(roster_.self(), text)});
+}
+
+void JobLog::announce(Notice notice, Rank logger) {
+  const Rank poster = roster_.poster();
+  const bool posts = std::exchange(notice.posts, notice.posts && poster == logger);
+  roster_.send(logger, notice);
+  if (posts && poster != logger) {
+    notice.logs = false;
+    notice.posts = true;
+    roster_.send(poster, notice);
+  }
+}
+
+// Only action="warn" keeps it from being one, and this wait has had none of its kind.
+bool JobLog::isNewVerdict(const Finding& finding) const {
+  return finding.urgency >= Urgency::Due && !finding.scope.empty() &&
+         !finding.canOnlyWarn(roster_.job()) &&
+         !(warned_ && warned_->verdicts.contains(finding.cause));
 }
 
 bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
   const bool proof = finding.urgency == Urgency::Proof;
   if (warned_ && (warned_->wait != 0 || warned_->key == finding.key)) {
-    return now >= warned_->next || (proof && !warned_->proof);
+    return now >= warned_->next || (proof && !warned_->proof) || isNewVerdict(finding);
   }
   // What did not wait for warn_after may come again at every step.
   // ToldMismatches sees to that for mismatched collectives.
@@ -47,15 +68,16 @@ bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
          now >= early->second.next;
 }
 
-void JobLog::warn(const Finding& finding, const Report& report, Millis now) {
+void JobLog::warn(const Finding& finding, Report report, Millis now) {
   const Involved& about = finding.trigger.wait != nullptr ? finding.trigger : finding.stuck;
   const Millis age = about.wait != nullptr ? about.wait->age : 0;
   const Millis warnAfter = roster_.job()[about.rank].snapshot.warnAfter;
-  if (!warned_ || warned_->wait == 0) {
-    const bool again = warned_ && warned_->key == finding.key;
-    warned_ = {
-        about.rank, about.wait != nullptr ? about.wait->id : 0, finding.key, false,
-        again ? warned_->began : now - age};
+  if (!warned_ || (warned_->wait == 0 && warned_->key != finding.key)) {
+    warned_ = {.key = finding.key, .began = now - age};
+  }
+  if (warned_->wait == 0) {
+    warned_->rank = about.rank;
+    warned_->wait = about.wait != nullptr ? about.wait->id : 0;
   }
   warned_->failedWaits = roster_.job()[warned_->rank].snapshot.failedWaits;
   warned_->proof = finding.urgency == Urgency::Proof;
@@ -65,7 +87,28 @@ void JobLog::warn(const Finding& finding, const Report& report, Millis now) {
     Spacing& early = earlyWarnings_[finding.cause];
     early = {now + early.gap, std::min(2 * early.gap, Millis{3'600'000})};
   }
-  roster_.send(roster_.lowestActive(), Notice{report.message});
+  const Rank logger = roster_.logger();
+  const bool isVerdict = isNewVerdict(finding);
+  const bool isAnnounced = !finding.announcedAt(roster_.job()).empty();
+  report.unixTime = std::time(nullptr);
+  if (isVerdict) {
+    warned_->verdicts.insert(finding.cause);
+  }
+  if (isVerdict && !isAnnounced) {
+    const Member& writer = roster_.job()[logger];
+    addPath(writer.snapshot.reportDir, writer.identity.host, randomNumber(), report);
+  }
+  const bool wasPosted = std::exchange(warned_->isPosted, true);
+  announce(
+      {.text = report.message,
+       .event = isVerdict && !isAnnounced ? Event::Verdict : Event::Warning,
+       .posts = (isVerdict || !wasPosted) && !isAnnounced,
+       .report = report},
+      logger);
+  if (isVerdict) {
+    roster_.broadcast(Noted{});
+  }
+  warned_->report = std::move(report);
 }
 
 void JobLog::checkForEnd(Millis now) {
@@ -79,10 +122,16 @@ void JobLog::checkForEnd(Millis now) {
   }
   if (waiter.snapshot.life != Life::Crashed &&
       (waiter.presence == Presence::Live || waiter.snapshot.hasLeft())) {
-    say(
+    const bool hasFailed = waiter.snapshot.failedWaits != warned_->failedWaits;
+    const std::string text =
         cat("the wait ended after ", duration(now - warned_->began),
-            waiter.snapshot.failedWaits == warned_->failedWaits ? ", and the job goes on"
-                                                                : " with an error"));
+            hasFailed ? " with an error" : ", and the job goes on");
+    announce(
+        {.text = inWorld(roster_.self(), text),
+         .event = Event::Resolved,
+         .posts = true,
+         .report = std::move(warned_->report)},
+        roster_.logger());
   }
   warned_.reset();
 }
@@ -140,7 +189,8 @@ void JobLog::tick(Millis now) {
   }
 }
 
-void JobLog::finish() {
+void JobLog::finish(Millis now) {
+  checkForEnd(now);
   const auto isLate = [](const Member& member) { return member.snapshot.late; };
   const auto& members = roster_.job().members;
   // Ranks that enable it late, or declare a communicator, do so each in their own time.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "core/diagnose/finding.h"
 #include "core/diagnose/stragglers.h"
@@ -14,7 +15,7 @@ class JobLog {
   explicit JobLog(Roster& roster) : roster_(roster) {}
 
   bool wantsToWarn(const Finding& finding, Millis now) const;
-  void warn(const Finding& finding, const Report& report, Millis now);
+  void warn(const Finding& finding, Report report, Millis now);
   // A verdict has ended the wait, so there is nothing more to say of it.
   void dropWarning() {
     warned_.reset();
@@ -23,8 +24,8 @@ class JobLog {
 
   // Says when a wait has ended, and now and then who is missing or slow.
   void tick(Millis now);
-  // For a job that ends before it was time to name the ranks that never joined.
-  void finish();
+  // For a job that ends before it was time to say those things.
+  void finish(Millis now);
   // For all but a job's first coordinator, so that those ranks are named once.
   void ignoreStrangers() {
     strangersSettled_ = true;
@@ -43,12 +44,17 @@ class JobLog {
     Millis began = 0;
     Millis next = 0;
     uint64_t failedWaits = 0; // of that rank, at the time
+    bool isPosted = false;
+    std::set<Cause> verdicts; // that it would have had
+    Report report; // the latest
   };
   struct Spacing {
     Millis next = 0;
     Millis gap = 30'000;
   };
 
+  bool isNewVerdict(const Finding& finding) const;
+  void announce(Notice notice, Rank logger);
   void checkForEnd(Millis now);
   void checkForStrangers(Millis now);
   void checkForStraggler(Millis now);

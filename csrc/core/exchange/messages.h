@@ -13,7 +13,7 @@
 namespace watchdog {
 
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 600 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 700 + kCauses.size();
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -55,7 +55,8 @@ struct Status {
   bool wantsReceipt = false;
   Snapshot snapshot;
   std::vector<Digest> digests;
-  WATCHDOG_FIELDS(inquiry, wantsReceipt, snapshot, digests)
+  bool isUnusual = false; // a wait has just outlasted those that this rank has had lately
+  WATCHDOG_FIELDS(inquiry, wantsReceipt, snapshot, digests, isUnusual)
 };
 
 // The rank has flagged its groups and run its rescue.
@@ -69,6 +70,17 @@ struct Query {
   uint64_t id = 0;
   bool withStacks = true;
   WATCHDOG_FIELDS(id, withStacks)
+};
+
+// A neighbour has been killed. It comes alone on a connection of its own, to the coordinator and to
+// each heir, because any of those may be the next to die.
+struct Obituary {
+  uint32_t version = kProtocolVersion;
+  Token token;
+  Rank rank = 0;
+  uint64_t nonce = 0;
+  Death death;
+  WATCHDOG_FIELDS(version, token, rank, nonce, death)
 };
 
 // ---- From the coordinator to a rank.
@@ -138,10 +150,27 @@ struct FenceCleared {
   WATCHDOG_FIELDS(wait)
 };
 
-// Text for the log.
+enum class Event : uint8_t { None, Warning, Verdict, Resolved, Last = Resolved };
+
+// Text for the log, or an event for the log or the webhook.
 struct Notice {
   std::string text;
-  WATCHDOG_FIELDS(text)
+  Event event = Event::None;
+  bool logs = true;
+  bool posts = false;
+  Report report; // of an event
+  WATCHDOG_FIELDS(text, event, logs, posts, report)
+};
+
+// Under action="warn", what would have been a verdict has been announced.
+struct Noted {
+  WATCHDOG_FIELDS()
+};
+
+// The rank of the same host whose lifeline this one is to watch.
+struct Neighbour {
+  Identity identity;
+  WATCHDOG_FIELDS(identity)
 };
 
 // Every rank is ready, so those in scope may raise.
@@ -221,7 +250,10 @@ using Message = std::variant<
     Receipt,
     Trace,
     TraceResult,
-    Relay>;
+    Relay,
+    Obituary,
+    Noted,
+    Neighbour>;
 
 // A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
 using Packet = std::shared_ptr<const std::string>;

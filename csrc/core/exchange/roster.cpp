@@ -116,6 +116,12 @@ void Roster::markSilent(Rank rank) {
   job_.members[rank].snapshot.inDebugger = processState(job_[rank].identity, self_) == 't';
 }
 
+void Roster::onObituary(const Obituary& obituary) {
+  if (obituary.nonce != 0 && job_[obituary.rank].identity.nonce == obituary.nonce) {
+    job_.members[obituary.rank].death = obituary.death;
+  }
+}
+
 void Roster::probeAt(Rank rank, Millis when) {
   probes_[rank] = when;
   seats_[rank].probeGap = std::clamp(2 * seats_[rank].probeGap, kFirstProbeGap, kLongestProbeGap);
@@ -191,6 +197,26 @@ void Roster::checkSilence(Millis now) {
   for (Rank rank = 0; rank < job_.size(); ++rank) {
     if (seats_[rank].peer && now - seats_[rank].heardAt > silenceLimitOf(self_.worldSize)) {
       markSilent(rank);
+    }
+  }
+}
+
+// The ranks of each host watch each other in a ring.
+void Roster::assignNeighbours() {
+  std::unordered_map<uint64_t, std::vector<Rank>> byHost;
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    const Member& member = job_[rank];
+    if (member.isActive() && member.snapshot.life == Life::Running &&
+        member.identity.lifeline >= 0) {
+      byHost[member.identity.pidSpace].push_back(rank);
+    }
+  }
+  for (const auto& [host, ranks] : byHost) {
+    for (size_t at = 0; at < ranks.size() && ranks.size() > 1; ++at) {
+      const Rank next = ranks[(at + 1) % ranks.size()];
+      if (std::exchange(seats_[ranks[at]].neighbour, next) != next) {
+        send(ranks[at], Neighbour{job_[next].identity});
+      }
     }
   }
 }
@@ -287,6 +313,7 @@ bool Roster::tick(Millis now) {
     nextHeirs_ = now + (self_.worldSize / 128);
     chooseHeirs();
     briefHeirs();
+    assignNeighbours();
   }
   if (now >= nextPulse_) {
     nextPulse_ = now + (2 * heartbeatOf(self_.worldSize));
@@ -334,6 +361,27 @@ bool Roster::isHeir(Rank rank) const {
 Rank Roster::lowestActive() const {
   for (Rank rank = 0; rank < job_.size(); ++rank) {
     if (job_[rank].isActive()) {
+      return rank;
+    }
+  }
+  return self_.rank;
+}
+
+Rank Roster::logger() const {
+  const auto keepsGil = [](const ThreadState& each) {
+    return each.activity == Activity::KeepingGil;
+  };
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    if (job_[rank].isActive() && std::ranges::none_of(job_[rank].snapshot.threads, keepsGil)) {
+      return rank;
+    }
+  }
+  return lowestActive();
+}
+
+Rank Roster::poster() const {
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    if (job_[rank].isActive() && job_[rank].snapshot.hasWebhook) {
       return rank;
     }
   }

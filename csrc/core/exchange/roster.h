@@ -35,6 +35,7 @@ class Roster {
   void onClosed(PeerId peer, Millis now);
   void onProbed(Rank rank, ProbeResult result, Millis now);
   void markSilent(Rank rank);
+  void onObituary(const Obituary& obituary);
 
   void inherit(Handover handover);
   // This rank has just become the coordinator: find out who is still there.
@@ -58,6 +59,10 @@ class Roster {
   }
   bool isHeir(Rank rank) const;
   Rank lowestActive() const;
+  // Who logs for the job: the lowest active rank whose GIL is not known to be stuck.
+  Rank logger() const;
+  // The lowest active rank with a webhook, or else this one.
+  Rank poster() const;
   const Identity& self() const {
     return self_;
   }
@@ -77,6 +82,7 @@ class Roster {
     bool known = false;
     Millis heardAt = 0;
     Millis probeGap = 0;
+    Rank neighbour = kNoRank;
   };
 
   Member& seat(const Identity& identity);
@@ -84,6 +90,7 @@ class Roster {
   void setPresence(Rank rank, Presence presence);
   void probeAt(Rank rank, Millis when);
   void checkSilence(Millis now);
+  void assignNeighbours();
   void chooseHeirs();
   void briefHeirs();
   Handover handoverOf(const std::vector<Rank>& ranks) const;

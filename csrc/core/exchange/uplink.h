@@ -32,6 +32,9 @@ class Uplink {
   const Address& coordinator() const {
     return coordinator_;
   }
+  const std::vector<Address>& heirs() const {
+    return heirs_;
+  }
   const Token& token() const {
     return token_;
   }

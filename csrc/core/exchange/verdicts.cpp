@@ -6,13 +6,14 @@
 #include "core/base/process.h"
 #include "core/base/text.h"
 #include "core/causes/causes.h"
+#include "core/explain/explain.h"
 
 namespace watchdog {
 namespace {
 
 constexpr size_t kMostRemembered = 8;
 constexpr Millis kOneIncident = 10'000;
-constexpr size_t kDetailBytes = size_t{128} << 20U; // in all the copies of one report
+constexpr size_t kDetailBytes = size_t{64} << 20U; // in all the copies of one report
 constexpr size_t kWholeSummaries = 2;
 constexpr size_t kMostLanesForAll = 64;
 
@@ -30,17 +31,6 @@ void trimDetail(Rank worldSize, Report& report) {
       summary.transfers.clear();
       summary.exceptions.clear();
     }
-  }
-}
-
-void addPath(const Member& speaker, uint64_t verdict, Report& report) {
-  report.unixTime = std::time(nullptr);
-  if (!speaker.snapshot.reportDir.empty()) {
-    report.path = cat(
-        speaker.snapshot.reportDir, "/hang-", report.unixTime, '-', verdict % 1'000'000, ".json");
-    report.message +=
-        printable(cat("Full report: ", report.path, " on ", speaker.identity.host), 4096)
-            .insert(0, "\n");
   }
 }
 
@@ -110,7 +100,14 @@ void Verdicts::issue(const Finding& finding, const Report* traced, Millis now) {
     verdict.report = traced != nullptr ? *traced : explain(job, finding);
     verdict.report.incident = verdict.id;
     trimDetail(roster_.worldSize(), verdict.report);
-    addPath(job[verdict.speaker], verdict.id, verdict.report);
+    verdict.report.endsJob = true;
+    verdict.report.path = finding.announcedAt(job);
+    if (verdict.report.path.empty()) {
+      verdict.logger = roster_.logger();
+      verdict.poster = roster_.poster();
+    }
+    const Member& writer = job[verdict.speaker];
+    addPath(writer.snapshot.reportDir, writer.identity.host, verdict.id, verdict.report);
   }
   begin(std::move(verdict), now);
 }

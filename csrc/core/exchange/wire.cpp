@@ -1,10 +1,14 @@
 #include <algorithm>
 #include <type_traits>
+#include <unordered_map>
 
 #include "core/exchange/messages.h"
 
 namespace watchdog {
 namespace {
+
+// Stacks repeat their files and functions, so a text that comes again is sent as its number.
+constexpr size_t kShortestShared = 12;
 
 // Appends the fields that it visits to a message's bytes.
 class Writer {
@@ -33,7 +37,13 @@ class Writer {
   }
 
   void put(const std::string& text) {
-    putNumber(text.size());
+    if (text.size() >= kShortestShared) {
+      if (const auto [known, isNew] = shared_.try_emplace(text, shared_.size()); !isNew) {
+        putNumber((2 * known->second) + 1);
+        return;
+      }
+    }
+    putNumber(2 * text.size());
     bytes += text;
   }
 
@@ -55,6 +65,8 @@ class Writer {
       putNumber(static_cast<uint64_t>(value));
     }
   }
+
+  std::unordered_map<std::string_view, uint64_t> shared_;
 };
 
 // Trusts nothing: a length allocates next to nothing before the bytes behind it have been read.
@@ -73,6 +85,7 @@ class Reader {
 
  private:
   static constexpr uint64_t kMostReserved = 64;
+  static constexpr size_t kMostRepeated = size_t{64} << 20U; // bytes
 
   [[gnu::noinline]] uint64_t getNumber() {
     uint64_t number = 0;
@@ -89,11 +102,21 @@ class Reader {
   }
 
   void get(std::string& text) {
-    const uint64_t size = getNumber();
-    valid_ = valid_ && size <= rest_.size();
-    if (valid_) {
-      text = rest_.substr(0, size);
-      rest_.remove_prefix(size);
+    const uint64_t head = getNumber();
+    const uint64_t number = head / 2;
+    if (head % 2 == 1) {
+      repeated_ += number < shared_.size() ? shared_[number].size() : kMostRepeated + 1;
+      valid_ = valid_ && repeated_ <= kMostRepeated;
+      text = valid_ ? shared_[number] : "";
+      return;
+    }
+    valid_ = valid_ && number <= rest_.size();
+    if (valid_ && number > 0) {
+      if (number >= kShortestShared) {
+        shared_.push_back(rest_.substr(0, number));
+      }
+      text = std::string(rest_.substr(0, number));
+      rest_.remove_prefix(number);
     }
   }
 
@@ -124,6 +147,8 @@ class Reader {
 
   std::string_view rest_;
   bool valid_ = true;
+  std::vector<std::string_view> shared_;
+  size_t repeated_ = 0;
 };
 
 template <size_t kIndex = 0>

@@ -17,6 +17,17 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
 // The report in schema 1.
 std::string toJson(const Report& report);
 
+// The input of watchdog/_webhook.py.
+std::string eventJson(std::string_view event, const std::string& text, const Report& report);
+
+// "killed by SIGKILL"
+std::string describeDeath(const Death& death);
+// For a neighbour of that rank, who has no time to ask the others.
+Report reportOfDeath(const Identity& dead, const Death& death);
+
+// Names its file, for a rank on `host` to write. It has none without a folder.
+void addPath(const std::string& folder, const std::string& host, uint64_t number, Report& report);
+
 // What torchrun reads from a worker's error file, to show in its summary.
 std::string launcherErrorJson(const Report& report);
 

@@ -197,8 +197,12 @@ std::string toJson(const Report& report) {
   return object({
       {"schema", cat(kSchema)},
       {"cause", quoted(textsOf(report.cause).name)},
+      {"ends_job", boolean(report.endsJob)},
+      {"job_id", textOrNull(report.jobId)},
       {"world", worldJson(report)},
       {"suspects", ranksJson(report.suspects)},
+      {"suspect_hosts",
+       array(report.hostNames, [](const auto& host) { return quoted(std::string_view(host)); })},
       {"suspect_processes", processesJson(report)},
       {"group", textOrNull(report.group)},
       {"seq", numberOrNull(report.seq)},
@@ -213,6 +217,10 @@ std::string toJson(const Report& report) {
       {"ranks", byRank(report.summaries, rankJson)},
       {"parties", array(report.summaries, summaryJson)},
   });
+}
+
+std::string eventJson(std::string_view event, const std::string& text, const Report& report) {
+  return object({{"event", quoted(event)}, {"text", quoted(text)}, {"report", toJson(report)}});
 }
 
 std::string launcherErrorJson(const Report& report) {

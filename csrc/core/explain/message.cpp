@@ -8,6 +8,7 @@
 #include "core/explain/frames.h"
 #include "core/explain/phrases.h"
 #include "core/explain/rank_summaries.h"
+#include "core/explain/suspect_hosts.h"
 
 namespace watchdog {
 namespace {
@@ -90,25 +91,6 @@ Lines fit(const RankSummaries& summaries, size_t room) {
   return lines;
 }
 
-// Every rank gets a copy, so the list has an end.
-std::vector<SuspectHost> hostsOf(const Job& job, const RankSet& suspects) {
-  constexpr size_t kMostProcesses = 1024;
-  std::vector<Rank> ranks = suspects.list();
-  ranks.resize(std::min(ranks.size(), kMostProcesses));
-  std::map<std::string, std::vector<Rank>> byHost;
-  for (const Rank rank : ranks) {
-    byHost[job[rank].identity.host].push_back(rank);
-  }
-  std::vector<SuspectHost> hosts;
-  for (const auto& [host, own] : byHost) {
-    SuspectHost& entry = hosts.emplace_back(SuspectHost{host, RankSet(own), {}});
-    for (const Rank rank : own) {
-      entry.pids.push_back(job[rank].identity.pid);
-    }
-  }
-  return hosts;
-}
-
 } // namespace
 
 Report composeReport(const Job& job, const Finding& finding, const std::string& headline) {
@@ -130,6 +112,12 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
     clues[at].text = printable(clues[at].text, 600);
     (at < ofSlips && opening.size() < kMostOpening ? opening : closing).push_back(clues[at].text);
   }
+  std::vector<std::string> hosts = suspectHostNames(job, finding);
+  if (finding.cause == Cause::Transport && !hosts.empty()) {
+    closing.push_back(
+        cat("The evidence singles out ", hosts.size() > 1 ? "the link between " : "the host ",
+            join(hosts, " and "), '.'));
+  }
   for (std::string& line : advice(job, finding, slips, permission)) {
     closing.push_back(std::move(line));
   }
@@ -150,7 +138,8 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   Report report{
       .cause = finding.cause, .suspects = RankSet(finding.suspects), .tainted = finding.tainted};
   report.world = worldOf(job);
-  report.suspectHosts = hostsOf(job, report.suspects);
+  report.suspectHosts = suspectProcesses(job, report.suspects);
+  report.hostNames = std::move(hosts);
   const LaneState* lane = laneOf(job, finding.stuck);
   report.group = lane != nullptr ? lane->label : "";
   report.seq = finding.stuck.call != nullptr ? finding.stuck.call->seq : 0;
@@ -159,10 +148,21 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   report.message = join(lines, "\n");
   for (const Member& member : job.members) {
     report.worldSize = std::max(report.worldSize, member.identity.worldSize);
+    report.jobId = report.jobId.empty() ? member.identity.jobId : report.jobId;
   }
   report.summaries = std::move(summaries.all);
   report.clues = std::move(clues);
   return report;
+}
+
+void addPath(const std::string& folder, const std::string& host, uint64_t number, Report& report) {
+  report.unixTime = std::time(nullptr);
+  if (report.path.empty() && !folder.empty()) {
+    report.path = cat(folder, "/hang-", report.unixTime, '-', number % 1'000'000, ".json");
+  }
+  if (!report.path.empty()) {
+    report.message += '\n' + printable(cat("Full report: ", report.path, " on ", host), 4096);
+  }
 }
 
 std::string describeStraggler(const Job& job, const Straggler& straggler) {

@@ -31,6 +31,13 @@ class Host {
     std::string name;
   };
 
+  struct LogEntry {
+    std::string text;
+    std::string event; // these two are empty for a plain line
+    std::string reportJson;
+    bool isPrinted = false; // it has gone to stderr anyway
+  };
+
   virtual ~Host() = default;
 
   // These need no GIL.
@@ -39,7 +46,8 @@ class Host {
   // Returns what `retakeGil` needs, or null if this thread did not hold the GIL.
   virtual void* releaseGil() = 0;
   virtual void retakeGil(void* released) = 0;
-  virtual std::vector<ThreadStack> stacks() = 0;
+  // With very many threads, only those in `inFull` are sure to have more than their inner frames.
+  virtual std::vector<ThreadStack> stacks(const std::vector<uint64_t>& inFull) = 0;
   virtual std::optional<WorkerState> workerAt(int pid) = 0;
   virtual uint64_t mainThread() = 0;
   virtual bool isFinalizing() = 0;
@@ -54,8 +62,8 @@ class Host {
   virtual Background background(bool withActivity) = 0;
   // The text of each frame's line, where Python holds source that is in no file.
   virtual std::vector<std::string> cachedLines(const Stack& frames) = 0;
-  // Logs the text if it is the first to set `taken`.
-  virtual void log(const std::string& text, std::atomic<bool>& taken) = 0;
+  // Logs it if it is the first to set `taken`.
+  virtual void log(const LogEntry& entry, std::atomic<bool>& taken) = 0;
   virtual void rescue(const std::string& reportJson) = 0;
   // For a thread that the signal does not reach. It does nothing if `isOver` is set by the time
   // that it has the GIL: the thread's ident may then be another's.

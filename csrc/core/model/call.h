@@ -79,9 +79,25 @@ struct Call {
   bool done = false;
   // all_to_all: sums to 0 over the members if and only if their splits are transposes.
   uint64_t balance = 0;
-  std::vector<int64_t> sendBytes; // all_to_all, by member in order of global rank
+  // The same, with each term multiplied by the sum of its two ranks, and by their product.
+  uint64_t balanceBySum = 0;
+  uint64_t balanceByProduct = 0;
+  std::vector<int64_t>
+      sendBytes; // by member in order of global rank; in a large group, a witness's
   std::vector<int64_t> recvBytes;
-  WATCHDOG_FIELDS(slot, seq, signature, site, subject, thread, done, balance, sendBytes, recvBytes)
+  WATCHDOG_FIELDS(
+      slot,
+      seq,
+      signature,
+      site,
+      subject,
+      thread,
+      done,
+      balance,
+      balanceBySum,
+      balanceByProduct,
+      sendBytes,
+      recvBytes)
 };
 
 // Functions of loaded libraries, told by their code objects. watchdog/_known_code.py lists them.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/model/death.h"
 #include "core/model/snapshot.h"
 
 namespace watchdog {
@@ -29,12 +30,25 @@ struct Identity {
   std::string world; // its name; empty for the default one
   Rank defaultRank = kNoRank; // in another world: this process's in its default one
   Rank defaultSize = 0;
+  int32_t lifeline = -1; // its descriptor
+  std::string jobId;
 
   bool isValid() const {
     return rank >= 0 && rank < kMaxRanks && worldSize > 0 && worldSize <= kMaxRanks;
   }
   WATCHDOG_FIELDS(
-      rank, worldSize, nonce, pid, pidSpace, host, address, world, defaultRank, defaultSize)
+      rank,
+      worldSize,
+      nonce,
+      pid,
+      pidSpace,
+      host,
+      address,
+      world,
+      defaultRank,
+      defaultSize,
+      lifeline,
+      jobId)
 };
 
 enum class Presence : uint8_t {
@@ -52,6 +66,7 @@ struct Member {
   Millis absentFor = 0;
   Snapshot snapshot; // its latest
   std::optional<Identity> twin; // a second process that claims this rank
+  Death death;
 
   // Whether it is known to make no further call.
   bool hasDeparted() const {

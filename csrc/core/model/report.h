@@ -79,6 +79,9 @@ struct Report {
   std::string world; // whose ranks these all are; empty for the default one
   RankSet suspects;
   std::vector<SuspectHost> suspectHosts;
+  std::vector<std::string> hostNames; // of the suspects, or at fault themselves
+  std::string jobId;
+  bool endsJob = false; // it is a verdict's, and not under action="warn"
   std::string group; // empty, 0 and empty when no call is stuck
   uint64_t seq = 0;
   std::string op;
@@ -96,6 +99,9 @@ struct Report {
       world,
       suspects,
       suspectHosts,
+      hostNames,
+      jobId,
+      endsJob,
       group,
       seq,
       op,
@@ -132,6 +138,8 @@ struct Verdict {
   WaitId crossingWait = 0;
   bool isRelayed = false; // from another world, where its file has been written
   Rank speaker = 0; // prints the message and writes the file
+  Rank logger = kNoRank; // these two announce it, unless that has been done
+  Rank poster = kNoRank;
   Millis releaseWithin = 0; // should the coordinator never say so
   Millis age = 0; // when it is repeated for a rank that joins
 
@@ -165,6 +173,8 @@ struct Verdict {
       crossingWait,
       isRelayed,
       speaker,
+      logger,
+      poster,
       releaseWithin,
       age,
       lanes)

@@ -1,10 +1,19 @@
 #pragma once
 
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "core/base/time.h"
 
 namespace watchdog {
+
+// How to run the program that posts an event.
+struct Webhook {
+  std::string url; // a secret
+  std::vector<std::string> command;
+  std::vector<std::string> environment;
+};
 
 // The arguments of enable(), as far as the core needs them.
 struct Settings {
@@ -15,6 +24,9 @@ struct Settings {
   bool timesIdleWaits = false; // timeout_scope="all"
   std::string reportDir;
   bool intercepts = true; // else no adapter is started, and all lanes are polled
+  std::shared_ptr<const Webhook> webhook;
+  std::string jobId;
+  bool isUnderTorchrun = false; // which ends a host's ranks within moments of the first
 };
 
 } // namespace watchdog

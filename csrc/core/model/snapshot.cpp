@@ -70,4 +70,20 @@ Surroundings Snapshot::surroundingsOf(SiteId id, size_t frame) const {
                                                                 : Surroundings{};
 }
 
+void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit) {
+  visit(snapshot.crash.stack);
+  for (Site& site : snapshot.sites) {
+    visit(site.stack);
+  }
+  for (ThreadState& thread : snapshot.threads) {
+    visit(thread.stack);
+  }
+  for (WorkerState& worker : snapshot.workers) {
+    visit(worker.stack);
+  }
+  for (SeenException& seen : snapshot.background.exceptions) {
+    visit(seen.stack);
+  }
+}
+
 } // namespace watchdog

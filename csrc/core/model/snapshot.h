@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -259,6 +260,7 @@ struct Crash {
 struct Snapshot {
   Life life = Life::Running;
   bool raises = true; // action="raise"
+  bool hasWebhook = false;
   bool late = false; // enabled after init_process_group
   bool isHome = true; // this world, among the process's, judges its loaders, sections and store
   bool countsSplits = true; // else its name for a split is not the others'
@@ -302,6 +304,7 @@ struct Snapshot {
   WATCHDOG_FIELDS(
       life,
       raises,
+      hasWebhook,
       late,
       isHome,
       countsSplits,
@@ -329,6 +332,8 @@ struct Snapshot {
       workers,
       background)
 };
+
+void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit);
 
 // The fingerprint of the calls in slots first..last of a lane. Comparing these finds a mismatch
 // that the backend completed without a word.

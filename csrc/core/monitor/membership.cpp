@@ -4,12 +4,16 @@
 
 #include "core/base/fault.h"
 #include "core/base/process.h"
+#include "core/deliver/webhook.h"
+#include "core/explain/explain.h"
 #include "core/sample/world_view.h"
 
 namespace watchdog {
 namespace {
 
-Identity inThisProcess(Identity self) {
+Identity inThisProcess(Identity self, const Lifeline* lifeline, const Recorder& recorder) {
+  self.lifeline = lifeline != nullptr ? lifeline->descriptor() : -1;
+  self.jobId = recorder.standing().settings.jobId;
   self.nonce = self.nonce != 0 ? self.nonce : randomNumber();
   self.pid = getpid();
   self.pidSpace = pidSpace();
@@ -23,9 +27,13 @@ Membership::Membership(
     LocalRank& local, const EventLoop& loop, const Entrance& entrance, uint64_t firstTag)
     : world(entrance.world),
       mayBeHome(entrance.mayBeHome),
+      lifeline(
+          world == kDefaultWorld && !entrance.self.address.host.empty()
+              ? std::make_unique<Lifeline>(entrance.self.nonce)
+              : nullptr),
       channel(
           loop,
-          inThisProcess(entrance.self),
+          inThisProcess(entrance.self, lifeline.get(), *local.recorder),
           [this](Message message) { onMessage(std::move(message)); },
           firstTag),
       local_(local),
@@ -42,10 +50,51 @@ void Membership::leave() {
 void Membership::report(Status status) {
   status.snapshot.verdict = local_.delivery.lastInScope(world);
   status.wantsReceipt = wantsReceipt_;
+  if (status.snapshot.life != Life::Running) {
+    lifeline.reset();
+  }
+  if (const auto& webhook = local_.sampler.standing().settings.webhook) {
+    hideUrl(*webhook, status.snapshot);
+  }
   channel.report(Message(std::move(status)));
 }
 
+void Membership::watch(const Identity& neighbour) {
+  if (neighbour.pid != getpid() && (!neighbour_ || neighbour_->watched.nonce != neighbour.nonce)) {
+    neighbour_.emplace(
+        neighbour, [neighbour, deaths = deaths_, recorder = local_.recorder](Death death) {
+          {
+            const std::lock_guard lock(deaths->mutex);
+            deaths->seen.emplace_back(neighbour, std::move(death));
+          }
+          recorder->wakeMonitor();
+        });
+  }
+}
+
+// Under torchrun this rank has only moments left, too few for a verdict. So it writes first.
+void Membership::announceDeaths() {
+  std::unique_lock lock(deaths_->mutex);
+  auto seen = std::exchange(deaths_->seen, {});
+  lock.unlock();
+  const Settings& settings = local_.sampler.standing().settings;
+  for (auto& [dead, death] : seen) {
+    Recorder& recorder = *local_.recorder;
+    if (settings.isUnderTorchrun && !recorder.hasHadVerdict && !recorder.hasJustNotedFault()) {
+      Report report = reportOfDeath(dead, death);
+      report.endsJob = settings.raises;
+      addPath(settings.reportDir, channel.self().host, randomNumber(), report);
+      death.reportPath = report.path;
+      recorder.faultNotedAt = steadyMillis();
+      local_.delivery.announcer.announce(
+          settings, {report.message, Event::Verdict, true, true, report});
+    }
+    channel.reportDeath(dead, death);
+  }
+}
+
 void Membership::reportIfDue() {
+  announceDeaths();
   if (auto status = reporter_.due(local_.now)) {
     report(std::move(*status));
   }
@@ -83,13 +132,18 @@ void Membership::onMessage(Message message) {
     sampler.restartClock(excuse->wait, local_.now, excuse->granted);
   } else if (const auto* cleared = std::get_if<FenceCleared>(&message)) {
     local_.recorder->leave(cleared->wait);
-  } else if (const auto* notice = std::get_if<Notice>(&message)) {
-    delivery.log(notice->text);
+  } else if (auto* notice = std::get_if<Notice>(&message)) {
+    delivery.announcer.announce(sampler.standing().settings, std::move(*notice));
+  } else if (std::holds_alternative<Noted>(message)) {
+    local_.recorder->faultNotedAt = steadyMillis();
+  } else if (const auto* neighbour = std::get_if<Neighbour>(&message)) {
+    watch(neighbour->identity);
   } else if (auto* verdict = std::get_if<Verdict>(&message)) {
     // A rank that was enabled in mid-job has lived through what came before, or was no part of it.
     if (late_ && verdict->age > local_.now - joinedAt_) {
       return;
     }
+    local_.recorder->faultNotedAt = steadyMillis();
     sampler.catchUpWithDevices();
     sampler.sample(local_.readClock());
     takeIn(world, *verdict);

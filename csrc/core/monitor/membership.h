@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/exchange/channel.h"
+#include "core/monitor/lifeline.h"
 #include "core/monitor/local_rank.h"
 #include "core/sample/reporter.h"
 
@@ -38,12 +39,15 @@ class Membership {
 
   const WorldId world;
   const bool mayBeHome;
+  std::unique_ptr<Lifeline> lifeline; // while it runs in a default world
   Channel channel;
   std::vector<Message> forOtherWorlds; // traces and their results, to pass on
 
  private:
   void report(Status status);
   void onMessage(Message message);
+  void watch(const Identity& neighbour);
+  void announceDeaths();
 
   LocalRank& local_;
   const Millis joinedAt_;
@@ -51,6 +55,12 @@ class Membership {
   Millis leftAt_ = kNever;
   Reporter reporter_;
   bool wantsReceipt_ = false;
+  struct Deaths {
+    std::mutex mutex; // a leaf
+    std::vector<std::pair<Identity, Death>> seen;
+  };
+  const std::shared_ptr<Deaths> deaths_ = std::make_shared<Deaths>();
+  std::optional<LifelineWatch> neighbour_;
 };
 
 } // namespace watchdog

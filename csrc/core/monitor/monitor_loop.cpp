@@ -11,7 +11,10 @@ namespace {
 constexpr const char* kThreadName = "watchdog";
 constexpr uint64_t kWakeTag = 1;
 constexpr uint64_t kStatusTag = 2;
-// A hang is seen within one tick and a second look, and every tick costs a wake-up.
+constexpr uint64_t kAlarmTag = 3;
+// Every tick costs a wake-up, so while all is calm there is one for each heartbeat. The alarm clock
+// tells of a call that lasts.
+constexpr Millis kCalmTick = 250;
 constexpr Millis kTick = 70;
 constexpr Millis kBusyTick = 2;
 constexpr Millis kDestructorTime = 2000;
@@ -21,6 +24,7 @@ constexpr Millis kDestructorTime = 2000;
 MonitorLoop::MonitorLoop(std::shared_ptr<Recorder> recorder, Host& host, Rank rank)
     : local(std::move(recorder), host), tasks(*local.recorder) {
   events_.watch(local.recorder->wakeDescriptor(), kWakeTag, false);
+  events_.watch(local.recorder->alarmClock->descriptor(), kAlarmTag, false);
   worlds_ = std::make_unique<Worlds>(local, events_, rank);
 }
 
@@ -38,12 +42,20 @@ void MonitorLoop::noteSlowExit() {
 void MonitorLoop::turn() {
   const bool busy = !tasks.isEmpty() || worlds_->isBusy() || local.delivery.isBusy();
   bool woken = false;
-  const auto tags = events_.wait(busy ? kBusyTick : std::max<Millis>(nextSample_ - local.now, 1));
+  bool hasRung = false;
+  const bool isCalm = !secondLook_ && !local.sampler.hasWaitForPeers() && worlds_->isCalm() &&
+                      !local.delivery.hasVerdict();
+  const Millis gap = secondLook_ ? Sampler::kYoungestReported : isCalm ? kCalmTick : kTick;
+  const auto tags =
+      events_.wait(busy ? kBusyTick : std::max<Millis>(sampledAt_ + gap - local.now, 1));
   local.readClock();
   for (const uint64_t tag : tags) {
     if (tag == kWakeTag) {
       eventfd_t count = 0;
-      woken = eventfd_read(local.recorder->wakeDescriptor(), &count) == 0;
+      woken = eventfd_read(local.recorder->wakeDescriptor(), &count) == 0 || woken;
+    } else if (tag == kAlarmTag) {
+      local.recorder->alarmClock->silence();
+      woken = hasRung = true;
     } else if (tag == kStatusTag) {
       local.queries.ask(worlds_->home().channel, statusServer_->accept(), true, local.now);
     } else {
@@ -52,10 +64,10 @@ void MonitorLoop::turn() {
   }
   noteSlowExit();
   // A little early rather than waking again in a moment.
-  if (woken || local.now >= nextSample_ - (secondLook_ ? 0 : kTick / 4)) {
+  if (woken || local.now >= sampledAt_ + gap - (secondLook_ ? 0 : gap / 4)) {
     local.sampler.sample(local.now);
-    secondLook_ = !secondLook_ && local.sampler.hasNewCall();
-    nextSample_ = local.now + (secondLook_ ? Sampler::kYoungestReported : kTick);
+    secondLook_ = (hasRung || (!secondLook_ && !isCalm)) && local.sampler.hasNewCall();
+    sampledAt_ = local.now;
     worlds_->afterSample();
     local.queries.dropOverdue(local.now);
   }

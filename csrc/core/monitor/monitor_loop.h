@@ -33,7 +33,7 @@ class MonitorLoop {
   EventLoop events_;
   std::unique_ptr<Worlds> worlds_;
   std::optional<StatusServer> statusServer_;
-  Millis nextSample_ = 0;
+  Millis sampledAt_ = -kNever;
   bool secondLook_ = false;
   Millis exitingSince_ = kNever;
   bool stopping_ = false;

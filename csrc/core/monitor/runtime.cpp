@@ -70,7 +70,7 @@ void Runtime::start(const Settings& settings, Rank rank) {
   *running = {recorder, monitor};
   const Notify notify = [weak = std::weak_ptr(monitor)](const std::string& text) {
     if (const auto strong = weak.lock()) {
-      strong->delivery().log(text);
+      strong->delivery().announcer.log(text);
     }
   };
   for (Adapter* adapter : settings.intercepts ? adapters : std::vector<Adapter*>{}) {

@@ -179,6 +179,12 @@ bool Worlds::isBusy() const {
   return std::ranges::any_of(memberships_, [](const auto& each) { return each->channel.isBusy(); });
 }
 
+bool Worlds::isCalm() const {
+  return std::ranges::all_of(memberships_, [](const auto& each) {
+    return each->channel.isCalm() && each->leftAt() == kNever;
+  });
+}
+
 void Worlds::reportForReceipts() {
   for (const auto& membership : memberships_) {
     membership->reportForReceipt();

@@ -28,6 +28,7 @@ class Worlds {
   void afterSample();
   void tick();
   bool isBusy() const;
+  bool isCalm() const;
 
   void reportForReceipts();
   bool canLeave() const;

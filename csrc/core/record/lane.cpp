@@ -17,6 +17,7 @@ void Lane::SpinLock::lock() {
 Lane::Lane(LaneInfo laneInfo)
     : info(std::move(laneInfo)),
       members(info.globalRanks),
+      ring(!has(Trait::HidesEnds) && !has(Trait::Polled)),
       splits(info.globalRanks, info.self),
       issued_(info.base) {}
 
@@ -40,7 +41,9 @@ void Lane::skipTo(uint64_t backendCount) {
 }
 
 Batch Lane::beginTransfer(const Record& record, int64_t tag) {
-  return {Ticket::of(info.number, true, transfers.begin(record, tag)), 1};
+  const Ticket ticket = Ticket::of(info.number, true, transfers.begin(record, tag));
+  setAlarm(ticket);
+  return {ticket, 1};
 }
 
 void Lane::withdraw(Batch batch) {
@@ -67,9 +70,13 @@ void Lane::mark(Batch batch, uint16_t marks) {
 
 void Lane::finish(Batch batch, int64_t beganNanos) {
   mark(batch, kDone);
+  const int64_t now = coarseNanos();
+  if (alarmClock) {
+    alarmClock->onEnd(batch.first.bits, now);
+  }
   constexpr uint64_t kWarmUpCalls = 8; // start-up says nothing about who is usually late
   if (batch.first.index() > kWarmUpCalls) {
-    waited.add(beganNanos, coarseNanos());
+    waited.add(beganNanos, now);
   }
 }
 
@@ -92,7 +99,7 @@ bool Lane::hasPendingCalls() const {
       return true;
     }
   }
-  return has(Trait::OrderedByStream) && !transfers.open(1).empty();
+  return ring.hasBacklog() || (has(Trait::OrderedByStream) && !transfers.open(1).empty());
 }
 
 void Lane::setError(Ticket ticket, const std::string& text) {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "core/record/alarm_clock.h"
 #include "core/record/incident.h"
 #include "core/record/ring.h"
 #include "core/record/splits.h"
@@ -82,7 +83,15 @@ class Lane {
       index = ring.append(record);
     }
     issued_.store(slot, std::memory_order_release);
-    return {Ticket::of(info.number, false, index - size + 1), size};
+    const Ticket first = Ticket::of(info.number, false, index - size + 1);
+    setAlarm(first);
+    return {first, size};
+  }
+  // The monitor must look soon, unless this call ends first.
+  void setAlarm(Ticket call) const {
+    if (alarmClock) {
+      alarmClock->onBegin(call.bits, coarseNanos());
+    }
   }
   Batch beginTransfer(const Record& record, int64_t tag);
   // Takes back a call that the backend refused.
@@ -147,6 +156,7 @@ class Lane {
   Transfers transfers;
   Splits splits;
   WaitedTime waited;
+  std::shared_ptr<AlarmClock> alarmClock; // set before the lane is shared
   std::atomic<Millis> torchTimeout{kNever};
   std::optional<Millis> transferTimeout; // if it is another; set before the lane is shared
   std::atomic<Millis> granted{0}; // the longest that a section has allowed one of its waits

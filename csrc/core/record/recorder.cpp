@@ -110,6 +110,7 @@ void Recorder::identify(LaneInfo& info) {
 }
 
 void Recorder::add(std::shared_ptr<Lane> lane) {
+  lane->alarmClock = alarmClock;
   const std::lock_guard lock(mutex_);
   auto closed = static_cast<size_t>(std::count_if(
       lanes_.begin(), lanes_.end(), [](const auto& each) { return each->closed.load(); }));
@@ -187,6 +188,9 @@ void Recorder::dropLanes() {
 WaitId Recorder::enter(Region region) {
   ThreadRecord& own = thread();
   region.id = Ticket::of(0, false, ++lastRegion_).bits;
+  if (region.lane != 0 || !region.members.empty()) { // it waits for other ranks
+    alarmClock->onBegin(region.id, coarseNanos());
+  }
   const std::lock_guard lock(own.regionMutex);
   own.regions.push_back(std::move(region));
   own.regionCount = own.regions.size();

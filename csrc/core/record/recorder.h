@@ -97,16 +97,23 @@ class Recorder {
   // For how long the lane's waits may go on without a sign of the monitor's life.
   Millis lastGrant(const Lane& lane, bool isTransfer) const;
 
+  // Whatever goes wrong just now is part of an incident that has been announced.
+  bool hasJustNotedFault() const {
+    return steadyMillis() - faultNotedAt < 10'000;
+  }
+
   void wakeMonitor() const;
   int wakeDescriptor() const {
     return wake_.get();
   }
 
+  const std::shared_ptr<AlarmClock> alarmClock = std::make_shared<AlarmClock>();
   Sites sites;
   Journal journal;
   std::atomic<bool> active{true};
   std::atomic<bool> raises;
   std::atomic<bool> hasHadVerdict{false}; // in this world
+  std::atomic<Millis> faultNotedAt{-kNever}; // steady time of a verdict, or of what would be one
   std::atomic<Millis> monitorSeenAt; // steady time of its last turn
   std::atomic<bool> monitorHasEnded{false}; // and has given torch its deadlines back
   std::atomic<uint64_t> failedWaits{0}; // each is counted before it is marked as ended

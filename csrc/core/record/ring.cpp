@@ -25,7 +25,7 @@ Call Record::call() const {
   return call;
 }
 
-Ring::Ring() {
+Ring::Ring(bool keepsBacklog) : keepsBacklog_(keepsBacklog) {
   void* pages = mmap(
       nullptr, kCapacity * sizeof(Entry), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
       0);
@@ -39,11 +39,27 @@ Ring::~Ring() {
   munmap(entries_, kCapacity * sizeof(Entry));
 }
 
+// A mark either comes before the exchange, or fails and waits for the lock.
+void Ring::moveToBacklog(Entry& entry) {
+  const std::lock_guard lock(backlogMutex_);
+  hasHadBacklog_ = true;
+  const uint64_t stamp = __atomic_exchange_n(&entry.stamp, 0, __ATOMIC_SEQ_CST);
+  auto record = std::bit_cast<Record>(entry.words);
+  record.marks = static_cast<uint16_t>(stamp);
+  if (record.isPending() && backlog_.size() < kMostBacklog) {
+    backlog_.emplace_hint(backlog_.end(), stamp >> kMarkBits, record);
+  }
+}
+
 // A sequence lock. A reader that sees a new word also sees the cleared stamp, and gives up.
 uint64_t Ring::append(const Record& record) {
   const uint64_t index = newest_.load(std::memory_order_relaxed) + 1;
   Entry& entry = entries_[index % kCapacity];
   const auto words = std::bit_cast<std::array<uint64_t, kWords>>(record);
+  if (const uint64_t old = __atomic_load_n(&entry.stamp, __ATOMIC_RELAXED);
+      (old & (kDone | kVoid)) == 0 && old != 0 && keepsBacklog_) [[unlikely]] {
+    moveToBacklog(entry);
+  }
   __atomic_store_n(&entry.stamp, 0, __ATOMIC_RELAXED);
   for (size_t at = 0; at < kWords; ++at) {
     __atomic_store_n(&entry.words[at], words[at], __ATOMIC_RELEASE);
@@ -56,14 +72,65 @@ uint64_t Ring::append(const Record& record) {
 
 void Ring::mark(uint64_t index, uint16_t marks) {
   uint64_t* stamp = &entries_[index % kCapacity].stamp;
-  uint64_t seen = __atomic_load_n(stamp, __ATOMIC_RELAXED);
+  uint64_t seen = __atomic_load_n(stamp, __ATOMIC_ACQUIRE);
   while (seen >> kMarkBits == index &&
          !__atomic_compare_exchange_n(
-             stamp, &seen, seen | marks, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
+             stamp, &seen, seen | marks, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
+  }
+  if (seen >> kMarkBits != index && hasHadBacklog_) [[unlikely]] {
+    const std::lock_guard lock(backlogMutex_);
+    if (const auto kept = backlog_.find(index); kept != backlog_.end()) {
+      kept->second.marks |= marks;
+      if (!kept->second.isPending()) {
+        backlog_.erase(kept);
+      }
+    }
   }
 }
 
 std::optional<Record> Ring::read(uint64_t index) const {
+  if (auto record = readInPlace(index); record || !hasHadBacklog_) {
+    return record;
+  }
+  const std::lock_guard lock(backlogMutex_);
+  const auto kept = backlog_.find(index);
+  return kept != backlog_.end() ? std::optional(kept->second) : std::nullopt;
+}
+
+uint64_t Ring::nextPending(uint64_t from) const {
+  const uint64_t inPlace = oldest(); // first, so that no call moves past us unseen
+  if (from < inPlace && hasHadBacklog_) {
+    const std::lock_guard lock(backlogMutex_);
+    if (const auto kept = backlog_.lower_bound(from); kept != backlog_.end()) {
+      return kept->first;
+    }
+  }
+  for (uint64_t index = std::max(from, inPlace); index <= newest(); ++index) {
+    if (const auto record = read(index); record && record->isPending()) {
+      return index;
+    }
+  }
+  return 0;
+}
+
+bool Ring::hasBacklog() const {
+  const std::lock_guard lock(backlogMutex_);
+  return !backlog_.empty();
+}
+
+std::vector<uint64_t> Ring::backlogIn(uint64_t firstSlot, uint64_t lastSlot) const {
+  std::vector<uint64_t> indexes;
+  const std::lock_guard lock(backlogMutex_);
+  for (auto kept = backlog_.begin(); kept != backlog_.end() && kept->second.slot <= lastSlot;
+       ++kept) {
+    if (kept->second.slot >= firstSlot) {
+      indexes.push_back(kept->first);
+    }
+  }
+  return indexes;
+}
+
+std::optional<Record> Ring::readInPlace(uint64_t index) const {
   const Entry& entry = entries_[index % kCapacity];
   if (index == 0 || __atomic_load_n(&entry.stamp, __ATOMIC_ACQUIRE) >> kMarkBits != index) {
     return std::nullopt;

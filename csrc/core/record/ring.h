@@ -3,6 +3,8 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <map>
+#include <mutex>
 #include <optional>
 
 #include "core/model/call.h"
@@ -47,12 +49,17 @@ struct Record {
 };
 
 // The latest collectives of one lane. One thread at a time appends; any thread marks and reads,
-// and a reader never holds up a writer.
+// and a reader never holds up a writer. A call that is still pending when its place is needed moves
+// to a backlog, under a lock.
 class Ring {
  public:
   static constexpr uint64_t kCapacity = 4096;
 
-  Ring();
+  // Past this, the newer calls are forgotten. The oldest are those that a report names.
+  static constexpr size_t kMostBacklog = size_t{1} << 18U;
+
+  // A lane that does not hear of every call's end must keep none.
+  explicit Ring(bool keepsBacklog = true);
   ~Ring();
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
@@ -62,6 +69,12 @@ class Ring {
   void mark(uint64_t index, uint16_t marks);
   // Nothing if it has been overwritten.
   std::optional<Record> read(uint64_t index) const;
+
+  // The index of the first pending call from `from` on; 0 if there is none.
+  uint64_t nextPending(uint64_t from) const;
+  bool hasBacklog() const;
+  // The indexes of its calls in these slots.
+  std::vector<uint64_t> backlogIn(uint64_t firstSlot, uint64_t lastSlot) const;
 
   uint64_t newest() const {
     return newest_.load(std::memory_order_acquire);
@@ -78,8 +91,15 @@ class Ring {
     std::array<uint64_t, kWords> words;
   };
 
+  std::optional<Record> readInPlace(uint64_t index) const;
+  void moveToBacklog(Entry& entry);
+
   Entry* entries_; // mapped, so that only the pages in use take memory
   std::atomic<uint64_t> newest_{0};
+  const bool keepsBacklog_;
+  std::atomic<bool> hasHadBacklog_{false};
+  mutable std::mutex backlogMutex_; // a leaf
+  std::map<uint64_t, Record> backlog_; // by index
 };
 
 } // namespace watchdog

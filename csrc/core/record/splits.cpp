@@ -1,7 +1,7 @@
 #include "core/record/splits.h"
 
 #include <algorithm>
-#include <map>
+#include <numeric>
 
 #include "core/base/hash.h"
 
@@ -14,6 +14,11 @@ uint64_t weight(Rank from, Rank to) {
   return mix(static_cast<uint64_t>(from) << 32U, to) | 1U;
 }
 
+uint64_t termOf(Rank self, Rank other, int64_t sent, int64_t received) {
+  return (weight(self, other) * static_cast<uint64_t>(sent)) -
+         (weight(other, self) * static_cast<uint64_t>(received));
+}
+
 } // namespace
 
 Splits::Splits(const std::vector<Rank>& globalRanks, Rank self)
@@ -22,8 +27,7 @@ Splits::Splits(const std::vector<Rank>& globalRanks, Rank self)
 uint64_t Splits::balance(std::span<const int64_t> send, std::span<const int64_t> recv) const {
   uint64_t sum = 0;
   for (size_t at = 0; at < std::min({globalRanks_.size(), send.size(), recv.size()}); ++at) {
-    sum += weight(self_, globalRanks_[at]) * static_cast<uint64_t>(send[at]);
-    sum -= weight(globalRanks_[at], self_) * static_cast<uint64_t>(recv[at]);
+    sum += termOf(self_, globalRanks_[at], send[at], recv[at]);
   }
   return sum;
 }
@@ -47,11 +51,14 @@ void Splits::fill(Call& call) const {
   if (kept == kept_.rend()) {
     return;
   }
-  std::map<Rank, size_t> inGlobalOrder;
-  for (size_t at = 0; at < globalRanks_.size(); ++at) {
-    inGlobalOrder[globalRanks_[at]] = at;
-  }
-  for (const auto& [rank, at] : inGlobalOrder) {
+  std::vector<size_t> inGlobalOrder(globalRanks_.size());
+  std::iota(inGlobalOrder.begin(), inGlobalOrder.end(), 0);
+  std::ranges::sort(inGlobalOrder, {}, [&](size_t at) { return globalRanks_[at]; });
+  for (const size_t at : inGlobalOrder) {
+    const Rank other = globalRanks_[at];
+    const uint64_t term = termOf(self_, other, kept->send[at], kept->recv[at]);
+    call.balanceBySum += term * static_cast<uint64_t>(self_ + other);
+    call.balanceByProduct += term * static_cast<uint64_t>(int64_t{self_} * other);
     call.sendBytes.push_back(kept->send[at]);
     call.recvBytes.push_back(kept->recv[at]);
   }

@@ -19,6 +19,7 @@ constexpr Millis kGilPatience = 150;
 constexpr Millis kSecondLookAfter = 25;
 constexpr Millis kCertainAfter = 1000;
 constexpr size_t kMostThreads = 64;
+constexpr size_t kMostInFull = 16;
 constexpr size_t kMostWorkers = 16;
 
 std::string taskFolder(int tid) {
@@ -93,8 +94,14 @@ std::map<uint64_t, Inspection::Thread> describeNamed(const std::vector<Host::Nam
 
 Inspection lookAtThreads(
     Host& host, const ThreadRecords& records, const Lanes& lanes, bool withActivity) {
+  std::vector<uint64_t> inFull{host.mainThread()};
+  for (const auto& record : records) {
+    if (record->alive && record->hasCalled && inFull.size() < kMostInFull) {
+      inFull.push_back(record->ident);
+    }
+  }
   std::map<uint64_t, uint64_t> earlier;
-  for (const Host::ThreadStack& each : host.stacks()) {
+  for (const Host::ThreadStack& each : host.stacks(inFull)) {
     earlier[each.ident] = stackKey(each.stack);
   }
   bool gilIsKept = false;
@@ -103,7 +110,7 @@ Inspection lookAtThreads(
   sleepFor(withActivity ? kSecondLookAfter : 0);
   const auto listed = named.value_or(std::vector<Host::NamedThread>{});
   auto threads = describeNamed(listed);
-  for (auto& [ident, stack] : host.stacks()) {
+  for (auto& [ident, stack] : host.stacks(inFull)) {
     // One that Python does not list runs none of its code while it has no frame.
     Inspection::Thread& thread =
         threads.try_emplace(ident, Inspection::Thread{.mayCall = !stack.empty()}).first->second;
@@ -214,7 +221,7 @@ bool isInDebugger(const Stack& stack) {
 
 bool isStillInDebugger(Host& host) {
   const auto look = [&host] {
-    const auto stacks = host.stacks();
+    const auto stacks = host.stacks({host.mainThread()});
     return std::any_of(
         stacks.begin(), stacks.end(), [](const auto& each) { return isInDebugger(each.stack); });
   };
@@ -225,7 +232,7 @@ Stack mainStack(Host& host) {
   const auto look = [&host] {
     bool gilIsKept = false;
     askForThreads(host, gilIsKept); // a debugger may have been imported since
-    for (auto& [ident, stack] : host.stacks()) {
+    for (auto& [ident, stack] : host.stacks({host.mainThread()})) {
       if (ident == host.mainThread()) {
         return stack;
       }
@@ -254,6 +261,9 @@ void addInspection(const Inspection& inspection, bool withActivity, Snapshot& sn
     settleHolds(inspection, snapshot);
   }
   snapshot.othersMayCall |= !inspection.knowsAllThreads;
+  // A pool's threads, which are all alike, must leave room for the one that is not.
+  constexpr size_t kMostAlike = 8;
+  std::map<uint64_t, size_t> alike;
   for (const Inspection::Thread& thread : inspection.threads) {
     ThreadState state = thread.state;
     const auto holdsIt = [&](const Wait& wait) {
@@ -264,7 +274,9 @@ void addInspection(const Inspection& inspection, bool withActivity, Snapshot& sn
     snapshot.othersMayCall |= state.mayCall;
     snapshot.inDebugger |= isInDebugger(state.stack);
     if (state.main || state.id != 0 ||
-        (!state.stack.empty() && snapshot.threads.size() < kMostThreads)) {
+        (!state.stack.empty() && snapshot.threads.size() < kMostThreads &&
+         ++alike[stackKey({state.stack.front(), state.stack[state.stack.size() > 2 ? 2 : 0]})] <=
+             kMostAlike)) {
       snapshot.threads.push_back(std::move(state));
     }
   }

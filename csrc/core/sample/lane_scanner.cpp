@@ -66,13 +66,13 @@ void LaneScanner::scan() {
       digest(*record);
     }
   }
-  for (pending_ = std::max(pending_, ring.oldest()); pending_ <= ring.newest(); ++pending_) {
-    const auto record = ring.read(pending_);
-    if (record && record->isPending()) {
-      break;
-    }
-    met_ = met_ || (record && record->has(kDone));
+  const uint64_t newest = ring.newest();
+  const uint64_t pending = ring.nextPending(pending_);
+  const uint64_t end = pending != 0 ? pending : newest + 1;
+  for (uint64_t index = std::max(pending_, ring.oldest()); index < end && !met_; ++index) {
+    met_ = ring.read(index).value_or(Record{}).has(kDone);
   }
+  pending_ = end;
 }
 
 uint64_t LaneScanner::oldestPending() const {
@@ -112,8 +112,7 @@ LaneState LaneScanner::state() const {
 
 void LaneScanner::addCalls(
     uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const {
-  for (uint64_t index = std::max(first, lane->ring.oldest());
-       index <= std::min(last, lane->ring.newest()); ++index) {
+  for (uint64_t index = first; index <= std::min(last, lane->ring.newest()); ++index) {
     const auto record = lane->ring.read(index);
     if (record && !record->has(kVoid) && (record->has(kEntered | kDone) || index == entering)) {
       bySlot[record->slot] = record->call();
@@ -122,7 +121,7 @@ void LaneScanner::addCalls(
 }
 
 void LaneScanner::addCalls(
-    const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot) {
+    const Focus& focus, uint64_t entering, bool withSplits, std::map<uint64_t, Call>& bySlot) {
   std::map<uint64_t, Call> found(
       pinned_.lower_bound(focus.first), pinned_.upper_bound(std::max(focus.first, focus.last)));
   for (uint64_t index = lane->ring.newest(); index >= lane->ring.oldest(); --index) {
@@ -134,11 +133,17 @@ void LaneScanner::addCalls(
       addCalls(index, index, entering, found);
     }
   }
+  for (const uint64_t index : lane->ring.backlogIn(focus.first, focus.last)) {
+    addCalls(index, index, entering, found);
+  }
   for (auto& [slot, call] : found) {
     if (call.signature.op == Op::AllToAll && call.sendBytes.empty() && slot == focus.last) {
       lane->splits.fill(call);
     }
-    bySlot[slot] = pinned_[slot] = call;
+    Call& shown = bySlot[slot] = pinned_[slot] = call;
+    if (!withSplits) {
+      shown.sendBytes = shown.recvBytes = {};
+    }
   }
   while (pinned_.size() > 4 * span_) {
     pinned_.erase(pinned_.begin());

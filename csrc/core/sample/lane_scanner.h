@@ -35,7 +35,8 @@ class LaneScanner {
   // be refused, so it is left out unless its index is `entering`.
   void addCalls(
       uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const;
-  void addCalls(const Focus& focus, uint64_t entering, std::map<uint64_t, Call>& bySlot);
+  void addCalls(
+      const Focus& focus, uint64_t entering, bool withSplits, std::map<uint64_t, Call>& bySlot);
   std::vector<SiteCount> siteCountsBefore(uint64_t slot) const;
 
   const std::shared_ptr<Lane> lane;

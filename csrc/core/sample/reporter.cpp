@@ -57,14 +57,23 @@ bool Reporter::Allowance::take(Millis now, Millis period) {
 
 std::optional<Status> Reporter::due(Millis now) {
   constexpr size_t kDigestsAtOnce = 32;
+  constexpr Millis kEarly = 65; // as a calm monitor's sample may be
   const Millis heartbeat = heartbeatOf(worldSize_);
   const bool progressed = sampler_.progress() != sentProgress_;
   // A job that has just gone quiet may be about to end, with a mismatch in its last calls.
   const bool paused =
       std::exchange(lastProgress_, sampler_.progress()) == sampler_.progress() && progressed;
   const bool small = worldSize_ <= 256;
+  const size_t troubles = std::ranges::count_if(
+      sampler_.waits(), [](const Wait& each) { return each.isOverdue() || !each.error.empty(); });
+  const bool isUnusual = usualWaits_.becomesUnusual(sampler_.oldestWait(), now);
+  if ((std::exchange(troubles_, troubles) < troubles || isUnusual) && !small) {
+    Status status = routine(now);
+    status.isUnusual = true;
+    return status;
+  }
   const bool isDue =
-      now - sentAt_ >= (progressed || sampler_.isWaiting() ? heartbeat : 3 * heartbeat) ||
+      now - sentAt_ >= (progressed || sampler_.isWaiting() ? heartbeat : 3 * heartbeat) - kEarly ||
       (sampler_.news() != sentNews_ && forNews_.take(now, small ? heartbeat / 4 : 2 * heartbeat)) ||
       (small && sampler_.digestsReady(world_) >= kDigestsAtOnce) ||
       (small && paused && forPauses_.take(now, 4 * heartbeat));

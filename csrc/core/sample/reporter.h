@@ -5,6 +5,7 @@
 #include "core/exchange/messages.h"
 #include "core/host/host.h"
 #include "core/sample/sampler.h"
+#include "core/sample/usual_waits.h"
 
 namespace watchdog {
 
@@ -50,6 +51,8 @@ class Reporter {
   uint64_t lastProgress_ = 0;
   Allowance forNews_;
   Allowance forPauses_;
+  UsualWaits usualWaits_;
+  size_t troubles_ = 0; // overdue and failed waits, at the last sample
   bool inDebugger_ = false;
 };
 

@@ -129,6 +129,11 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
       !wait.replayed && !wait.launching && !awaitsWait && !record->signature.timed;
   wait.groupTimeout = wait.torchLimit ? lane.torchTimeoutOf(ticket.isTransfer()) : given;
   wait.limit = wait.torchLimit && !torchIsOurs ? kNever : wait.groupTimeout;
+  // Torch ends the process at that time, and what would have been a verdict must be announced
+  // first.
+  if (!standing_.settings.raises && wait.torchLimit && wait.limit != kNever && !wait.catchable) {
+    wait.limit -= std::min<Millis>(wait.limit / 4, 2000);
+  }
   return &wait;
 }
 
@@ -372,6 +377,20 @@ bool Sampler::mayBeInCallback() const {
     }
     return lane.openFutures > pending;
   });
+}
+
+bool Sampler::hasWaitForPeers() const {
+  return std::ranges::any_of(waits_, [&](const Wait& wait) {
+    return wait.isCall() ? wait.age > 0 && !mayHaveEnded(wait) : !wait.isOwnAffair();
+  });
+}
+
+Millis Sampler::oldestWait() const {
+  Millis oldest = 0;
+  for (const Wait& wait : waits_) {
+    oldest = std::max(oldest, wait.isOwnAffair() || mayHaveEnded(wait) ? 0 : wait.age);
+  }
+  return oldest;
 }
 
 bool Sampler::hasNewCall() const {

@@ -48,6 +48,10 @@ class Sampler {
   bool isWaiting() const {
     return waiting_;
   }
+  // A call counts once it has been seen twice.
+  bool hasWaitForPeers() const;
+  // The age of the oldest wait for peers, or 0.
+  Millis oldestWait() const;
   // Whether a call is unfinished that is too young to report.
   bool hasNewCall() const;
   size_t digestsReady(WorldId world) const;

@@ -58,7 +58,8 @@ LaneState Sampler::describeLane(
     scanner.addCalls(newest, newest, entering, calls);
     for (const Focus& focus : inquiry->focus) {
       if (focus.lane == state.id) {
-        scanner.addCalls(focus, entering, calls);
+        scanner.addCalls(
+            focus, entering, isWitness || std::ssize(lane.info.globalRanks) <= kSmallWorld, calls);
       }
       if (focus.lane == state.id && isWitness && inquiry->depth >= Depth::Stacks &&
           state.siteCounts.empty()) {
@@ -148,6 +149,7 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness, WorldId world
   Snapshot snapshot{
       .life = standing_.life,
       .raises = settings.raises,
+      .hasWebhook = settings.webhook != nullptr,
       .late = standing_.late,
       .isHome = world == home_,
       .countsSplits = standing_.countsSplits,

@@ -12,22 +12,6 @@ namespace {
 
 constexpr size_t kLongestLine = 160;
 
-void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit) {
-  visit(snapshot.crash.stack);
-  for (Site& site : snapshot.sites) {
-    visit(site.stack);
-  }
-  for (ThreadState& thread : snapshot.threads) {
-    visit(thread.stack);
-  }
-  for (WorkerState& worker : snapshot.workers) {
-    visit(worker.stack);
-  }
-  for (SeenException& seen : snapshot.background.exceptions) {
-    visit(seen.stack);
-  }
-}
-
 // Reads each file once.
 class Sources {
  public:

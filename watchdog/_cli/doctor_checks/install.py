@@ -14,7 +14,7 @@ from ..._build import BuildError, cache, load_native
 from ..._build.loader import NATIVE_VARIABLE
 from ..._build.target import AdapterTarget, current_target, is_torch_supported
 from ..._build.tools import find_tools
-from ..._settings import PREFIX, is_switched_off, read_settings
+from ..._settings import PREFIX, is_switched_off, read_settings, unknown_variables
 from .child import run_bounded
 from .finding import Finding, Level
 
@@ -74,8 +74,14 @@ def _settings() -> Iterator[Finding]:
     except ValueError as error:
         yield Finding(Level.PROBLEM, str(error))
         return
-    chosen = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(PREFIX)]
+    chosen = [
+        f"{name}={'(hidden)' if '://' in value else value}"  # A webhook's URL is a secret.
+        for name, value in sorted(os.environ.items())
+        if name.startswith(PREFIX)
+    ]
     yield Finding(Level.OK, f"settings: {' '.join(chosen) or 'the defaults'}")
+    for line in unknown_variables():
+        yield Finding(Level.NOTE, line)
     if off:
         yield Finding(Level.NOTE, f"{PREFIX}={os.environ[PREFIX]} turns the watchdog off")
     if settings.prometheus and importlib.util.find_spec("prometheus_client") is None:

@@ -8,7 +8,15 @@
 namespace watchdog {
 
 // The parts of the watchdog that need private names of torch's. See torch_private.h.
-enum class Feature : uint8_t { Calls, Gloo, LegacyNccl, Nccl2, TimeoutDump, LateTransfers };
+enum class Feature : uint8_t {
+  Calls,
+  Gloo,
+  LegacyNccl,
+  Nccl2,
+  TimeoutDump,
+  LateTransfers,
+  TypedCalls
+};
 
 // Only while the extension is being loaded. Returns false.
 bool noteMissing(Feature feature, const char* name);

@@ -9,7 +9,8 @@ namespace watchdog {
 namespace {
 
 constexpr const char* kSwitchName = "watchdog-switch";
-constexpr Millis kCheckEvery = 250;
+constexpr Millis kShortestSleep = 250;
+constexpr Millis kLongestSleep = 1000;
 constexpr Millis kLongestPauseOfMonitor = 1000; // as when it inspects the threads
 
 DeadMansSwitch* switchOfProcess = [] {
@@ -67,7 +68,8 @@ bool DeadMansSwitch::check(Covered& covered, Millis now) {
 
 void DeadMansSwitch::run() {
   std::vector<Covered> all;
-  for (AwakeClock clock;; sleepFor(kCheckEvery)) {
+  // Only the planned sleeps count, so that a suspension runs no deadline down.
+  for (Millis now = 0, sleep = 0;; now += sleep, sleepFor(sleep)) {
     {
       const std::lock_guard lock(mutex_);
       all.insert(all.end(), arrivals_.begin(), arrivals_.end());
@@ -77,8 +79,15 @@ void DeadMansSwitch::run() {
         return;
       }
     }
-    const Millis now = clock.advance(steadyMillis());
     std::erase_if(all, [&](Covered& each) { return !check(each, now); });
+    sleep = kLongestSleep;
+    for (const Covered& each : all) {
+      if (const auto lane = each.lane.lock()) {
+        const Millis grant = std::min(
+            lane->recorder->lastGrant(*lane, false), lane->recorder->lastGrant(*lane, true));
+        sleep = std::clamp(grant / 16, kShortestSleep, sleep);
+      }
+    }
   }
 }
 

@@ -164,10 +164,8 @@ void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beg
   const std::shared_ptr<void> shares(
       nullptr,
       [lane = shared_from_this(), batch, beganNanos](void*) { lane->finish(batch, beganNanos); });
-  for (const auto& work : unfinishedWorks(backend_)) {
-    if (gloo::callNumber(*work) > seqBefore) {
-      work->getFuture()->addCallback([shares](c10::ivalue::Future&) {}, false);
-    }
+  for (const auto& work : unfinishedWorks(backend_, seqBefore)) {
+    work->getFuture()->addCallback([shares](c10::ivalue::Future&) {}, false);
   }
 }
 

@@ -64,7 +64,8 @@ class GlooLane final : public BackendLane {
   bool hasFailedForTransfers() const;
   void keepTime(const std::vector<WorkPtr>& traps);
   using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
-  static Works unfinishedWorks(c10d::ProcessGroupGloo& backend);
+  // Those whose numbers are above `after`.
+  static Works unfinishedWorks(c10d::ProcessGroupGloo& backend, uint64_t after = 0);
 
   c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
   const int earlierWedges_ = glooWedges();

@@ -54,12 +54,17 @@ void cutShort(c10d::Work& work) {
 
 } // namespace
 
-GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend) {
+GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend, uint64_t after) {
   const std::lock_guard lock(gloo::queueMutex(backend));
-  Works works(gloo::queued(backend).begin(), gloo::queued(backend).end());
+  const auto isWanted = [&](const auto& work) {
+    return work && (after == 0 || gloo::callNumber(*work) > after);
+  };
+  // From the newest, because the queue may be long.
+  const auto& queued = gloo::queued(backend);
+  Works works(std::find_if_not(queued.rbegin(), queued.rend(), isWanted).base(), queued.end());
   std::copy_if(
       gloo::running(backend).begin(), gloo::running(backend).end(), std::back_inserter(works),
-      [](const auto& work) { return static_cast<bool>(work); });
+      isWanted);
   return works;
 }
 
@@ -143,8 +148,8 @@ void GlooLane::standDown() {
 }
 
 uint64_t GlooLane::oldestMovedCall(uint64_t from) const {
-  for (uint64_t index = std::max(from, ring.oldest()); index <= ring.newest() && !hasFailed();
-       ++index) {
+  for (uint64_t index = ring.nextPending(from); index != 0 && !hasFailed();
+       index = ring.nextPending(index + 1)) {
     if (const auto record = ring.read(index);
         record && record->isPending() && !record->signature.timed) {
       return index;

@@ -114,6 +114,10 @@ bool ProxyWork::wait(std::chrono::milliseconds timeout) {
   const bool timed = timeout != kNoTimeout;
   const Millis waitedFrom = timed ? steadyMillis() : 0;
   const Blocked blocked(thread, facts_.batch.first, timed);
+  // Other calls may have ended since it began.
+  if (isTransfer(facts_.call.op) || (facts_.followed && lane_->isPending(facts_.batch.first))) {
+    lane_->setAlarm(facts_.batch.first);
+  }
   bool completed = false;
   const bool hasFailed = lane_->hasFailed() && !isTransfer(facts_.call.op);
   if (hasFailed && lane_->isPending(facts_.batch.first)) {

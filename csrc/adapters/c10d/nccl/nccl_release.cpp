@@ -191,6 +191,7 @@ Ticket NcclLane::oldestPending() const {
     }
     oldest = record->isPending() ? Ticket::of(info.number, false, index) : oldest;
   }
+  oldest = ring.hasBacklog() ? Ticket::of(info.number, false, ring.nextPending(0)) : oldest;
   const auto open =
       oldest || !transfers.isUsed() ? std::vector<Transfers::Open>{} : transfers.open(1);
   return open.empty() ? oldest : Ticket::of(info.number, true, open.front().index);

@@ -1,0 +1,90 @@
+#include "core/deliver/announcer.h"
+
+#include "core/base/detached.h"
+#include "core/base/text.h"
+#include "core/deliver/output.h"
+#include "core/deliver/webhook.h"
+#include "core/explain/explain.h"
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kLoggingTime = 400;
+constexpr Millis kTimeForEarlierPost = 1000;
+
+std::string_view eventName(Event event) {
+  return event == Event::Warning ? "warning" : event == Event::Verdict ? "verdict" : "resolved";
+}
+
+} // namespace
+
+Announcer::Flag Announcer::start(const char* name, std::function<void()> work) {
+  auto done = std::make_shared<std::atomic<bool>>(false);
+  ++*unfinished_;
+  startDetached(name, [done, unfinished = unfinished_, work = std::move(work)] {
+    work();
+    *done = true;
+    --*unfinished;
+  });
+  return done;
+}
+
+void Announcer::log(const std::string& text) {
+  log(Event::None, text, nullptr);
+}
+
+void Announcer::log(
+    Event event, const std::string& text, const std::shared_ptr<const Report>& report) {
+  start("watchdog-log", [&host = host_, event, text, report] {
+    Host::LogEntry entry{.text = text};
+    if (event != Event::None) {
+      entry = {text, std::string(eventName(event)), toJson(*report), report->endsJob};
+    }
+    const auto taken = std::make_shared<std::atomic<bool>>(false);
+    runBounded("watchdog-gil", kLoggingTime, [&host, entry, taken] { host.log(entry, *taken); });
+    if (!entry.isPrinted && !taken->exchange(true)) {
+      writeToStderr(cat("watchdog: ", text, '\n'));
+    }
+  });
+}
+
+Announcer::Flag Announcer::print(const std::shared_ptr<const Report>& report) {
+  return start("watchdog-speak", [report] { printReport(*report); });
+}
+
+Announcer::Flag Announcer::write(const std::shared_ptr<const Report>& report) {
+  return start("watchdog-speak", [report] { writeReportFile(*report); });
+}
+
+Announcer::Flag Announcer::post(
+    const Settings& settings,
+    Event event,
+    const std::string& text,
+    const std::shared_ptr<const Report>& report) {
+  if (!settings.webhook) {
+    return nullptr;
+  }
+  return lastPost_ = start(
+             "watchdog-post", [webhook = settings.webhook, event, text, report, last = lastPost_] {
+               pollUntil(kTimeForEarlierPost, [&] { return !last || *last; });
+               postTo(*webhook, eventJson(eventName(event), text, *report));
+             });
+}
+
+void Announcer::announce(const Settings& settings, Notice notice) {
+  const auto report = std::make_shared<const Report>(std::move(notice.report));
+  if (notice.logs && notice.event == Event::Verdict) {
+    write(report);
+  }
+  if (notice.logs && report->endsJob) {
+    print(report);
+  }
+  if (notice.posts) {
+    post(settings, notice.event, notice.text, report);
+  }
+  if (notice.logs) {
+    log(notice.event, notice.text, report);
+  }
+}
+
+} // namespace watchdog

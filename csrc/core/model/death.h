@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/model/fields.h"
+
+namespace watchdog {
+
+// Where the kernel has counted an out-of-memory kill.
+enum class MemoryKill : uint8_t { None, InCgroup, OnHost, Last = OnHost };
+
+// How a rank was killed, as a neighbour on its host saw it.
+struct Death {
+  int32_t signal = 0; // 0 if nobody has seen it die
+  MemoryKill memoryKill = MemoryKill::None;
+  std::string reportPath; // if the neighbour has announced it already
+  WATCHDOG_FIELDS(signal, memoryKill, reportPath)
+};
+
+} // namespace watchdog

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/base/time.h"
+
+namespace watchdog {
+
+// The ranks of a large job wait for each other all day, and cannot tell the coordinator of every
+// wait. They tell it at once of one that outlasts those that they have had lately.
+class UsualWaits {
+ public:
+  // For each sample, with the age of the oldest wait, or 0. True once for each unusual one.
+  bool becomesUnusual(Millis oldest, Millis now) {
+    if (oldest < current_) { // it has ended
+      usual_ = std::max(current_, usualAt(now));
+      usualSince_ = usual_ == current_ ? now : now - ((now - usualSince_) % kHalfLife);
+      isTold_ = false;
+    }
+    current_ = oldest;
+    const bool isNews = !isTold_ && oldest >= std::max(kShortest, usualAt(now) * 3 / 2);
+    isTold_ = isTold_ || isNews;
+    return isNews;
+  }
+
+ private:
+  static constexpr Millis kShortest = 250;
+  static constexpr Millis kHalfLife = 120'000;
+
+  Millis usualAt(Millis now) const {
+    return usual_ / (Millis{1} << std::min<Millis>((now - usualSince_) / kHalfLife, 32));
+  }
+
+  Millis current_ = 0;
+  Millis usual_ = 0;
+  Millis usualSince_ = 0;
+  bool isTold_ = false;
+};
+
+} // namespace watchdog

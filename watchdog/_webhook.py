@@ -1,0 +1,128 @@
+"""Posts one event to the webhook. The extension runs this file as a program of its own.
+
+Its input is the URL on one line, and then the event as JSON. It uses only the standard library.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+MOST_BYTES = 64_000
+_MOST_SECONDS = 5
+_MOST_TEXT_BYTES = 24_000
+# All that a redacted post keeps. Whatever else a report has or gains may quote the job's code.
+_FACTS = frozenset((
+    "schema", "cause", "ends_job", "world", "job_id", "suspects", "suspect_hosts",
+    "suspect_processes", "group", "seq", "op", "tainted", "diverged_at", "world_size", "time",
+    "path", "ranks", "rank", "party", "parties", "state", "host", "pid", "waits_for", "stack",
+    "file", "line", "function", "user", "history", "transfers", "call", "site", "threads", "main",
+    "activity", "workers", "sample", "progress", "steps", "backward_passes", "batches",
+))  # fmt: skip
+
+
+def body_of(event: dict[str, Any], *, redacts: bool) -> bytes:
+    report, text = event["report"], event["text"]
+    if redacts:
+        report = _facts_in(report)
+        report["message"] = _summary_of(report)
+        text = text if event["event"] == "resolved" else report["message"]
+    head = {"event": event["event"], "text": _for_chat(f"{text}\n{_whereabouts(report)}".rstrip())}
+    bodies = (
+        json.dumps({**head, "report": each}, ensure_ascii=False, separators=(",", ":")).encode()
+        for each in _smaller_and_smaller(report)
+    )
+    return next(body for body in bodies if len(body) <= MOST_BYTES)
+
+
+def _facts_in(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _facts_in(each) for name, each in value.items() if name in _FACTS}
+    return [_facts_in(each) for each in value] if isinstance(value, list) else value
+
+
+def _summary_of(report: dict[str, Any]) -> str:
+    call = f" in {report['op']} #{report['seq']} of group {report['group']}" if report["op"] else ""
+    suspects = f"; suspects: {_some(report['suspects'])}" if report["suspects"] else ""
+    lines = [f"{report['cause']}{call}{suspects}"]
+    for party in report["parties"][:8]:
+        frame = next((each for each in party["stack"] if each["user"]), None)
+        place = f" at {os.path.basename(frame['file'])}:{frame['line']}" if frame else ""
+        lines.append(f"  {_some(party['ranks'])}: {party['state']}{place}")
+    return "\n".join(lines + ([f"Full report: {report['path']}"] if report["path"] else []))
+
+
+def _whereabouts(report: dict[str, Any]) -> str:
+    hosts = f"Suspect hosts: {_some(report['suspect_hosts'])}\n" if report["suspect_hosts"] else ""
+    return hosts + (f"Job: {report['job_id']}" if report["job_id"] else "")
+
+
+def _some(items: list[Any]) -> str:
+    return ", ".join(map(str, items[:8])) + (f" and {len(items) - 8} more" if items[8:] else "")
+
+
+def _for_chat(text: str) -> str:
+    """As a block of code that nothing in it can end. Slack acts on <...> even there."""
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    while (
+        len(json.dumps(text, ensure_ascii=False).encode()) + 3 * text.count("`") > _MOST_TEXT_BYTES
+    ):
+        text = text[: len(text) * 3 // 4] + "..."
+    return "```\n" + text.replace("``", "`\N{ZERO WIDTH SPACE}`\N{ZERO WIDTH SPACE}") + "\n```"
+
+
+def _smaller_and_smaller(report: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield report
+    report = {**report, "truncated": True}
+    for most_items, most_letters in ((64, 24_000), (16, 8000), (4, 2000), (1, 100)):
+        cut = _cut(report, most_items, most_letters)
+        # What a program acts on goes last.
+        yield {**cut, **{name: report[name] for name in ("suspects", "suspect_hosts")}}
+    yield from (_cut(report, most_items, 100) for most_items in (4, 1, 0))
+
+
+def _cut(value: Any, most_items: int, most_letters: int) -> Any:
+    if isinstance(value, dict):
+        return {name: _cut(each, most_items, most_letters) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_cut(each, most_items, most_letters) for each in value[:most_items]]
+    return value[:most_letters] if isinstance(value, str) else value
+
+
+def _post(url: str, body: bytes) -> None:
+    import urllib.parse
+    import urllib.request
+
+    class NoRedirects(urllib.request.HTTPRedirectHandler):
+        def redirect_request(self, *_: object) -> None:
+            """urllib would follow it with a GET, and lose the event."""
+
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    headers = {"Content-Type": "application/json", "User-Agent": "collective-watchdog"}
+    if login:
+        secret = base64.b64encode(urllib.parse.unquote_to_bytes(login))
+        headers["Authorization"] = f"Basic {secret.decode()}"
+    request = urllib.request.Request(parts._replace(netloc=host).geturl(), body, headers)
+    urllib.request.build_opener(NoRedirects).open(request, timeout=_MOST_SECONDS - 1).close()
+
+
+def main() -> None:
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # The rank's peers must see its sockets close.
+    signal.alarm(_MOST_SECONDS)  # Its default action also ends a name lookup.
+    url = sys.stdin.buffer.readline().decode().strip()
+    try:
+        _post(url, body_of(json.load(sys.stdin.buffer), redacts="--redact" in sys.argv))
+    except Exception as error:  # Only its kind, because its text may quote the URL.
+        cause = getattr(error, "reason", error)
+        why = f"HTTP {error.code}" if hasattr(error, "code") else type(cause).__name__
+        os.write(2, f"watchdog: the webhook has not taken an event: {why}\n".encode())
+
+
+if __name__ == "__main__":
+    main()
