@@ -51,7 +51,7 @@ endif()
 
 # Users wait for this build, so only the code that records a call and reads its stack gets -O2. The
 # adapter gets its inlining alone, which makes a call as fast and takes seconds less to compile.
-set(hot -O2)
+set(hot -O2 -fno-plt)
 set(cold -O1)
 set(inlined -O1 -finline-functions $<$<CXX_COMPILER_ID:GNU>:-finline-small-functions> -fno-plt)
 

@@ -25,7 +25,9 @@ def job_id() -> str:
 
 def speaks_for_job() -> bool:
     """Whether this is rank 0, or a process that is not known to be another rank or a launcher."""
-    is_torchrun = any(each.endswith(("torchrun", "torch.distributed.run")) for each in sys.orig_argv)
+    is_torchrun = any(
+        each.endswith(("torchrun", "torch.distributed.run")) for each in sys.orig_argv
+    )
     return os.environ.get("RANK", "0") == "0" and not is_torchrun
 
 

@@ -51,9 +51,7 @@ TEST_CASE("A message gives the verdict, each side's lines, and what to do", "[ex
 
 The last call that all ranks agreed on was #1, all_gather at train.py:41.
 Every rank must make the same calls in the same order. Look for a condition that only rank 0 meets.)");
-  CHECK_THAT(
-      toJson(report), Catch::StartsWith(
-                          R"({"schema":1,"cause":"mismatch",)"));
+  CHECK_THAT(toJson(report), Catch::StartsWith(R"({"schema":1,"cause":"mismatch",)"));
   CHECK_THAT(toJson(report), Catch::Contains(R"("suspects":[0],"suspect_hosts":["node0"],)"));
   CHECK_THAT(toJson(report), Catch::Contains(R"("group":"default","seq":2,"op":"barrier",)"));
 }

@@ -74,7 +74,9 @@ TEST_CASE("A long wait is logged, and so is its end", "[monitor]") {
   job[1].unblock();
 
   CHECK(eventually([&] { return contains(job.logged(), "the wait ended"); }));
-  CHECK(contains(job[0].host.logged(), "prepare_data") != contains(job[1].host.logged(), "prepare_data"));
+  CHECK(
+      contains(job[0].host.logged(), "prepare_data") !=
+      contains(job[1].host.logged(), "prepare_data"));
   CHECK(job.isUnharmed());
 }
 

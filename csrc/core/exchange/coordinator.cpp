@@ -127,8 +127,9 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
   // Such reports come all at once, and a look at half of them would blame the other half.
   const bool isNews = status.isUnusual || isAlarming(snapshot);
   if (isLarge(roster.worldSize()) && (status.isUnusual || (isNews && !alarmed_))) {
-    floodSince_ = now - floodSince_ > 4 * kLongestFlood ? now : floodSince_;
-    nextLook_ = now - floodSince_ < kLongestFlood ? std::max(nextLook_, now + kFloodGap) : nextLook_;
+    floodSince_ = now - std::exchange(lastNewsAt_, now) > kLongestFlood ? now : floodSince_;
+    nextLook_ =
+        now - floodSince_ < kLongestFlood ? std::max(nextLook_, now + kFloodGap) : nextLook_;
   }
   alarmed_ = alarmed_ || isNews;
   changed_ = changed_ || alarmed_ || mayShowSomething(snapshot);

@@ -83,6 +83,7 @@ class Coordinator {
   bool changed_ = false;
   bool alarmed_ = false; // by something that a healthy job never reports
   Millis nextLook_ = 0;
+  Millis lastNewsAt_ = -kNever;
   Millis floodSince_ = -kNever;
   Millis nextRoutineLook_ = 0;
   Millis nextAsk_ = 0; // after an inquiry that came to nothing

@@ -12,7 +12,7 @@ BackendLane::BackendLane(Origin origin)
       group_(std::move(origin.group)),
       deviceType_(origin.deviceType) {}
 
-WorkPtr BackendLane::intercept(Invocation& call) {
+void BackendLane::introduce(Invocation& call) {
   ThreadRecord& thread = recorder->thread();
   TORCH_CHECK(
       !thread.isRescuing, "watchdog: the on_hang callback may not call ",
@@ -24,7 +24,6 @@ WorkPtr BackendLane::intercept(Invocation& call) {
   Signature& signature = call.request.signature;
   signature.peer = globalRank(signature.peer);
   raiseIfFailed(signature, call.site);
-  return run(call);
 }
 
 void BackendLane::raiseIfFailed(const Signature& call, SiteId site) const {

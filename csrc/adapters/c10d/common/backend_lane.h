@@ -41,7 +41,11 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
   explicit BackendLane(Origin origin);
 
   // Records the call and makes it. Returns the Work that the caller should get.
-  WorkPtr intercept(Invocation& call);
+  // Each frame that stays open across the backend costs a mispredicted return, so this has none.
+  [[gnu::always_inline]] WorkPtr intercept(Invocation& call) {
+    introduce(call);
+    return run(call);
+  }
 
   bool mayRaise() const {
     return recorder->raises.load(std::memory_order_relaxed) &&
@@ -76,6 +80,8 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
   c10::intrusive_ptr<c10d::Backend> lockBackend() const;
 
  private:
+  void introduce(Invocation& call);
+
   const WeakGroup group_;
   const c10::DeviceType deviceType_;
 };

@@ -13,7 +13,6 @@ constexpr auto kCosts = std::to_array<const char*>({
     "calls on nccl2 are not watched",
     "Flight Recorder's dump is not written at a verdict",
     "after a late enable(), sends and receives on nccl2 are not counted",
-    "each call costs some microseconds more",
 });
 
 std::vector<std::pair<Feature, const char*>>& missing() {

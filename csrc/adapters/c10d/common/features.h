@@ -8,15 +8,7 @@
 namespace watchdog {
 
 // The parts of the watchdog that need private names of torch's. See torch_private.h.
-enum class Feature : uint8_t {
-  Calls,
-  Gloo,
-  LegacyNccl,
-  Nccl2,
-  TimeoutDump,
-  LateTransfers,
-  TypedCalls
-};
+enum class Feature : uint8_t { Calls, Gloo, LegacyNccl, Nccl2, TimeoutDump, LateTransfers };
 
 // Only while the extension is being loaded. Returns false.
 bool noteMissing(Feature feature, const char* name);

@@ -35,24 +35,12 @@ struct Extent {
     add(tensors);
   }
 
-  explicit Extent(const Argument& typed) {
-    for (const at::Tensor& each : typed.tensors) {
-      add(each);
-    }
-  }
-
   void add(const c10::IValue& tensors) {
     if (!tensors.isTensor()) {
       for (const c10::IValue& each : tensors.toListRef()) {
         add(each);
       }
-    } else {
-      add(tensors.toTensor());
-    }
-  }
-
-  void add(const at::Tensor& tensor) {
-    if (tensor.defined()) {
+    } else if (const at::Tensor& tensor = tensors.toTensor(); tensor.defined()) {
       first = first != nullptr ? first : &tensor;
       count += tensor.numel();
       bytes += tensor.numel() * static_cast<int64_t>(tensor.itemsize());
@@ -62,8 +50,8 @@ struct Extent {
 };
 
 // Fills in the sizes from an operator's first two arguments, and returns the device.
-template <typename Value>
-c10::DeviceIndex measure(const Value& first, const Value& second, Signature& signature) {
+c10::DeviceIndex measure(
+    const c10::IValue& first, const c10::IValue& second, Signature& signature) {
   const Op op = signature.op;
   const bool showsInput =
       op == Op::AllGather || op == Op::Gather || op == Op::ReduceScatter || op == Op::AllToAll;
@@ -132,6 +120,10 @@ std::optional<OpLayout> OpLayout::of(const c10::FunctionSchema& schema) {
   return layout;
 }
 
+c10d::ProcessGroup& OpLayout::group(const c10::IValue* arguments) const {
+  return *unboxed<c10d::ProcessGroup>(arguments[group_]);
+}
+
 void OpLayout::readSplits(const c10::IValue* arguments, int groupSize, Request& request) const {
   const bool flat = inputSplits_ >= 0;
   request.recvBytes =
@@ -140,17 +132,7 @@ void OpLayout::readSplits(const c10::IValue* arguments, int groupSize, Request& 
       bytesByRank(arguments[1], flat ? &arguments[inputSplits_] : nullptr, groupSize);
 }
 
-void OpLayout::readParts(const c10::IValue* arguments, Request& request) const {
-  const auto outputs = arguments[0].toListRef();
-  const auto inputs = arguments[group_ - 1].toListRef();
-  for (size_t at = 0; at < std::min(outputs.size(), inputs.size()); ++at) {
-    measure(outputs[at], inputs[at], request.parts.emplace_back(request.signature));
-  }
-}
-
-template <typename Value>
-void OpLayout::read(
-    const Value* arguments, [[maybe_unused]] int groupSize, Request& request) const {
+void OpLayout::read(const c10::IValue* arguments, int groupSize, Request& request) const {
   Signature& signature = request.signature;
   signature.op = op_;
   request.timeout = timeout_ >= 0 ? std::min(arguments[timeout_].toInt(), kNever) : -1;
@@ -162,16 +144,15 @@ void OpLayout::read(
   request.tag = tag_ >= 0 ? arguments[tag_].toInt() : 0;
   request.async = async_ < 0 || arguments[async_].toBool();
   request.device = measure(arguments[0], arguments[1], signature);
-  if constexpr (std::is_same_v<Value, c10::IValue>) { // neither kind has a typed kernel
-    if (op_ == Op::AllToAll) {
-      readSplits(arguments, groupSize, request);
-    } else if (coalesced_) {
-      readParts(arguments, request);
+  if (op_ == Op::AllToAll) {
+    readSplits(arguments, groupSize, request);
+  } else if (coalesced_) {
+    const auto outputs = arguments[0].toListRef();
+    const auto inputs = arguments[group_ - 1].toListRef();
+    for (size_t at = 0; at < std::min(outputs.size(), inputs.size()); ++at) {
+      measure(outputs[at], inputs[at], request.parts.emplace_back(signature));
     }
   }
 }
-
-template void OpLayout::read(const c10::IValue*, int, Request&) const;
-template void OpLayout::read(const Argument*, int, Request&) const;
 
 } // namespace watchdog

@@ -25,32 +25,6 @@ struct Request {
   c10::DeviceIndex device = -1;
 };
 
-// An argument of a typed call, with as much of IValue's interface as OpLayout needs.
-struct Argument {
-  at::TensorList tensors;
-  int64_t number = 0;
-  void* object = nullptr;
-
-  int64_t toInt() const {
-    return number;
-  }
-  bool toBool() const {
-    return number != 0;
-  }
-};
-
-// The C++ object inside a boxed custom class, without the checks and copies of toCustomClass.
-template <typename Class>
-Class* unboxed(const c10::IValue& boxed) {
-  const c10::IValue& capsule = boxed.toObjectRef().getSlot(0);
-  return static_cast<Class*>(torch_private::pointerIn(capsule));
-}
-
-template <typename Class>
-Class* unboxed(const Argument& typed) {
-  return static_cast<Class*>(typed.object);
-}
-
 // Where an operator keeps its arguments. They are found by name, because the order and the set of
 // operators change between versions of torch.
 class OpLayout {
@@ -58,16 +32,10 @@ class OpLayout {
   // Nothing for an operator that we do not know.
   static std::optional<OpLayout> of(const c10::FunctionSchema& schema);
 
-  // Each Value is an IValue or an Argument.
-  template <typename Value>
-  c10d::ProcessGroup& group(const Value* arguments) const {
-    return *unboxed<c10d::ProcessGroup>(arguments[group_]);
-  }
-  template <typename Value>
-  void read(const Value* arguments, int groupSize, Request& request) const;
+  c10d::ProcessGroup& group(const c10::IValue* arguments) const;
+  void read(const c10::IValue* arguments, int groupSize, Request& request) const;
   // Null if the operator has none.
-  template <typename Value>
-  Value* timeout(Value* arguments) const {
+  c10::IValue* timeout(c10::IValue* arguments) const {
     return timeout_ < 0 ? nullptr : &arguments[timeout_];
   }
 
@@ -75,7 +43,6 @@ class OpLayout {
   bool returnsWork = false; // as its last result
 
  private:
-  void readParts(const c10::IValue* arguments, Request& request) const;
   void readSplits(const c10::IValue* arguments, int groupSize, Request& request) const;
 
   Op op_ = Op::Barrier;
@@ -89,5 +56,12 @@ class OpLayout {
   int outputSplits_ = -1;
   int inputSplits_ = -1;
 };
+
+// The C++ object inside a boxed custom class, without the checks and copies of toCustomClass.
+template <typename Class>
+Class* unboxed(const c10::IValue& boxed) {
+  const c10::IValue& capsule = boxed.toObjectRef().getSlot(0);
+  return static_cast<Class*>(torch_private::pointerIn(capsule));
+}
 
 } // namespace watchdog

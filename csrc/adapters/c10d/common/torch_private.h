@@ -77,12 +77,6 @@ WATCHDOG_PRIVATE(Calls, reduceOpType, c10d::ReduceOp, it.op_, c10d::ReduceOp::Re
 WATCHDOG_PRIVATE(Calls, rank, c10d::Work, it.rank_, int)
 WATCHDOG_PRIVATE(Calls, opType, c10d::Work, it.opType_, c10d::OpType)
 
-using OperatorEntry = c10::impl::OperatorEntry;
-using CppSignature = std::optional<c10::impl::CppSignature>;
-WATCHDOG_PRIVATE(TypedCalls, entryOf, c10::OperatorHandle, it.operatorDef_->op, const OperatorEntry&)
-WATCHDOG_PRIVATE(TypedCalls, signatureOf, c10::OperatorHandle, it.operatorDef_->op.cpp_signature_ ? CppSignature(it.operatorDef_->op.cpp_signature_->signature) : std::nullopt, CppSignature)
-WATCHDOG_PRIVATE(TypedCalls, typedFunction, c10::KernelFunction, it.unboxed_kernel_func_, void*&)
-
 namespace gloo {
 
 using Backend = c10d::ProcessGroupGloo;

@@ -46,7 +46,7 @@ bool GlooLane::mayBeAPeersFault(const std::exception_ptr& error) const {
   }
 }
 
-WorkPtr GlooLane::enter(Invocation& call, Batch batch) {
+[[gnu::always_inline]] inline WorkPtr GlooLane::enter(Invocation& call, Batch batch) {
   try {
     return call.proceed();
   } catch (const c10::Error&) {

@@ -4,13 +4,16 @@
 #include "adapters/c10d/common/torch_private.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/module/kernel.h"
-#include "adapters/c10d/module/typed_kernel.h"
+#include "core/base/fault.h"
 #ifdef WATCHDOG_NCCL
 #include "adapters/c10d/nccl/device.h"
 #endif
 
 namespace watchdog {
 namespace {
+
+constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
+constexpr c10::DispatchKeySet kAfterUs(c10::DispatchKeySet::FULL_AFTER, kKey);
 
 // A call whose arguments lie on the dispatcher's stack. It lives on the caller's thread.
 class BoxedInvocation final : public Invocation {
@@ -60,19 +63,43 @@ class BoxedInvocation final : public Invocation {
   torch::jit::Stack& stack_;
 };
 
-// Stands in front of one c10d operator.
-struct Kernel final : KernelOfOperator {
-  using KernelOfOperator::KernelOfOperator;
+// Stands in front of one c10d operator, for all threads. It keeps no state of a call.
+class Kernel final : public c10::OperatorKernel {
+ public:
+  explicit Kernel(const OpLayout& layout) : layout_(layout) {}
 
-  void operator()(
-      const c10::OperatorHandle& /*op*/, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    BoxedInvocation call(layout, op, keys, *stack);
-    if (BackendLane* lane = prepare<c10::IValue>(call.arguments(), keys, call.request)) {
+  [[gnu::always_inline]] void operator()(
+      const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    BoxedInvocation call(layout_, op, keys, *stack);
+    if (BackendLane* lane = prepare(call, keys)) {
       call.give(lane->intercept(call));
     } else {
       op.redispatchBoxed(keys & kAfterUs, stack);
     }
   }
+
+ private:
+  // Null for a call that passes through, such as one with meta tensors.
+  BackendLane* prepare(BoxedInvocation& call, c10::DispatchKeySet keys) const {
+    const c10::BackendComponent device = keys.highestBackendKey();
+    const bool onCpu = device == c10::BackendComponent::CPUBit;
+    if (!onCpu && device != c10::BackendComponent::CUDABit) {
+      return nullptr;
+    }
+    try {
+      c10d::ProcessGroup& group = layout_.group(call.arguments());
+      BackendLane* lane = laneFor(group, onCpu ? c10::kCPU : c10::kCUDA);
+      if (lane != nullptr) {
+        layout_.read(call.arguments(), group.getSize(), call.request);
+      }
+      return lane;
+    } catch (const std::exception& error) {
+      reportFault("a collective", error.what());
+      return nullptr;
+    }
+  }
+
+  const OpLayout layout_;
 };
 
 #ifdef WATCHDOG_NCCL
@@ -101,16 +128,12 @@ class ReadKernel final : public c10::OperatorKernel {
 
 // Never undone: see setIntercepting.
 template <typename Functor>
-void registerKernel(
-    const c10::OperatorName& name, std::unique_ptr<Functor> functor, void* typed = nullptr) {
+void registerKernel(const c10::OperatorName& name, std::unique_ptr<Functor> functor) {
   auto kernel = c10::KernelFunction::makeFromBoxedKernel(
       c10::BoxedKernel::makeFromFunctor(std::move(functor)));
-  if (typed != nullptr) {
-    torch_private::typedFunction(kernel) = typed;
-  }
   new c10::RegistrationHandleRAII(
       c10::Dispatcher::singleton().registerImpl(
-          name, kKernelKey, std::move(kernel), std::nullopt, nullptr, "collective-watchdog"));
+          name, kKey, std::move(kernel), std::nullopt, nullptr, "collective-watchdog"));
 }
 
 std::vector<c10::OperatorHandle> registerKernels() {
@@ -120,13 +143,13 @@ std::vector<c10::OperatorHandle> registerKernels() {
     const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
     const auto layout = op ? OpLayout::of(op->schema()) : std::nullopt;
     if (op && layout) {
-      registerKernel(name, std::make_unique<Kernel>(*op, *layout), typedKernelFor(*op));
+      registerKernel(name, std::make_unique<Kernel>(*layout));
       operators.push_back(*op);
     }
   }
 #ifdef WATCHDOG_NCCL
   if (const auto read = dispatcher.findSchema({torch_private::kReadScalar, ""});
-      read && !read->hasKernelForDispatchKey(kKernelKey)) {
+      read && !read->hasKernelForDispatchKey(kKey)) {
     registerKernel(read->operator_name(), std::make_unique<ReadKernel>());
     operators.push_back(*read);
   }
@@ -141,7 +164,7 @@ std::vector<c10::OperatorHandle> registerKernels() {
 void setIntercepting(bool intercepts) {
   static const auto* const operators = new std::vector(registerKernels());
   for (const c10::OperatorHandle& op : *operators) {
-    torch_private::keyExtractor(op).setOperatorHasFallthroughForKey(kKernelKey, !intercepts);
+    torch_private::keyExtractor(op).setOperatorHasFallthroughForKey(kKey, !intercepts);
   }
 }
 
