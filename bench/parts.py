@@ -8,8 +8,8 @@ from .figures import Findings
 from .options import Options
 from .processes import ChildFailed, in_new_interpreter
 
-DEFAULT = ("calls", "declared", "steps", "footprint", "latency", "scale")
-ALL = (*DEFAULT, "soak", "explain")
+DEFAULT = ("calls", "declared", "steps", "footprint", "latency", "backlog", "scale")
+ALL = (*DEFAULT, "killed", "soak", "explain")
 _LIMIT = 1800  # seconds
 # Each of these would change what "default settings" means.
 _SETTINGS = (

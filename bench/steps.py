@@ -5,6 +5,8 @@ collectives per step times the CPU added to one, on all threads, plus the backgr
 cost of one call comes from a tight loop, so accounting misses the cold caches of a real step.
 """
 
+import ctypes
+import fcntl
 import functools
 import math
 import os
@@ -60,7 +62,8 @@ def compare(job: Caller, name: str, options: Options) -> Findings:
     def wall_share(state: str) -> list[float]:
         return [100 * (each[state]["wall"] / each["off"]["wall"] - 1) for each in samples]
 
-    per_call = [each["on"]["call"] - each["off"]["call"] for each in samples]
+    alarm = _alarm_micros()
+    per_call = [each["on"]["call"] - each["off"]["call"] + alarm for each in samples]
     in_calls = [100 * per_step * cost / step for cost in per_call]
     background = [100 * each["on"]["background"] / each["on"]["wall"] for each in samples]
     total = map(sum, zip(in_calls, background, strict=True))
@@ -74,6 +77,19 @@ def compare(job: Caller, name: str, options: Options) -> Findings:
     found.add(f"{name}: added wall time", median(wall_share("on")), "%")
     found.add(f"{name}: control, off against off", median(wall_share("off again")), "%")
     return found
+
+
+def _alarm_micros() -> float:
+    """A call on its own sets and stops the monitor's timer, which those of a tight loop share."""
+    libc, calls = ctypes.CDLL(None), 2000
+    timer = libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
+    setting, stopping = (ctypes.c_long * 4)(0, 0, 0, 55_000_000), (ctypes.c_long * 4)()
+    started = time.thread_time()
+    for when in (setting, stopping) * calls:  # With the cost of ctypes, so it is too high.
+        fcntl.fcntl(timer, fcntl.F_GETSIG)
+        libc.timerfd_settime(timer, 0, when, None)
+    os.close(timer)
+    return (time.thread_time() - started) * 1e6 / calls
 
 
 def _try_detail(found: Findings, backend: str, kind: str, label: str, options: Options) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
+from pathlib import Path
 
 # Kubeflow's pods and those of an indexed Job are named after the job.
 _POD_SUFFIX = re.compile(r"-(?:(?:master|worker|launcher)(?:-\d+)?|\d+)(?:-[a-z0-9]{5})?$")
@@ -32,4 +34,10 @@ def speaks_for_job() -> bool:
 
 
 def is_under_torchrun() -> bool:
+    """A rank's own children inherit its variables, and torchrun does not care how they end."""
+    parent = Path(f"/proc/{os.getppid()}")
+    with contextlib.suppress(OSError):
+        is_python = (parent / "exe").samefile("/proc/self/exe")
+        if is_python and b"TORCHELASTIC_RUN_ID=" in (parent / "environ").read_bytes():
+            return False
     return "TORCHELASTIC_RUN_ID" in os.environ

@@ -113,8 +113,9 @@ def _post(url: str, body: bytes) -> None:
 
 
 def main() -> None:
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # The rank's peers must see its sockets close.
     signal.alarm(_MOST_SECONDS)  # Its default action also ends a name lookup.
+    # The rank's peers must see its sockets close.
+    os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
     url = sys.stdin.buffer.readline().decode().strip()
     try:
         _post(url, body_of(json.load(sys.stdin.buffer), redacts="--redact" in sys.argv))

@@ -1,7 +1,9 @@
 #include <catch2/catch.hpp>
 
 #include "core/causes/causes.h"
+#include "core/diagnose/wait_graph.h"
 #include "core/explain/explain.h"
+#include "core/record/splits.h"
 #include "staged_job.h"
 
 namespace watchdog::staged {
@@ -123,6 +125,71 @@ TEST_CASE("Splits that are no transposes blame the rank in every dispute", "[dia
   job.laneOf(2).calls[0].balance = 1;
   CHECK(outcome(job) == "proven mismatch: rank 2");
   CHECK(findingOf(job).variant == Variant::Splits);
+}
+
+TEST_CASE("In a large group, sums stand in for the splits of all but the witnesses", "[diagnose]") {
+  constexpr Rank kSize = 200;
+  const int wrongSizes = GENERATE(1, 3);
+  StagedJob job(kSize);
+  const std::vector<Rank> ranks = RankSet::upTo(kSize).list();
+  for (const Rank rank : ranks) {
+    std::vector<int64_t> send(kSize, 4);
+    const std::vector<int64_t> receive = send;
+    std::fill_n(send.begin() + 70, rank == 123 ? wrongSizes : 0, 8);
+    Splits splits(ranks, rank);
+    Call& call = job.complete(rank, {.op = Op::AllToAll, .bytes = Signature::kAnySize});
+    call.balance = splits.balance(send, receive);
+    splits.remember(call.slot, send, receive);
+    splits.fill(call);
+    if (rank != 70 && rank != 123) {
+      call.sendBytes = call.recvBytes = {};
+    }
+  }
+  CHECK(
+      outcome(job) == (wrongSizes == 1 ? "proven mismatch: no rank" : "proven mismatch: rank 123"));
+  CHECK(findingOf(job).witnesses == (wrongSizes == 1 ? std::vector{70, 123} : std::vector{123}));
+  CHECK_THAT(
+      explain(job, findingOf(job)).message, Catch::StartsWith("rank 123 sends 8 bytes to rank 70"));
+}
+
+TEST_CASE("Many receives from any rank list each member about once", "[diagnose]") {
+  constexpr Rank kSize = 500;
+  StagedJob job(kSize);
+  job.blockAllBut(77, floats(Op::Recv), kTimeout);
+  size_t listed = 0;
+  for (const Meeting& meeting : WaitGraph(job).meetings) {
+    listed += meeting.missing.size();
+  }
+  CHECK(listed <= 2 * size_t{kSize});
+  CHECK(outcome(job) == "due stalled: rank 77");
+  job.block(77, floats(Op::Recv), kTimeout);
+  CHECK(outcome(job) == "due deadlock: no rank");
+}
+
+TEST_CASE("Calls that do not complete single out what they have in common", "[diagnose]") {
+  using Names = std::vector<std::string>;
+  StagedJob job(32);
+  const auto blockOn = [&](const std::vector<Rank>& ranks) {
+    const LaneId lane = job.addGroup("some", ranks);
+    for (const Rank rank : ranks) {
+      job.block(rank, kAllReduce, kTimeout + kSettled, lane);
+    }
+  };
+  const auto hosts = [&] { return explain(job, findingOf(job)).hostNames; };
+  SECTION("every host is in the call") {
+    blockOn({0, 8, 16, 24});
+    CHECK(hosts().empty());
+  }
+  SECTION("two hosts are") {
+    blockOn({8, 16});
+    CHECK(hosts() == Names{"node1", "node2"});
+  }
+  SECTION("two calls share a host") {
+    blockOn({0, 8, 16});
+    blockOn({17, 24});
+    CHECK(hosts() == Names{"node2"});
+  }
+  CHECK(outcome(job) == "due transport: no rank");
 }
 
 TEST_CASE("A receive may be larger than its send, but not smaller", "[diagnose]") {

@@ -7,6 +7,7 @@
 #include "core/base/text.h"
 #include "core/record/sites.h"
 #include "core/sample/lane_scanner.h"
+#include "core/sample/usual_waits.h"
 #include "plain_lane.h"
 
 namespace watchdog {
@@ -107,7 +108,7 @@ TEST_CASE("Op, size, root, and a reduction's dtype and operator change the key",
 }
 
 TEST_CASE("A ring forgets its oldest records, and marks that come too late", "[record]") {
-  Ring ring;
+  Ring ring(false);
   CHECK_FALSE(ring.read(0));
   CHECK_FALSE(ring.read(1));
   for (uint64_t slot = 1; slot <= Ring::kCapacity + 1; ++slot) {
@@ -119,6 +120,37 @@ TEST_CASE("A ring forgets its oldest records, and marks that come too late", "[r
   CHECK_FALSE(ring.read(1));
   CHECK(ring.read(2).value().marks == (kEntered | kDone));
   CHECK(ring.read(ring.newest()).value().isPending());
+}
+
+TEST_CASE("A ring keeps pending calls past its capacity, until they end", "[record]") {
+  Ring ring;
+  for (uint64_t slot = 1; slot <= 3 * Ring::kCapacity; ++slot) {
+    ring.append({.slot = slot, .marks = slot == 5 || slot == 9 ? kEntered : kDone});
+  }
+  CHECK(ring.nextPending(0) == 5);
+  CHECK(ring.backlogIn(6, 9) == std::vector<uint64_t>{9});
+  ring.mark(5, kDone);
+  ring.mark(9, kAwaited);
+  CHECK(ring.read(ring.nextPending(0)).value().marks == (kEntered | kAwaited));
+  ring.mark(9, kDone);
+  CHECK(ring.nextPending(0) == 0);
+  CHECK_FALSE(ring.hasBacklog());
+}
+
+TEST_CASE("A wait is news once, when it outlasts the usual ones", "[record]") {
+  UsualWaits waits;
+  CHECK(waits.becomesUnusual(1000, 1000));
+  CHECK_FALSE(waits.becomesUnusual(2000, 2000));
+  CHECK_FALSE(waits.becomesUnusual(0, 2100));
+  CHECK_FALSE(waits.becomesUnusual(2900, 5000));
+  CHECK(waits.becomesUnusual(3000, 5100));
+  CHECK_FALSE(waits.becomesUnusual(0, 5200));
+  CHECK(waits.becomesUnusual(300, 3'600'000));
+}
+
+TEST_CASE("Characters that change the direction of text are not printable", "[record]") {
+  const std::string override{'\xe2', '\x80', '\xae'};
+  CHECK(printable("a" + override + "b\u00e9") == "a???b\u00e9");
 }
 
 TEST_CASE("A ring never shows half a record while it is written and marked", "[record]") {

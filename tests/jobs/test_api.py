@@ -50,7 +50,7 @@ def test_an_argument_beats_its_variable_which_beats_the_default(monkeypatch):
     [
         ("timeout", -1, ValueError),
         ("timeout", float("nan"), ValueError),
-        ("timeout", "60", TypeError),
+        ("timeout", "soon", ValueError),
         ("warn_after", True, TypeError),
         ("warn_after", timedelta(0), ValueError),
         ("action", "kill", ValueError),
@@ -69,8 +69,8 @@ def test_a_bad_argument_is_named(name, value, error):
 
 @pytest.mark.parametrize("suffix", ["", "_TIMEOUT", "_WARN_AFTER", "_ACTION", "_PROMETHEUS"])
 def test_a_bad_variable_is_named_with_its_value(monkeypatch, suffix):
-    monkeypatch.setenv(f"COLLECTIVE_WATCHDOG{suffix}", "5 min")
-    with pytest.raises(ValueError, match=f"^COLLECTIVE_WATCHDOG{suffix} must be .*'5 min'"):
+    monkeypatch.setenv(f"COLLECTIVE_WATCHDOG{suffix}", "5 moons")
+    with pytest.raises(ValueError, match=f"^COLLECTIVE_WATCHDOG{suffix} must be .*'5 moons'"):
         watchdog.enable()
 
 

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import time
+from urllib.parse import urlsplit
 
 import pytest
 import torch.distributed as dist
@@ -58,8 +59,9 @@ def test_a_verdict_is_logged_and_posted_once_with_its_host_and_job(run, hook):
 def test_a_wait_is_posted_once_however_often_it_is_logged_and_then_its_end(run_gloo, hook):
     def job(rank, url=hook.url):
         print_events()
-        watchdog.enable(warn_after=0.5, webhook=url if rank == 2 else None)
         warm_up()
+        meet()
+        watchdog.enable(warn_after=0.5, webhook=url if rank == 2 else None)
         if rank == 1:
             wait_for_log('EVENT ["warning"', 2)
         check_sum()
@@ -72,8 +74,13 @@ def test_a_wait_is_posted_once_however_often_it_is_logged_and_then_its_end(run_g
 
 
 def test_in_warn_mode_a_timeout_gets_a_file_and_an_event_and_no_last_report(run, hook, tmp_path):
-    def job(rank):
+    settings = {"action": "WARN", "warn_after": "0.5 s", "timeout": "2s", "webhook": hook.url}
+    settings["report_dir"] = str(tmp_path / "warned")
+
+    def job(rank, settings=settings):
         warm_up()
+        meet()
+        watchdog.enable(**settings)
         if rank == 1:
             wait_for_log("Full report: ")
             time.sleep(1.5)
@@ -81,8 +88,7 @@ def test_in_warn_mode_a_timeout_gets_a_file_and_an_event_and_no_last_report(run,
         watchdog.fence()
         return watchdog.last_report()
 
-    settings = {"action": "WARN", "warn_after": "0.5 s", "timeout": "2s", "webhook": hook.url}
-    ranks = run(job, enable=settings | {"report_dir": str(tmp_path / "warned")})
+    ranks = run(job, enable={"action": "warn"})
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [None] * 3
     assert hook.events(3) == ["warning", "verdict", "resolved"]
@@ -106,6 +112,7 @@ def test_in_warn_mode_gloos_own_error_comes_after_the_event(run_gloo, hook, faul
     ranks = run_gloo(job, 2, enable={"action": "warn", "webhook": hook.url}, gone=[1])
     assert_healthy(ranks[:1])
     assert hook.events(1).count("verdict") == 1
+    assert "the job goes on" not in ranks[0].log
     report = hook.posts[0]["report"]
     assert (report["cause"], report["suspects"]) == (
         "lost" if fault == "killed" else "stalled",
@@ -145,7 +152,7 @@ def test_the_jobs_text_stays_text_or_is_left_out(run_gloo, hook, redacts):
         warm_up()
         meet()
         if rank == 1:
-            raise KeyError(f"<!channel> ``` \u202e {url}")  # private
+            raise KeyError(f"<!channel> ``` \u202e {url} {urlsplit(url).path}")  # private
         check_sum()
 
     ranks = run_gloo(job, 2, enable={"webhook": hook.url, "webhook_redact": int(redacts)})
@@ -158,3 +165,17 @@ def test_the_jobs_text_stays_text_or_is_left_out(run_gloo, hook, redacts):
     assert "<" not in post["text"]
     assert "\u202e" not in whole
     assert "s3cret" not in whole + json.dumps(ranks[0].report)
+
+
+def test_a_kill_is_posted_also_if_the_neighbour_that_saw_it_has_no_webhook(run_gloo, hook):
+    def job(rank, url=hook.url):
+        os.environ["TORCHELASTIC_RUN_ID"] = "run"
+        watchdog.enable(webhook=url if rank == 0 else None)
+        warm_up()
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL) if rank == 2 else check_sum()
+
+    ranks = run_gloo(job, gone=[2])
+    assert "torchrun is about to end" in ranks[1].log
+    assert_verdict(ranks[:2], "PeerError", says=["rank 2 was killed by SIGKILL"])
+    assert hook.events(1) == ["verdict"]

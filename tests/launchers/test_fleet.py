@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import socket
+import sys
 import uuid
 from pathlib import Path
 
 import pytest
 
 from harness import free_port
+from harness.launch import ROOT
 from harness.webhook import Webhook
 
 TRAIN = """
@@ -115,3 +118,26 @@ def test_a_kill_for_memory_is_called_one(small_cgroup, shell, hook):
     assert words in log
     assert words in reports_of(shell)[0]["message"]
     assert hook.events(1) == ["verdict"]
+
+
+def test_the_manuals_steps_lead_from_warn_mode_to_a_drained_host(shell):
+    section = (ROOT / "docs/embedding.md").read_text().split("## Roll it out")[1].split("\n## ")[0]
+    warn, count, let_raise, drain = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    shell.install()
+    shell.write("train.py", TRAIN.format(fault=KILL))
+    shell.write("drain_hosts.py", (ROOT / "examples/drain_hosts.py").read_text())
+    shell.write("bin/scontrol", '#!/bin/sh\necho "$@" >> drained\n')
+    (shell.folder / "bin/scontrol").chmod(0o755)
+    again = "SLURM_JOB_ID=2 " + warn.splitlines()[-1]
+    wait = "for _ in $(seq 100); do [ -e drained ] || sleep 0.1; done"
+    script = "\n".join((f"{drain.strip()} &", warn, count, let_raise, again, wait))
+    address = f"127.0.0.1:{free_port()}"
+    path = os.pathsep.join((f"{shell.folder}/bin", os.path.dirname(sys.executable), os.defpath))
+    variables = {"ADDRESS": address, "HOOK_URL": f"http://{address}/", "SHARED": str(shell.folder)}
+    variables |= {"PATH": path, "FAULTY": "1", "SLURM_JOB_ID": "1", "PET_STANDALONE": "1"}
+    variables |= {"PET_LOCAL_ADDR": "127.0.0.1", "SCRIPT": script}
+    _, log = shell.python("-c", "import os; os.system(os.environ['SCRIPT'])", **variables)
+    host = socket.gethostname()
+    assert f"Counter({{('lost', '{host}'): 1}})" in log
+    drained = (shell.folder / "drained").read_text()
+    assert drained == f"update nodename={host} state=drain reason=hangs\n"

@@ -134,19 +134,18 @@ int abruptness(const Member& member, LaneId lane) {
 
 // Torchrun ends the other ranks of a host when one is killed, and those too die without a word.
 void blameTheKilled(const Job& job, std::map<Rank, LaneId>& suspects) {
-  std::map<Rank, LaneId> killed;
+  std::map<uint64_t, std::vector<Rank>> killedByHost;
   for (Rank rank = 0; rank < job.size(); ++rank) {
-    if (job[rank].death.reportPath.empty()) {
-      continue;
-    }
-    for (const auto& [suspect, lane] : suspects) {
-      if (job[suspect].identity.pidSpace == job[rank].identity.pidSpace) {
-        killed.emplace(rank, lane);
-      }
+    if (!job[rank].death.reportPath.empty()) {
+      killedByHost[job[rank].identity.pidSpace].push_back(rank);
     }
   }
-  if (!killed.empty()) {
-    suspects = std::move(killed);
+  for (const auto& [suspect, lane] : std::exchange(suspects, {})) {
+    const auto killed = killedByHost.find(job[suspect].identity.pidSpace);
+    const bool isEcho = killed != killedByHost.end() && job[suspect].death.signal == 0;
+    for (const Rank rank : isEcho ? killed->second : std::vector{suspect}) {
+      suspects.emplace(rank, lane);
+    }
   }
 }
 

@@ -66,7 +66,8 @@ Announcer::Flag Announcer::post(
   }
   return lastPost_ = start(
              "watchdog-post", [webhook = settings.webhook, event, text, report, last = lastPost_] {
-               pollUntil(kTimeForEarlierPost, [&] { return !last || *last; });
+               // In order, unless this process is about to end.
+               pollUntil(kTimeForEarlierPost, [&] { return !last || *last || report->endsJob; });
                postTo(*webhook, eventJson(eventName(event), text, *report));
              });
 }

@@ -43,9 +43,10 @@ std::shared_ptr<Incident> awaitCause(
     return incident;
   }
   if (!recorder.raises) {
-    lane.passesErrors = true;
-    awaitNote(recorder, [&] { lane.setError(ticket, error); });
-    lane.clearError(ticket);
+    if (!recorder.thread().waitIsTimed && !lane.hasHeldErrorToWarn.exchange(true)) {
+      awaitNote(recorder, [&] { lane.setError(ticket, error); });
+      lane.clearError(ticket);
+    }
     return nullptr;
   }
   // The verdict on a call that was refused fails no lane, because the job may try again.

@@ -53,8 +53,10 @@ bool Finding::canOnlyWarn(const Job& job) const {
          (trigger.wait != nullptr && onlyWarns(trigger.rank, trigger.wait->lane));
 }
 
-std::string Finding::announcedAt(const Job& job) const {
-  return cause == Cause::Lost && !suspects.empty() ? job[suspects.front()].death.reportPath : "";
+const Death& Finding::death(const Job& job) const {
+  const auto announced = std::ranges::find_if(
+      suspects, [&](Rank rank) { return !job[rank].death.reportPath.empty(); });
+  return job[cause == Cause::Lost && announced != suspects.end() ? *announced : kNoRank].death;
 }
 
 bool Finding::hasBarrierGivenUp() const {

@@ -153,8 +153,8 @@ struct Finding {
   // Whether calls that did not belong together have already ended together.
   bool hasMismatchCompleted() const;
   bool canOnlyWarn(const Job& job) const;
-  // The path of the report that a killed suspect's neighbour has written; empty if there is none.
-  std::string announcedAt(const Job& job) const;
+  // What a killed suspect's neighbour has seen and announced, if anything.
+  const Death& death(const Job& job) const;
   // Whether it is of a monitored barrier that has timed out, which its caller may have asked for.
   bool hasBarrierGivenUp() const;
 };

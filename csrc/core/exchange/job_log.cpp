@@ -77,9 +77,10 @@ void JobLog::warn(const Finding& finding, Report report, Millis now) {
   }
   if (warned_->wait == 0) {
     warned_->rank = about.rank;
+    warned_->failedWaits = roster_.job()[about.rank].snapshot.failedWaits;
     warned_->wait = about.wait != nullptr ? about.wait->id : 0;
   }
-  warned_->failedWaits = roster_.job()[warned_->rank].snapshot.failedWaits;
+  warned_->hasFailed = warned_->hasFailed || (about.wait != nullptr && !about.wait->error.empty());
   warned_->proof = finding.urgency == Urgency::Proof;
   warned_->next =
       now + std::max({now - warned_->began, std::min(warnAfter, Millis{30'000}), Millis{500}});
@@ -89,20 +90,19 @@ void JobLog::warn(const Finding& finding, Report report, Millis now) {
   }
   const Rank logger = roster_.logger();
   const bool isVerdict = isNewVerdict(finding);
-  const bool isAnnounced = !finding.announcedAt(roster_.job()).empty();
+  const Death& death = finding.death(roster_.job());
   report.unixTime = std::time(nullptr);
   if (isVerdict) {
     warned_->verdicts.insert(finding.cause);
-  }
-  if (isVerdict && !isAnnounced) {
+    report.path = death.reportPath;
     const Member& writer = roster_.job()[logger];
     addPath(writer.snapshot.reportDir, writer.identity.host, randomNumber(), report);
   }
   const bool wasPosted = std::exchange(warned_->isPosted, true);
   announce(
       {.text = report.message,
-       .event = isVerdict && !isAnnounced ? Event::Verdict : Event::Warning,
-       .posts = (isVerdict || !wasPosted) && !isAnnounced,
+       .event = isVerdict ? Event::Verdict : Event::Warning,
+       .posts = (isVerdict || !wasPosted) && !death.isPosted,
        .report = report},
       logger);
   if (isVerdict) {
@@ -122,7 +122,8 @@ void JobLog::checkForEnd(Millis now) {
   }
   if (waiter.snapshot.life != Life::Crashed &&
       (waiter.presence == Presence::Live || waiter.snapshot.hasLeft())) {
-    const bool hasFailed = waiter.snapshot.failedWaits != warned_->failedWaits;
+    const bool hasFailed =
+        warned_->hasFailed || waiter.snapshot.failedWaits != warned_->failedWaits;
     const std::string text =
         cat("the wait ended after ", duration(now - warned_->began),
             hasFailed ? " with an error" : ", and the job goes on");

@@ -44,6 +44,7 @@ class JobLog {
     Millis began = 0;
     Millis next = 0;
     uint64_t failedWaits = 0; // of that rank, at the time
+    bool hasFailed = false;
     bool isPosted = false;
     std::set<Cause> verdicts; // that it would have had
     Report report; // the latest

@@ -162,7 +162,8 @@ struct Notice {
   WATCHDOG_FIELDS(text, event, logs, posts, report)
 };
 
-// Under action="warn", what would have been a verdict has been announced.
+// A fault has been announced without a verdict: under action="warn", or by a killed rank's
+// neighbour.
 struct Noted {
   WATCHDOG_FIELDS()
 };

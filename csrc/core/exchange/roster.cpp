@@ -119,6 +119,9 @@ void Roster::markSilent(Rank rank) {
 void Roster::onObituary(const Obituary& obituary) {
   if (obituary.nonce != 0 && job_[obituary.rank].identity.nonce == obituary.nonce) {
     job_.members[obituary.rank].death = obituary.death;
+    if (!obituary.death.reportPath.empty()) {
+      broadcast(Noted{}); // so that the next rank to be killed is no second incident
+    }
   }
 }
 
@@ -380,6 +383,10 @@ Rank Roster::logger() const {
 }
 
 Rank Roster::poster() const {
+  // While the store is down, each rank is alone. Rank 0 serves it, so rank 1 speaks for the rest.
+  if (ranks_.size() == 1 && self_.rank > 1 && !hasStarted()) {
+    return kNoRank;
+  }
   for (Rank rank = 0; rank < job_.size(); ++rank) {
     if (job_[rank].isActive() && job_[rank].snapshot.hasWebhook) {
       return rank;

@@ -61,7 +61,7 @@ class Roster {
   Rank lowestActive() const;
   // Who logs for the job: the lowest active rank whose GIL is not known to be stuck.
   Rank logger() const;
-  // The lowest active rank with a webhook, or else this one.
+  // The lowest active rank with a webhook, or else this one; kNoRank if nobody is to post.
   Rank poster() const;
   const Identity& self() const {
     return self_;

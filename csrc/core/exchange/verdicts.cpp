@@ -101,11 +101,10 @@ void Verdicts::issue(const Finding& finding, const Report* traced, Millis now) {
     verdict.report.incident = verdict.id;
     trimDetail(roster_.worldSize(), verdict.report);
     verdict.report.endsJob = true;
-    verdict.report.path = finding.announcedAt(job);
-    if (verdict.report.path.empty()) {
-      verdict.logger = roster_.logger();
-      verdict.poster = roster_.poster();
-    }
+    const Death& death = finding.death(job);
+    verdict.report.path = death.reportPath;
+    verdict.logger = death.reportPath.empty() ? roster_.logger() : kNoRank;
+    verdict.poster = death.isPosted ? kNoRank : roster_.poster();
     const Member& writer = job[verdict.speaker];
     addPath(writer.snapshot.reportDir, writer.identity.host, verdict.id, verdict.report);
   }

@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "core/diagnose/wait_graph.h"
+
 namespace watchdog {
 namespace {
 
@@ -13,29 +15,19 @@ constexpr size_t kMostListed = 1024;
 
 // Those of the ranks that are still in each stuck call, and of a transfer's other end.
 std::vector<Hosts> hostsByStuckCall(const Job& job, const Finding& finding) {
-  std::map<LaneId, std::pair<uint64_t, Hosts>> firstCollectives;
+  const WaitGraph graph(job);
+  const Millis longEnough = finding.stuck.wait != nullptr ? finding.stuck.wait->age / 2 : 0;
   std::vector<Hosts> calls;
-  for (const Involved& each : finding.involved) {
-    const bool lacksNobody = each.waitsFor && each.waitsFor->empty();
-    if (each.role != Role::Waiter || !lacksNobody || !each.wait->isCall() || !each.wait->started) {
-      continue;
+  for (const Meeting& meeting : graph.meetings) {
+    if (meeting.isUnderWay() && meeting.wait().isCall() && meeting.age() >= longEnough) {
+      Hosts& hosts = calls.emplace_back();
+      for (const Waiter& waiter : meeting.waiters) {
+        hosts.insert(job[waiter.rank].identity.host);
+      }
+      if (meeting.wait().kind == WaitKind::Transfer) {
+        hosts.insert(job[meeting.wait().call.signature.peer].identity.host);
+      }
     }
-    const std::string& host = job[each.rank].identity.host;
-    if (each.wait->kind == WaitKind::Transfer) {
-      calls.push_back({host, job[each.call->signature.peer].identity.host});
-      continue;
-    }
-    auto& [slot, hosts] = firstCollectives[each.lane];
-    if (hosts.empty() || each.call->slot < slot) {
-      slot = each.call->slot;
-      hosts.clear();
-    }
-    if (each.call->slot == slot) {
-      hosts.insert(host);
-    }
-  }
-  for (auto& [lane, first] : firstCollectives) {
-    calls.push_back(std::move(first.second));
   }
   return calls;
 }

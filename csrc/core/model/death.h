@@ -15,7 +15,8 @@ struct Death {
   int32_t signal = 0; // 0 if nobody has seen it die
   MemoryKill memoryKill = MemoryKill::None;
   std::string reportPath; // if the neighbour has announced it already
-  WATCHDOG_FIELDS(signal, memoryKill, reportPath)
+  bool isPosted = false; // and has a webhook
+  WATCHDOG_FIELDS(signal, memoryKill, reportPath, isPosted)
 };
 
 } // namespace watchdog

@@ -85,6 +85,7 @@ void Membership::announceDeaths() {
       report.endsJob = settings.raises;
       addPath(settings.reportDir, channel.self().host, randomNumber(), report);
       death.reportPath = report.path;
+      death.isPosted = settings.webhook != nullptr;
       recorder.faultNotedAt = steadyMillis();
       local_.delivery.announcer.announce(
           settings, {report.message, Event::Verdict, true, true, report});

@@ -167,6 +167,7 @@ class Lane {
   std::atomic<bool> drifted{false};
   std::atomic<bool> uncounted{false};
   std::atomic<bool> passesErrors{false}; // one had no cause that we could find
+  std::atomic<bool> hasHeldErrorToWarn{false};
   std::atomic<uint64_t> fencedUpTo{0}; // a slot
   std::atomic<Millis> polledAt{0}; // the steady time at which its record was last known to hold
 
