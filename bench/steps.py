@@ -31,7 +31,9 @@ from .transformer import Transformer
 RANKS = 2
 KINDS = ("DDP", "FSDP2")
 TARGET = 0.1  # percent
-_FULL = (12, 0.3, calls.WARM_UP, 1500)  # rounds, seconds of steps, and calls before and in the loop
+# Rounds, seconds of steps, and calls before and in the loop. A shorter block would mostly measure
+# what follows enable().
+_FULL = (7, 2.0, calls.WARM_UP, 1500)
 
 
 def measure(options: Options) -> Findings:
@@ -84,12 +86,17 @@ def _alarm_micros() -> float:
     libc, calls = ctypes.CDLL(None), 2000
     timer = libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
     setting, stopping = (ctypes.c_long * 4)(0, 0, 0, 55_000_000), (ctypes.c_long * 4)()
-    started = time.thread_time()
-    for when in (setting, stopping) * calls:  # With the cost of ctypes, so it is too high.
-        fcntl.fcntl(timer, fcntl.F_GETSIG)
-        libc.timerfd_settime(timer, 0, when, None)
+
+    def seconds(check: Any, set_timer: Any) -> float:
+        started = time.thread_time()
+        for when in (setting, stopping) * calls:
+            check(timer, fcntl.F_GETSIG)
+            set_timer(timer, 0, when, None)
+        return time.thread_time() - started
+
+    added = seconds(libc.fcntl, libc.timerfd_settime) - seconds(libc.abs, libc.abs)
     os.close(timer)
-    return (time.thread_time() - started) * 1e6 / calls
+    return added * 1e6 / calls
 
 
 def _try_detail(found: Findings, backend: str, kind: str, label: str, options: Options) -> None:

@@ -346,7 +346,7 @@ TEST_CASE("A large job's verdict is cut down to what each rank needs", "[channel
     coordinator.roster.admit(rank, identityOf(rank, kWorldSize), 0);
     coordinator.roster.onSnapshot(
         rank, {.lanes = {shared, {.id = LaneId{100} + rank}, {.id = 1000}},
-               .sites = {{1, Stack(100, {.file = std::string(100, 'f')})}}});
+               .sites = {{1, Stack(1000, {.file = std::string(100, 'f')})}}});
   }
   coordinator.roster.tick(0);
   Finding finding = diagnose(coordinator.roster.job()).finding.value();
@@ -361,7 +361,7 @@ TEST_CASE("A large job's verdict is cut down to what each rank needs", "[channel
   CHECK(
       *encode(Verdict{.report = report}) ==
       *encode(Verdict{.report = mailbox.verdicts.at(kHeir).report}));
-  CHECK(report.summaries.at(1).stack.size() == 100);
+  CHECK(report.summaries.at(1).stack.size() == 1000);
   CHECK(report.summaries.at(2).stack.empty());
   CHECK(report.summaries.at(2).ranks == RankSet({2}));
 }
