@@ -280,7 +280,7 @@ def _wind_up() -> None:
     """A thread that returns from C++ while Python shuts down aborts the process."""
     for thread, reference in list(_joining.items()):
         if (world := reference()) is not None:
-            world._cancelled = True
+            world.cancel()
         thread.join(_WIND_UP_TIME)
 
 
