@@ -244,7 +244,7 @@ std::string measure(Rank ranks) {
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
 
-  std::string json = cat(R"({"ranks": )", ranks, R"(, "simulated": true)");
+  std::string json;
   {
     Run run({ranks, Fault::Mismatch});
     json += cat(R"(, "join_cpu_s": )", std::to_string(run.join()));
@@ -254,9 +254,7 @@ std::string measure(Rank ranks) {
   Run run({ranks, Fault::Stall});
   run.join();
   json += cat(R"(, "stall": )", run.measureFault());
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return cat(json, R"(, "peak_rss_mb": )", usage.ru_maxrss / 1024, '}');
+  return json;
 }
 
 } // namespace

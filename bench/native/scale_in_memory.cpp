@@ -1,10 +1,7 @@
 // bench_scale_in_memory RANKS: the job of bench_scale, for more ranks than a process may have
 // sockets. Messages are encoded and decoded but cross no network, and time is simulated: it passes
 // as the coordinator computes, and the other ranks take none. So its figures are lower bounds.
-#include <sys/resource.h>
-
 #include <deque>
-#include <iostream>
 
 #include "core/exchange/coordinator.h"
 #include "simulated_rank.h"
@@ -104,16 +101,14 @@ class Run final : Transport {
 };
 
 std::string measure(Rank ranks) {
-  std::string json = cat(R"({"ranks": )", ranks, R"(, "simulated": true)");
+  std::string json;
   {
     Run run({ranks, Fault::Mismatch});
     json += cat(R"(, "steady_cpu_share": )", std::to_string(run.steadyShare()));
     json += cat(R"(, "mismatch": )", run.measureFault());
   }
   json += cat(R"(, "stall": )", Run({ranks, Fault::Stall}).measureFault());
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return cat(json, R"(, "peak_rss_mb": )", usage.ru_maxrss / 1024, '}');
+  return json;
 }
 
 } // namespace

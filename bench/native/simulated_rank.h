@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -70,7 +72,8 @@ inline Identity identityOf(const Script& script, Rank rank, Address address) {
       .address = std::move(address)};
 }
 
-// Its one argument is the number of ranks, and it prints what `measure` returns.
+// Its one argument is the number of ranks, and it prints a JSON object. `measure` returns members
+// of that, each after a comma.
 inline int runProgram(std::span<char*> arguments, std::string (*measure)(Rank)) {
   const std::string_view text = arguments.size() == 2 ? arguments[1] : "";
   Rank ranks = 0;
@@ -80,7 +83,11 @@ inline int runProgram(std::span<char*> arguments, std::string (*measure)(Rank)) 
     return 2;
   }
   try {
-    std::cout << measure(ranks) << '\n';
+    const std::string figures = measure(ranks);
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    std::cout << R"({"ranks": )" << ranks << R"(, "simulated": true)" << figures
+              << R"(, "peak_rss_mb": )" << usage.ru_maxrss / 1024 << "}\n";
   } catch (const std::exception& error) {
     std::cerr << arguments[0] << ": " << error.what() << '\n';
     return 1;
