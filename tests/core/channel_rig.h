@@ -92,6 +92,8 @@ class Node {
       report();
     } else if (const auto* release = std::get_if<Release>(&message)) {
       released = verdict && verdict->id == release->verdict;
+    } else if (const auto* notice = std::get_if<Notice>(&message); notice != nullptr && notice->posts) {
+      posted.push_back(notice->event);
     }
   }
 
@@ -107,6 +109,7 @@ class Node {
   int welcomes = 0;
   std::optional<Verdict> verdict;
   bool released = false;
+  std::vector<Event> posted;
 };
 
 // A connection that says only what the test tells it to.
@@ -197,6 +200,14 @@ class Network {
     return runUntil(limit, [&] { return std::all_of(among.begin(), among.end(), agrees); })
                ? std::optional(nodes[among[0]].verdict->report)
                : std::nullopt;
+  }
+  std::vector<Event> posted() const {
+    std::vector<Event> events;
+    for (const Node& node : nodes) {
+      events.insert(events.end(), node.posted.begin(), node.posted.end());
+    }
+    std::ranges::sort(events);
+    return events;
   }
   // Those that run and follow nobody.
   std::vector<size_t> coordinators() {

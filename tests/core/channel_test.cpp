@@ -258,6 +258,59 @@ TEST_CASE("A coordinator that leaves in order hands over its last words", "[chan
   CHECK(report.suspects == RankSet({0}));
 }
 
+TEST_CASE("A wait and its end are each posted once, whoever coordinates", "[channel]") {
+  Network net;
+  net.addJob(4);
+  const auto beginWait = [&] {
+    for (const size_t at : {1, 2}) {
+      net[at].snapshot.lanes[0].members = RankSet({1, 2, 3});
+      net[at].snapshot.warnAfter = 1000;
+      net[at].blockIn(Op::AllReduce);
+    }
+    net[3].snapshot.lanes[0].members = RankSet({1, 2, 3});
+    REQUIRE(net.runUntil(8000, [&] { return !net.posted().empty(); }));
+    net.runFor(kStep);
+  };
+  const auto endWait = [&] {
+    net.runFor(6000);
+    REQUIRE(net.posted() == std::vector{Event::Warning});
+    net[1].snapshot.waits.clear();
+    net[2].snapshot.waits.clear();
+    net[3].complete(Op::AllReduce);
+    net.runFor(2000);
+  };
+  const auto freeze = [&] {
+    net[0].frozen = true;
+    net.runFor(silenceLimitOf(4) + 500);
+  };
+  const auto thaw = [&] {
+    net[0].frozen = false;
+    REQUIRE(net.runUntil(5000, [&] { return net.coordinators() == Indexes{0}; }));
+  };
+  net[0].snapshot.lanes[0].id = kLane + 1;
+  net[0].snapshot.lanes[0].members = RankSet({0});
+
+  SECTION("when the coordinator dies") {
+    beginWait();
+    net[0].channel.reset();
+    endWait();
+  }
+  SECTION("when an heir has warned, and gives way") {
+    freeze();
+    beginWait();
+    thaw();
+    endWait();
+  }
+  SECTION("when the wait ends while the coordinator is frozen") {
+    beginWait();
+    freeze();
+    endWait();
+    thaw();
+  }
+  net.runFor(2000);
+  CHECK(net.posted() == std::vector{Event::Warning, Event::Resolved});
+}
+
 TEST_CASE("A rank that was frozen during a verdict gets it when it wakes", "[channel]") {
   Network net;
   net.addJob(3);

@@ -167,6 +167,23 @@ def test_the_jobs_text_stays_text_or_is_left_out(run_gloo, hook, redacts):
     assert "s3cret" not in whole + json.dumps(ranks[0].report)
 
 
+def test_in_warn_mode_a_kill_that_a_neighbour_announced_is_logged_once(run_gloo, tmp_path):
+    def job(rank):
+        print_events()
+        warm_up()
+        time.sleep(0.5)
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError):
+            check_sum()
+
+    settings = {"action": "warn", "report_dir": str(tmp_path / "warned")}
+    ranks = run_gloo(job, enable=settings, env={"TORCHELASTIC_RUN_ID": "run"}, gone=[2])
+    assert logged(ranks).count(["verdict", "WARNING", [2]]) == 1
+    (report,) = [json.loads(each.read_text()) for each in (tmp_path / "warned").iterdir()]
+    assert report["op"] == "all_reduce"  # The full one has replaced the neighbour's.
+
+
 def test_a_kill_is_posted_also_if_the_neighbour_that_saw_it_has_no_webhook(run_gloo, hook):
     def job(rank, url=hook.url):
         os.environ["TORCHELASTIC_RUN_ID"] = "run"

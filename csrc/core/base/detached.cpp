@@ -67,6 +67,15 @@ void startDetached(const char* name, std::function<void()> work) {
   }).detach();
 }
 
+DoneFlag startFlagged(const char* name, std::function<void()> work) {
+  auto done = std::make_shared<std::atomic<bool>>(false);
+  startDetached(name, [done, work = std::move(work)] {
+    work();
+    *done = true;
+  });
+  return done;
+}
+
 bool runBounded(const char* name, Millis limit, std::function<void()> work) {
   const auto done = std::make_shared<std::promise<void>>();
   const std::future<void> outcome = done->get_future();

@@ -16,6 +16,14 @@ namespace watchdog {
 // it uses. An exception in it is a fault of the watchdog.
 void startDetached(const char* name, std::function<void()> work);
 
+// Set once some work on a detached thread has ended.
+using DoneFlag = std::shared_ptr<std::atomic<bool>>;
+DoneFlag startFlagged(const char* name, std::function<void()> work);
+// Work that was never started has no flag, and counts as done.
+inline bool isDone(const DoneFlag& flag) {
+  return !flag || *flag;
+}
+
 // Returns whether the work finished within `limit`. It goes on if not.
 bool runBounded(const char* name, Millis limit, std::function<void()> work);
 

@@ -18,15 +18,12 @@ std::string_view eventName(Event event) {
 
 } // namespace
 
-Announcer::Flag Announcer::start(const char* name, std::function<void()> work) {
-  auto done = std::make_shared<std::atomic<bool>>(false);
+DoneFlag Announcer::start(const char* name, std::function<void()> work) {
   ++*unfinished_;
-  startDetached(name, [done, unfinished = unfinished_, work = std::move(work)] {
+  return startFlagged(name, [unfinished = unfinished_, work = std::move(work)] {
     work();
-    *done = true;
     --*unfinished;
   });
-  return done;
 }
 
 void Announcer::log(const std::string& text) {
@@ -48,15 +45,15 @@ void Announcer::log(
   });
 }
 
-Announcer::Flag Announcer::print(const std::shared_ptr<const Report>& report) {
+DoneFlag Announcer::print(const std::shared_ptr<const Report>& report) {
   return start("watchdog-speak", [report] { printReport(*report); });
 }
 
-Announcer::Flag Announcer::write(const std::shared_ptr<const Report>& report) {
+DoneFlag Announcer::write(const std::shared_ptr<const Report>& report) {
   return start("watchdog-speak", [report] { writeReportFile(*report); });
 }
 
-Announcer::Flag Announcer::post(
+DoneFlag Announcer::post(
     const Settings& settings,
     Event event,
     const std::string& text,
@@ -67,14 +64,14 @@ Announcer::Flag Announcer::post(
   return lastPost_ = start(
              "watchdog-post", [webhook = settings.webhook, event, text, report, last = lastPost_] {
                // In order, unless this process is about to end.
-               pollUntil(kTimeForEarlierPost, [&] { return !last || *last || report->endsJob; });
+               pollUntil(kTimeForEarlierPost, [&] { return isDone(last) || report->endsJob; });
                postTo(*webhook, eventJson(eventName(event), text, *report));
              });
 }
 
 void Announcer::announce(const Settings& settings, Notice notice) {
   const auto report = std::make_shared<const Report>(std::move(notice.report));
-  if (notice.logs && notice.event == Event::Verdict) {
+  if (notice.writes) {
     write(report);
   }
   if (notice.logs && report->endsJob) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "core/base/detached.h"
 #include "core/exchange/messages.h"
 #include "core/host/host.h"
 #include "core/model/settings.h"
@@ -12,19 +13,16 @@ namespace watchdog {
 // own, because any of them may block. On the monitor's thread.
 class Announcer {
  public:
-  // Set once something has been done, or given up.
-  using Flag = std::shared_ptr<std::atomic<bool>>;
-
   explicit Announcer(Host& host) : host_(host) {}
 
   // For any thread. Through `logging` if the GIL can be had in time, else straight to stderr.
   void log(const std::string& text);
   void log(Event event, const std::string& text, const std::shared_ptr<const Report>& report);
   // Straight to stderr, whatever the job has done with `logging`.
-  Flag print(const std::shared_ptr<const Report>& report);
-  Flag write(const std::shared_ptr<const Report>& report);
+  DoneFlag print(const std::shared_ptr<const Report>& report);
+  DoneFlag write(const std::shared_ptr<const Report>& report);
   // Null without a webhook.
-  Flag post(
+  DoneFlag post(
       const Settings& settings,
       Event event,
       const std::string& text,
@@ -36,11 +34,11 @@ class Announcer {
   }
 
  private:
-  Flag start(const char* name, std::function<void()> work);
+  DoneFlag start(const char* name, std::function<void()> work);
 
   Host& host_;
   std::shared_ptr<std::atomic<int>> unfinished_ = std::make_shared<std::atomic<int>>(0);
-  Flag lastPost_;
+  DoneFlag lastPost_;
 };
 
 } // namespace watchdog

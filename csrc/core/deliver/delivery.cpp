@@ -18,19 +18,10 @@ constexpr Millis kSpeakingTime = 700;
 // A thread that waits in one of our calls raises by itself, well within this time.
 constexpr Millis kSignalAfter = 60;
 constexpr Millis kInsistAfter = 1000;
-constexpr Millis kDumpingTime =
-    1200; // or posting; the coordinator waits a little longer for each rank
+// Or posting. The coordinator waits a little longer for each rank.
+constexpr Millis kDumpingTime = 1200;
 constexpr Millis kRelayTime = 1000;
 constexpr size_t kMostCases = 16;
-
-std::shared_ptr<std::atomic<bool>> startFlagged(const char* name, std::function<void()> work) {
-  auto done = std::make_shared<std::atomic<bool>>(false);
-  startDetached(name, [done, work = std::move(work)] {
-    work();
-    *done = true;
-  });
-  return done;
-}
 
 bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
   const Report& report = verdict.report;
@@ -41,10 +32,6 @@ bool hasMadeMismatchedCall(const Lane& lane, const Verdict& verdict) {
 
 bool needAbort(const Lanes& lanes) {
   return std::any_of(lanes.begin(), lanes.end(), std::mem_fn(&Lane::needsAbort));
-}
-
-bool isDone(const std::shared_ptr<std::atomic<bool>>& flag) {
-  return !flag || *flag;
 }
 
 } // namespace
@@ -274,7 +261,7 @@ void Delivery::onVerdict(Verdict verdict, Rank self, Millis now, WorldId world) 
 }
 
 // On every rank, as torch does: the tools that read these dumps compare them all.
-Delivery::Flag Delivery::startDump(const Case& current) {
+DoneFlag Delivery::startDump(const Case& current) {
   auto lanes = current.lanes;
   const auto others = recorder_->lanes();
   lanes.insert(lanes.end(), others.begin(), others.end());

@@ -64,7 +64,6 @@ class Delivery {
   Announcer announcer; // for the monitor's thread
 
  private:
-  using Flag = Announcer::Flag;
   struct Case {
     std::shared_ptr<Incident> incident;
     std::vector<std::shared_ptr<Lane>> lanes;
@@ -79,12 +78,12 @@ class Delivery {
     Millis receivedAt = 0;
     Millis armedAt = kNever;
     int attempts = 0;
-    Flag written;
-    Flag spoken;
-    Flag posted;
-    Flag dumped;
+    DoneFlag written;
+    DoneFlag spoken;
+    DoneFlag posted;
+    DoneFlag dumped;
     std::shared_ptr<Rescue> rescue;
-    std::vector<Flag> released;
+    std::vector<DoneFlag> released;
     std::vector<uint64_t> deviceCallers; // threads that may be blocked on the device
     std::optional<LastResort> lastResort;
   };
@@ -98,7 +97,7 @@ class Delivery {
   bool areOtherWorldsTold(const Case& current) const;
   void failBlockedLanes(Case& current);
   bool onlyHasUnawaitedCalls(const Verdict& verdict) const;
-  Flag startDump(const Case& current);
+  DoneFlag startDump(const Case& current);
   void enterScope(Case& current);
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
   void arm(Case& current, Millis now);

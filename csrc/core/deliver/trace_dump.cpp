@@ -16,7 +16,7 @@ std::atomic<uint64_t> importingThread{0};
 
 } // namespace
 
-std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bool withStacks) {
+DoneFlag startTraceDump(std::shared_ptr<Lane> lane, bool withStacks) {
   // They would write the same file.
   if (dumpingProcess.exchange(getpid()) == getpid()) {
     return nullptr;
@@ -25,8 +25,7 @@ std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bo
     importingThread = 0;
     dumpingProcess = 0;
   });
-  auto isRead = std::make_shared<std::atomic<bool>>(false);
-  startDetached("watchdog-dump", [lane = std::move(lane), withStacks, isRead, dumping] {
+  return startFlagged("watchdog-dump", [lane = std::move(lane), withStacks, dumping] {
     // The launcher may end this rank before the dump with stacks is written.
     if (lane->dumpAsAtTimeout(false) && withStacks) {
       runBounded("watchdog-dump", kReadingTime, [lane, dumping] {
@@ -34,9 +33,7 @@ std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bo
         lane->dumpAsAtTimeout(true);
       });
     }
-    *isRead = true;
   });
-  return isRead;
 }
 
 void awaitTraceDumps(const std::function<void(uint64_t)>& interrupt) {

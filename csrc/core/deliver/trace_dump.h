@@ -1,16 +1,16 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 
+#include "core/base/detached.h"
 #include "core/record/lane.h"
 
 namespace watchdog {
 
 // Has the backend dump its trace, first bare and then, if asked, with stacks. The flag is set once
 // both have read the trace, which an abort would change.
-std::shared_ptr<std::atomic<bool>> startTraceDump(std::shared_ptr<Lane> lane, bool withStacks);
+DoneFlag startTraceDump(std::shared_ptr<Lane> lane, bool withStacks);
 
 // For stacks, torch imports a large part of itself, which takes seconds and would crash a Python
 // that is shutting down. This waits for a bounded time, and in its second half keeps calling

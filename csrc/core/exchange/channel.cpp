@@ -199,6 +199,9 @@ void Channel::lead(Millis now) {
 }
 
 void Channel::stepDown() {
+  if (const auto warned = coordinator_->log.handOver(now_)) {
+    uplink_.send(encode(*warned));
+  }
   const Packet redirect = encode(Welcome{Welcome::Outcome::Standby, uplink_.coordinator()});
   for (auto& [tag, guest] : guests_) {
     if (guest.admitted) {
@@ -216,6 +219,10 @@ void Channel::stepDown() {
 void Channel::onCoordinatorSays(Message message, Millis now) {
   if (auto* handover = std::get_if<Handover>(&message)) {
     coordinator_->inherit(std::move(*handover), now);
+    return;
+  }
+  if (auto* warned = std::get_if<Warned>(&message)) {
+    coordinator_->log.inherit(std::move(*warned), now);
     return;
   }
   if (const auto* verdict = std::get_if<Verdict>(&message)) {

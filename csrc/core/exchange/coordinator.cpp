@@ -97,6 +97,8 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
   } else if (auto* relay = std::get_if<Relay>(&message)) {
     relays_.emplace_back(rank, std::move(*relay));
     issueRelayed(now);
+  } else if (auto* warned = std::get_if<Warned>(&message)) {
+    log.merge(std::move(*warned), now);
   }
 }
 
@@ -248,7 +250,7 @@ bool Coordinator::act(const Finding& finding, const Round& round, Millis now) {
   }
   if (isDue) {
     verdicts.issue(finding, traced, now);
-    log.dropWarning();
+    log.endWarning(now);
     if (isLarge(roster.worldSize())) {
       nextLook_ = now + heartbeatOf(roster.worldSize()); // until then, reports show the old waits
     }
@@ -292,7 +294,7 @@ void Coordinator::actOnCycle(const Tracer::Cycle& cycle, Millis now) {
       cycle.result.end == TraceResult::End::ProvedCycle ? Urgency::Proof : Urgency::Warning;
   if (urgencyOf(*finding) >= Urgency::Due) {
     verdicts.issue(*finding, &cycle.result.report, now);
-    log.dropWarning();
+    log.endWarning(now);
   } else if (log.wantsToWarn(*finding, now)) {
     log.warn(*finding, cycle.result.report, now);
   }

@@ -42,7 +42,7 @@ void JobLog::announce(Notice notice, Rank logger) {
   const bool posts = std::exchange(notice.posts, notice.posts && poster == logger);
   roster_.send(logger, notice);
   if (posts && poster != logger) {
-    notice.logs = false;
+    notice.logs = notice.writes = false;
     notice.posts = true;
     roster_.send(poster, notice);
   }
@@ -52,7 +52,7 @@ void JobLog::announce(Notice notice, Rank logger) {
 bool JobLog::isNewVerdict(const Finding& finding) const {
   return finding.urgency >= Urgency::Due && !finding.scope.empty() &&
          !finding.canOnlyWarn(roster_.job()) &&
-         !(warned_ && warned_->verdicts.contains(finding.cause));
+         !(warned_ && std::ranges::count(warned_->verdicts, finding.cause) > 0);
 }
 
 bool JobLog::wantsToWarn(const Finding& finding, Millis now) const {
@@ -93,7 +93,7 @@ void JobLog::warn(const Finding& finding, Report report, Millis now) {
   const Death& death = finding.death(roster_.job());
   report.unixTime = std::time(nullptr);
   if (isVerdict) {
-    warned_->verdicts.insert(finding.cause);
+    warned_->verdicts.push_back(finding.cause);
     report.path = death.reportPath;
     const Member& writer = roster_.job()[logger];
     addPath(writer.snapshot.reportDir, writer.identity.host, randomNumber(), report);
@@ -102,13 +102,56 @@ void JobLog::warn(const Finding& finding, Report report, Millis now) {
   announce(
       {.text = report.message,
        .event = isVerdict ? Event::Verdict : Event::Warning,
+       .logs = !isVerdict || death.reportPath.empty(),
        .posts = (isVerdict || !wasPosted) && !death.isPosted,
+       .writes = isVerdict,
        .report = report},
       logger);
   if (isVerdict) {
     roster_.broadcast(Noted{});
   }
   warned_->report = std::move(report);
+  tellHeirs(now);
+}
+
+void JobLog::endWarning(Millis now) {
+  if (warned_) {
+    ended_ = std::exchange(warned_, std::nullopt);
+    ended_->hasEnded = true;
+    ended_->report = {};
+    tellHeirs(now);
+  }
+}
+
+std::optional<Warned> JobLog::handOver(Millis now) const {
+  std::optional<Warned> latest = warned_ ? warned_ : ended_;
+  if (latest) {
+    latest->began -= now;
+    latest->next -= now;
+  }
+  return latest;
+}
+
+void JobLog::inherit(Warned warned, Millis now) {
+  warned.began += now;
+  warned.next += now;
+  warned_.reset();
+  (warned.hasEnded ? ended_ : warned_) = std::move(warned);
+}
+
+void JobLog::merge(Warned warned, Millis now) {
+  const bool hasEndedHere = ended_ && ended_->isSameAs(warned);
+  if (warned_ ? warned_->isSameAs(warned) : !hasEndedHere) {
+    inherit(std::move(warned), now);
+    tellHeirs(now);
+  }
+}
+
+void JobLog::tellHeirs(Millis now) {
+  toldHeirs_ = roster_.heirs();
+  if (const auto latest = handOver(now)) {
+    roster_.tellHeirs(*latest);
+  }
 }
 
 void JobLog::checkForEnd(Millis now) {
@@ -134,7 +177,7 @@ void JobLog::checkForEnd(Millis now) {
          .report = std::move(warned_->report)},
         roster_.logger());
   }
-  warned_.reset();
+  endWarning(now);
 }
 
 void JobLog::checkForStrangers(Millis now) {
@@ -178,6 +221,9 @@ void JobLog::checkForStraggler(Millis now) {
 }
 
 void JobLog::tick(Millis now) {
+  if (toldHeirs_ != roster_.heirs()) {
+    tellHeirs(now);
+  }
   checkForEnd(now);
   if (now >= nextCheck_) {
     nextCheck_ = now + (2 * heartbeatOf(roster_.worldSize()));

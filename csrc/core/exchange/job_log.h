@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <set>
 
 #include "core/diagnose/finding.h"
 #include "core/diagnose/stragglers.h"
@@ -17,10 +16,15 @@ class JobLog {
   bool wantsToWarn(const Finding& finding, Millis now) const;
   void warn(const Finding& finding, Report report, Millis now);
   // A verdict has ended the wait, so there is nothing more to say of it.
-  void dropWarning() {
-    warned_.reset();
-  }
+  void endWarning(Millis now);
   void say(const std::string& text);
+
+  // The latest warning, as another coordinator needs it.
+  std::optional<Warned> handOver(Millis now) const;
+  // From the coordinator, whose heir this rank is.
+  void inherit(Warned warned, Millis now);
+  // From one that has stood in, and may have seen less or more of the job.
+  void merge(Warned warned, Millis now);
 
   // Says when a wait has ended, and now and then who is missing or slow.
   void tick(Millis now);
@@ -36,19 +40,6 @@ class JobLog {
   }
 
  private:
-  struct Warned {
-    Rank rank = kNoRank;
-    WaitId wait = 0; // 0 for a fault with no wait, which never ends
-    uint64_t key = 0;
-    bool proof = false;
-    Millis began = 0;
-    Millis next = 0;
-    uint64_t failedWaits = 0; // of that rank, at the time
-    bool hasFailed = false;
-    bool isPosted = false;
-    std::set<Cause> verdicts; // that it would have had
-    Report report; // the latest
-  };
   struct Spacing {
     Millis next = 0;
     Millis gap = 30'000;
@@ -56,12 +47,15 @@ class JobLog {
 
   bool isNewVerdict(const Finding& finding) const;
   void announce(Notice notice, Rank logger);
+  void tellHeirs(Millis now);
   void checkForEnd(Millis now);
   void checkForStrangers(Millis now);
   void checkForStraggler(Millis now);
 
   Roster& roster_;
   std::optional<Warned> warned_;
+  std::optional<Warned> ended_; // the last one, without its report
+  std::vector<Rank> toldHeirs_;
   std::map<Cause, Spacing> earlyWarnings_;
   Millis nextCheck_ = 0;
   std::optional<Millis> strangersSince_;

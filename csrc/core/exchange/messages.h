@@ -152,14 +152,15 @@ struct FenceCleared {
 
 enum class Event : uint8_t { None, Warning, Verdict, Resolved, Last = Resolved };
 
-// Text for the log, or an event for the log or the webhook.
+// Text for the log, or an event for the log, the webhook or the report's file.
 struct Notice {
   std::string text;
   Event event = Event::None;
   bool logs = true;
   bool posts = false;
+  bool writes = false;
   Report report; // of an event
-  WATCHDOG_FIELDS(text, event, logs, posts, report)
+  WATCHDOG_FIELDS(text, event, logs, posts, writes, report)
 };
 
 // A fault has been announced without a verdict: under action="warn", or by a killed rank's
@@ -196,6 +197,44 @@ struct Answer {
 // A Status that asked for this has arrived.
 struct Receipt {
   WATCHDOG_FIELDS()
+};
+
+// ---- From a coordinator to its heirs, and to the one for which it steps down.
+
+// The latest warning, so that a wait and its end are each posted once, whoever coordinates.
+struct Warned {
+  Rank rank = kNoRank;
+  WaitId wait = 0; // 0 for a fault with no wait, which never ends
+  uint64_t key = 0;
+  bool proof = false;
+  Millis began = 0; // on the wire, this and `next` count from the moment of sending
+  Millis next = 0;
+  uint64_t failedWaits = 0; // of that rank, at the time
+  bool hasFailed = false;
+  bool isPosted = false;
+  bool hasEnded = false;
+  std::vector<Cause> verdicts; // that it would have had
+  Report report; // the latest
+
+  bool isSameAs(const Warned& other) const {
+    return rank == other.rank && wait == other.wait && key == other.key;
+  }
+  bool isValid() const {
+    return -kNever <= began && began <= 0 && began <= next && next <= kNever;
+  }
+  WATCHDOG_FIELDS(
+      rank,
+      wait,
+      key,
+      proof,
+      began,
+      next,
+      failedWaits,
+      hasFailed,
+      isPosted,
+      hasEnded,
+      verdicts,
+      report)
 };
 
 // ---- Between the coordinators of two worlds, through a process that is in both.
@@ -254,7 +293,8 @@ using Message = std::variant<
     Relay,
     Obituary,
     Noted,
-    Neighbour>;
+    Neighbour,
+    Warned>;
 
 // A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
 using Packet = std::shared_ptr<const std::string>;

@@ -361,25 +361,24 @@ bool Roster::isHeir(Rank rank) const {
   return std::find(heirs_.begin(), heirs_.end(), rank) != heirs_.end();
 }
 
-Rank Roster::lowestActive() const {
+Rank Roster::lowestActive(bool (*suits)(const Snapshot&), Rank fallback) const {
   for (Rank rank = 0; rank < job_.size(); ++rank) {
-    if (job_[rank].isActive()) {
+    if (job_[rank].isActive() && suits(job_[rank].snapshot)) {
       return rank;
     }
   }
-  return self_.rank;
+  return fallback;
+}
+
+Rank Roster::lowestActive() const {
+  return lowestActive([](const Snapshot&) { return true; }, self_.rank);
 }
 
 Rank Roster::logger() const {
-  const auto keepsGil = [](const ThreadState& each) {
-    return each.activity == Activity::KeepingGil;
+  const auto canTakeGil = [](const Snapshot& snapshot) {
+    return std::ranges::count(snapshot.threads, Activity::KeepingGil, &ThreadState::activity) == 0;
   };
-  for (Rank rank = 0; rank < job_.size(); ++rank) {
-    if (job_[rank].isActive() && std::ranges::none_of(job_[rank].snapshot.threads, keepsGil)) {
-      return rank;
-    }
-  }
-  return lowestActive();
+  return lowestActive(canTakeGil, lowestActive());
 }
 
 Rank Roster::poster() const {
@@ -387,12 +386,7 @@ Rank Roster::poster() const {
   if (ranks_.size() == 1 && self_.rank > 1 && !hasStarted()) {
     return kNoRank;
   }
-  for (Rank rank = 0; rank < job_.size(); ++rank) {
-    if (job_[rank].isActive() && job_[rank].snapshot.hasWebhook) {
-      return rank;
-    }
-  }
-  return self_.rank;
+  return lowestActive([](const Snapshot& each) { return each.hasWebhook; }, self_.rank);
 }
 
 } // namespace watchdog

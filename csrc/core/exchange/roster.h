@@ -58,6 +58,9 @@ class Roster {
     return !absent_.empty();
   }
   bool isHeir(Rank rank) const;
+  const std::vector<Rank>& heirs() const {
+    return heirs_;
+  }
   Rank lowestActive() const;
   // Who logs for the job: the lowest active rank whose GIL is not known to be stuck.
   Rank logger() const;
@@ -87,6 +90,8 @@ class Roster {
 
   Member& seat(const Identity& identity);
   bool hasStarted() const;
+  // Among the active ranks whose snapshot suits, or else `fallback`.
+  Rank lowestActive(bool (*suits)(const Snapshot&), Rank fallback) const;
   void setPresence(Rank rank, Presence presence);
   void probeAt(Rank rank, Millis when);
   void checkSilence(Millis now);

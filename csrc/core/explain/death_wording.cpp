@@ -23,8 +23,8 @@ Report reportOfDeath(const Identity& dead, const Death& death) {
   Report report{
       .cause = Cause::Lost,
       .suspects = suspect,
-      .suspectHosts = {{dead.host, suspect, {dead.pid}}},
-      .hostNames = {dead.host},
+      .suspectProcesses = {{dead.host, suspect, {dead.pid}}},
+      .suspectHosts = {dead.host},
       .jobId = dead.jobId,
       .worldSize = dead.worldSize};
   report.message = cat(

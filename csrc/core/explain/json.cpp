@@ -147,7 +147,7 @@ Json worldJson(const Report& report) {
 
 Json processesJson(const Report& report) {
   std::map<Rank, std::pair<std::string_view, int32_t>> known;
-  for (const SuspectHost& each : report.suspectHosts) {
+  for (const ProcessesOnHost& each : report.suspectProcesses) {
     const std::vector<Rank> ranks = each.ranks.list();
     for (size_t at = 0; at < std::min(ranks.size(), each.pids.size()); ++at) {
       known[ranks[at]] = {each.host, each.pids[at]};
@@ -202,7 +202,7 @@ std::string toJson(const Report& report) {
       {"world", worldJson(report)},
       {"suspects", ranksJson(report.suspects)},
       {"suspect_hosts",
-       array(report.hostNames, [](const auto& host) { return quoted(std::string_view(host)); })},
+       array(report.suspectHosts, [](const auto& host) { return quoted(std::string_view(host)); })},
       {"suspect_processes", processesJson(report)},
       {"group", textOrNull(report.group)},
       {"seq", numberOrNull(report.seq)},

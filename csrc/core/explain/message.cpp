@@ -112,7 +112,7 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
     clues[at].text = printable(clues[at].text, 600);
     (at < ofSlips && opening.size() < kMostOpening ? opening : closing).push_back(clues[at].text);
   }
-  std::vector<std::string> hosts = suspectHostNames(job, finding);
+  std::vector<std::string> hosts = suspectHosts(job, finding);
   if (finding.cause == Cause::Transport && !hosts.empty()) {
     closing.push_back(
         cat("The evidence singles out ", hosts.size() > 1 ? "the link between " : "the host ",
@@ -138,8 +138,8 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   Report report{
       .cause = finding.cause, .suspects = RankSet(finding.suspects), .tainted = finding.tainted};
   report.world = worldOf(job);
-  report.suspectHosts = suspectProcesses(job, report.suspects);
-  report.hostNames = std::move(hosts);
+  report.suspectProcesses = suspectProcesses(job, report.suspects);
+  report.suspectHosts = std::move(hosts);
   const LaneState* lane = laneOf(job, finding.stuck);
   report.group = lane != nullptr ? lane->label : "";
   report.seq = finding.stuck.call != nullptr ? finding.stuck.call->seq : 0;

@@ -57,16 +57,16 @@ Hosts hostsOfTransport(const Job& job, const Finding& finding) {
 
 } // namespace
 
-std::vector<SuspectHost> suspectProcesses(const Job& job, const RankSet& suspects) {
+std::vector<ProcessesOnHost> suspectProcesses(const Job& job, const RankSet& suspects) {
   std::vector<Rank> ranks = suspects.list();
   ranks.resize(std::min(ranks.size(), kMostListed));
   std::map<std::string, std::vector<Rank>> byHost;
   for (const Rank rank : ranks) {
     byHost[job[rank].identity.host].push_back(rank);
   }
-  std::vector<SuspectHost> hosts;
+  std::vector<ProcessesOnHost> hosts;
   for (const auto& [host, own] : byHost) {
-    SuspectHost& entry = hosts.emplace_back(SuspectHost{host, RankSet(own), {}});
+    ProcessesOnHost& entry = hosts.emplace_back(ProcessesOnHost{host, RankSet(own), {}});
     for (const Rank rank : own) {
       entry.pids.push_back(job[rank].identity.pid);
     }
@@ -74,7 +74,7 @@ std::vector<SuspectHost> suspectProcesses(const Job& job, const RankSet& suspect
   return hosts;
 }
 
-std::vector<std::string> suspectHostNames(const Job& job, const Finding& finding) {
+std::vector<std::string> suspectHosts(const Job& job, const Finding& finding) {
   Hosts hosts = finding.cause == Cause::Transport ? hostsOfTransport(job, finding) : Hosts{};
   for (const Rank rank : finding.suspects) {
     hosts.insert(job[rank].identity.host);

@@ -65,7 +65,7 @@ struct Clue {
 };
 
 // The suspects on one host.
-struct SuspectHost {
+struct ProcessesOnHost {
   std::string host; // empty if it is unknown
   RankSet ranks;
   std::vector<int32_t> pids; // in their order; 0 if unknown
@@ -78,8 +78,8 @@ struct Report {
   Cause cause = Cause::Stalled;
   std::string world; // whose ranks these all are; empty for the default one
   RankSet suspects;
-  std::vector<SuspectHost> suspectHosts;
-  std::vector<std::string> hostNames; // of the suspects, or at fault themselves
+  std::vector<ProcessesOnHost> suspectProcesses;
+  std::vector<std::string> suspectHosts; // also those that are at fault themselves
   std::string jobId;
   bool endsJob = false; // it is a verdict's, and not under action="warn"
   std::string group; // empty, 0 and empty when no call is stuck
@@ -98,8 +98,8 @@ struct Report {
       cause,
       world,
       suspects,
+      suspectProcesses,
       suspectHosts,
-      hostNames,
       jobId,
       endsJob,
       group,

@@ -88,7 +88,7 @@ void Membership::announceDeaths() {
       death.isPosted = settings.webhook != nullptr;
       recorder.faultNotedAt = steadyMillis();
       local_.delivery.announcer.announce(
-          settings, {report.message, Event::Verdict, true, true, report});
+          settings, {.text = report.message, .event = Event::Verdict, .posts = true, .writes = true, .report = report});
     }
     channel.reportDeath(dead, death);
   }
