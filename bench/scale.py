@@ -22,7 +22,7 @@ def measure(options: Options) -> Findings:
         found.omit("simulated ranks", f"{options.simulator} is missing: run `make core`")
         return found
     runs = found.details["simulated"] = []
-    for ranks in (192,) if options.quick else (1024, 16384):
+    for ranks in (2112,) if options.quick else (1024, 16384, 131_072):
         try:
             # Started straight from here, it would report this process's peak memory as its own.
             command = ["timeout", "600", str(options.simulator), str(ranks)]
@@ -31,16 +31,8 @@ def measure(options: Options) -> Findings:
             found.failures.append(f"{ranks:,} simulated ranks: {error}")
         else:
             _add_simulated(found, runs[-1])
-    if len(runs) == 2:
-        _add_growth(found, *runs)
-    ranks = 256 if options.quick else 131_072
-    try:
-        command = ["timeout", "600", f"{options.simulator}_in_memory", str(ranks)]
-        found.details["in memory"] = json.loads(run_program(command, limit=610))
-    except ChildFailed as error:
-        found.failures.append(f"{ranks:,} ranks in memory: {error}")
-    else:
-        _add_simulated(found, found.details["in memory"], " in memory")
+    if len(runs) >= 2:
+        _add_growth(found, *runs[:2])
     return found
 
 
@@ -55,11 +47,11 @@ def _run_real(found: Findings, ranks: int) -> None:
     found.details["real"] = {"ranks": ranks, "message": report.message}
 
 
-def _add_simulated(found: Findings, run: dict[str, Any], how: str = "") -> None:
+def _add_simulated(found: Findings, run: dict[str, Any]) -> None:
     """The simulator has checked its verdicts. All figures are the coordinator's."""
-    name = f"{run['ranks']:,} simulated ranks{how}"
-    if "join_cpu_s" in run:
-        found.add(f"{name}: CPU to join", run["join_cpu_s"], "s")
+    name = f"{run['ranks']:,} simulated ranks"
+    found.add(f"{name}: CPU to join", run["join_cpu_s"], "s")
+    found.add(f"{name}: open to the coordinator", run["connections"], "connections")
     found.add(f"{name}: steady state, of a core", 100 * run["steady_cpu_share"], "%", 5)
     for incident in _INCIDENTS:
         target = 2 if run["ranks"] <= 16384 else None

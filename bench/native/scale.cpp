@@ -1,8 +1,8 @@
 // bench_scale RANKS: what a large job costs its coordinator, as one JSON object.
 //
 // This process is rank 0, with the real channel, diagnosis and wording. The other ranks are
-// simulated in child processes, each over a loopback connection of its own. On loopback a send also
-// pays for the receiver's half of TCP, so the CPU times err on the high side.
+// simulated in child processes, and connect over loopback. There a send also pays for the
+// receiver's half of TCP, so the CPU times err on the high side.
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -10,7 +10,9 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <charconv>
 #include <csignal>
+#include <span>
 
 #include "core/causes/causes.h"
 #include "core/exchange/channel.h"
@@ -21,12 +23,12 @@ namespace watchdog::simulation {
 namespace {
 
 constexpr const char* kLoopback = "127.0.0.1";
-constexpr Rank kRanksPerProcess = 4096;
+constexpr Rank kProcesses = 4;
 constexpr Rank kMostJoining = 256; // for each process, to stay within the listener's backlog
 constexpr Rank kSpareDescriptors = 2048;
 constexpr Millis kTick = 70; // the monitor's
 constexpr Millis kBusyTick = 2;
-constexpr Millis kPatience = 120'000;
+constexpr Millis kPatience = 300'000;
 
 // In memory that all the processes share.
 struct Board {
@@ -39,6 +41,10 @@ struct Board {
     return steadyMillis() - start;
   }
 };
+
+Rank ranksPerLink(Rank worldSize) {
+  return usesHubs(worldSize) ? Script::kTensor : 1;
+}
 
 double cpuSeconds() {
   return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
@@ -60,49 +66,100 @@ void respond(SimulatedRank& rank, const Message& message, Board& board, const Se
   }
 }
 
+// The ranks behind one connection: a single one, or a hub and its members. Each encodes and decodes
+// its own messages, but within a host these cross no socket.
+class Follower {
+ public:
+  Follower(const Script& script, Rank first, const EventLoop& loop, uint64_t tag, Address own)
+      : uplink(loop, tag, identityOf(script, first, own)),
+        script_(script),
+        first_(first),
+        own_(std::move(own)) {
+    const Rank step = ranksPerLink(script.worldSize);
+    for (end = first; end < ((first / step) + 1) * step; ++end) {
+      ranks_.emplace_back(script, end);
+    }
+  }
+
+  void onMessage(const Message& message, Board& board) {
+    if (const auto* bundle = std::get_if<Bundle>(&message)) {
+      unpack(*bundle, [&](HubMember member, std::string_view body) {
+        answer(member, decode(body).value_or(Receipt{}), board);
+      });
+    } else {
+      answer(kHubItself, message, board);
+    }
+    for (size_t at = 1; at < ranks_.size() && std::holds_alternative<Welcome>(message); ++at) {
+      send(at, Hello{.identity = identityOf(script_, first_ + static_cast<Rank>(at), own_)});
+    }
+    flush();
+  }
+
+  void reportIfDue(Millis now, Millis faultAt) {
+    for (size_t at = 0; at < ranks_.size() && !isSearching(); ++at) {
+      if (ranks_[at].isDue(now, faultAt)) {
+        send(at, ranks_[at].report(now, faultAt));
+      }
+    }
+    flush();
+  }
+
+  bool isSearching() const {
+    return uplink.state() == Uplink::State::Searching;
+  }
+
+  Uplink uplink;
+  Rank end = 0; // after its last rank
+
+ private:
+  void answer(HubMember member, const Message& message, Board& board) {
+    respond(ranks_.at(member), message, board, [&](const Message& reply) { send(member, reply); });
+  }
+  void send(HubMember member, const Message& message) {
+    member == kHubItself ? uplink.send(encode(message)) : upward_.add(member, encode(message));
+  }
+  void flush() {
+    for (const Packet& packet : upward_.take()) {
+      uplink.send(packet);
+    }
+  }
+
+  const Script& script_;
+  Rank first_;
+  Address own_;
+  std::vector<SimulatedRank> ranks_;
+  Bundler upward_;
+};
+
+// For the ranks from `first` to before `end`.
 [[noreturn]] void simulate(
-    const Script& script, Rank first, const Address& coordinator, Token token, Board& board) {
-  struct Follower {
-    SimulatedRank rank;
-    Uplink uplink;
-  };
+    const Script& script, Rank first, Rank end, const Channel& coordinator, Board& board) {
   const EventLoop loop;
   Address own{.host = kLoopback};
   const Descriptor listener = listenAt(own); // for probes to find
-  const auto count = static_cast<size_t>(std::min(kRanksPerProcess, script.worldSize - first));
   std::deque<Follower> followers;
-  const auto isSearching = [](const Follower& each) {
-    return each.uplink.state() == Uplink::State::Searching;
-  };
   Millis sweptAt = board.now();
   for (size_t oldestJoining = 0, swept = 0;;) {
-    while (oldestJoining < followers.size() && !isSearching(followers[oldestJoining])) {
+    while (oldestJoining < followers.size() && !followers[oldestJoining].isSearching()) {
       ++oldestJoining;
     }
-    while (followers.size() < std::min(count, oldestJoining + kMostJoining)) {
-      const Rank rank = first + static_cast<Rank>(followers.size());
-      followers.push_back(
-          {{script, rank}, {loop, followers.size(), identityOf(script, rank, own)}});
-      followers.back().uplink.dial(coordinator, token, board.now());
-      followers.back().uplink.tick(board.now());
+    while (first < end && followers.size() < oldestJoining + kMostJoining) {
+      Follower& follower = followers.emplace_back(script, first, loop, followers.size(), own);
+      first = follower.end;
+      follower.uplink.dial(coordinator.self().address, coordinator.token(), board.now());
+      follower.uplink.tick(board.now());
     }
     for (const uint64_t tag : loop.wait(5)) {
       Follower& follower = followers[tag];
-      follower.uplink.serve(board.now(), [&](const Message& message) {
-        respond(follower.rank, message, board, [&](const Message& reply) {
-          follower.uplink.send(encode(reply));
-        });
-      });
+      follower.uplink.serve(
+          board.now(), [&](const Message& message) { follower.onMessage(message, board); });
       follower.uplink.tick(board.now());
     }
     // A few at a time, so that reports trickle in as they would from separate hosts.
     const Millis now = board.now();
     const Millis passed = std::min(now - std::exchange(sweptAt, now), kTick);
-    for (size_t turn = 0; turn < ((count * passed) + kTick - 1) / kTick; ++turn) {
-      Follower& follower = followers[++swept % followers.size()];
-      if (!isSearching(follower) && follower.rank.isDue(now, board.faultAt)) {
-        follower.uplink.send(encode(follower.rank.report(now, board.faultAt)));
-      }
+    for (size_t turn = 0; turn < ((followers.size() * passed) + kTick - 1) / kTick; ++turn) {
+      followers[++swept % followers.size()].reportIfDue(now, board.faultAt);
     }
   }
 }
@@ -133,13 +190,14 @@ class Run {
         }) {
     channel_.tick(board_.now());
     const pid_t parent = getpid();
-    for (Rank first = 1; first < script.worldSize; first += kRanksPerProcess) {
+    const Rank share = script.worldSize / kProcesses;
+    for (Rank first = 0; first < script.worldSize; first += share) {
       const pid_t child = fork();
       if (child < 0) {
         throw std::system_error(errno, std::generic_category(), "fork");
       }
       if (child == 0 && prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent) {
-        simulate(script, first, channel_.self().address, channel_.token(), board_);
+        simulate(script_, std::max(first, 1), first + share, channel_, board_);
       }
       if (child == 0) {
         _exit(1);
@@ -158,6 +216,10 @@ class Run {
 
   double join() {
     return cpuUntil("all ranks to join", [&] { return board_.joined >= script_.worldSize; });
+  }
+
+  size_t connections() const {
+    return channel_.connections();
   }
 
   // Over whole periods of the coordinator's pulse.
@@ -233,13 +295,15 @@ class Run {
   std::optional<Report> report_;
 };
 
+// Members of a JSON object, each after a comma.
 std::string measure(Rank ranks) {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
-  if (limit.rlim_max < static_cast<rlim_t>(ranks) + kSpareDescriptors) {
+  const Rank needed = (ranks / ranksPerLink(ranks)) + kSpareDescriptors;
+  if (limit.rlim_max < static_cast<rlim_t>(needed)) {
     throw std::runtime_error(
-        cat(ranks, " ranks need a hard limit of ", ranks + kSpareDescriptors,
-            " open files (ulimit -Hn), and it is ", limit.rlim_max));
+        cat(ranks, " ranks need a hard limit of ", needed, " open files (ulimit -Hn), and it is ",
+            limit.rlim_max));
   }
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
@@ -248,6 +312,7 @@ std::string measure(Rank ranks) {
   {
     Run run({ranks, Fault::Mismatch});
     json += cat(R"(, "join_cpu_s": )", std::to_string(run.join()));
+    json += cat(R"(, "connections": )", run.connections());
     json += cat(R"(, "steady_cpu_share": )", std::to_string(run.steadyShare()));
     json += cat(R"(, "mismatch": )", run.measureFault());
   }
@@ -257,10 +322,30 @@ std::string measure(Rank ranks) {
   return json;
 }
 
+int runProgram(std::span<char*> arguments) {
+  const std::string_view text = arguments.size() == 2 ? arguments[1] : "";
+  Rank ranks = 0;
+  if (std::from_chars(text.begin(), text.end(), ranks).ptr != text.end() ||
+      ranks < 3 * Script::kReplica || ranks > kMaxRanks || ranks % Script::kReplica != 0) {
+    std::cerr << "usage: " << arguments[0] << " RANKS (a multiple of 64, from 192)\n";
+    return 2;
+  }
+  try {
+    const std::string figures = measure(ranks);
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    std::cout << R"({"ranks": )" << ranks << R"(, "simulated": true)" << figures
+              << R"(, "peak_rss_mb": )" << usage.ru_maxrss / 1024 << "}\n";
+  } catch (const std::exception& error) {
+    std::cerr << arguments[0] << ": " << error.what() << '\n';
+    return 1;
+  }
+  return 0;
+}
+
 } // namespace
 } // namespace watchdog::simulation
 
 int main(int argc, char** argv) {
-  return watchdog::simulation::runProgram(
-      {argv, static_cast<size_t>(argc)}, watchdog::simulation::measure);
+  return watchdog::simulation::runProgram({argv, static_cast<size_t>(argc)});
 }

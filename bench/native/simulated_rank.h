@@ -1,13 +1,9 @@
 #pragma once
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <iostream>
 #include <set>
-#include <span>
 
 #include "../../tests/core/backend_traits.h"
 #include "core/base/hash.h"
@@ -70,29 +66,6 @@ inline Identity identityOf(const Script& script, Rank rank, Address address) {
       .pidSpace = mix(2, rank / Script::kTensor),
       .host = cat("node-", rank / Script::kTensor),
       .address = std::move(address)};
-}
-
-// Its one argument is the number of ranks, and it prints a JSON object. `measure` returns members
-// of that, each after a comma.
-inline int runProgram(std::span<char*> arguments, std::string (*measure)(Rank)) {
-  const std::string_view text = arguments.size() == 2 ? arguments[1] : "";
-  Rank ranks = 0;
-  if (std::from_chars(text.begin(), text.end(), ranks).ptr != text.end() ||
-      ranks < 3 * Script::kReplica || ranks > kMaxRanks || ranks % Script::kReplica != 0) {
-    std::cerr << "usage: " << arguments[0] << " RANKS (a multiple of 64, from 192)\n";
-    return 2;
-  }
-  try {
-    const std::string figures = measure(ranks);
-    rusage usage{};
-    getrusage(RUSAGE_SELF, &usage);
-    std::cout << R"({"ranks": )" << ranks << R"(, "simulated": true)" << figures
-              << R"(, "peak_rss_mb": )" << usage.ru_maxrss / 1024 << "}\n";
-  } catch (const std::exception& error) {
-    std::cerr << arguments[0] << ": " << error.what() << '\n';
-    return 1;
-  }
-  return 0;
 }
 
 // Makes the reports that the monitor would make for one rank of the script. Times count from the

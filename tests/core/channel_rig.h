@@ -26,11 +26,11 @@ inline Identity identityOf(Rank rank, Rank worldSize) {
 // A rank that reports whatever the test puts in its snapshot.
 class Node {
  public:
-  Node(Rank rank, Rank worldSize) {
+  Node(Rank rank, Rank worldSize, const std::string& host = "") {
+    Identity identity = identityOf(rank, worldSize);
+    identity.host = host;
     snapshot.lanes = {{.id = kLane, .label = "default", .members = RankSet::upTo(worldSize)}};
-    channel.emplace(loop_, identityOf(rank, worldSize), [this](Message message) {
-      onMessage(std::move(message));
-    });
+    channel.emplace(loop_, identity, [this](Message message) { onMessage(std::move(message)); });
   }
 
   // Returns whether anything arrived.
@@ -92,7 +92,8 @@ class Node {
       report();
     } else if (const auto* release = std::get_if<Release>(&message)) {
       released = verdict && verdict->id == release->verdict;
-    } else if (const auto* notice = std::get_if<Notice>(&message); notice != nullptr && notice->posts) {
+    } else if (
+        const auto* notice = std::get_if<Notice>(&message); notice != nullptr && notice->posts) {
       posted.push_back(notice->event);
     }
   }
@@ -142,10 +143,10 @@ class Client {
 class Network {
  public:
   // Returns the index of its rank 0, which coordinates.
-  size_t addJob(Rank size, Rank absent = 0) {
+  size_t addJob(Rank size, Rank absent = 0, Rank perHost = 1) {
     const size_t first = nodes.size();
     for (Rank rank = 0; rank < size; ++rank) {
-      Node& node = nodes.emplace_back(rank, size + absent);
+      Node& node = nodes.emplace_back(rank, size + absent, std::to_string(rank / perHost));
       if (rank > 0) {
         node->follow(nodes[first]->self().address, nodes[first]->token(), now);
       }

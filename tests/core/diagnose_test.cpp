@@ -175,7 +175,7 @@ TEST_CASE("Calls that do not complete single out what they have in common", "[di
       job.block(rank, kAllReduce, kTimeout + kSettled, lane);
     }
   };
-  const auto hosts = [&] { return explain(job, findingOf(job)).hostNames; };
+  const auto hosts = [&] { return explain(job, findingOf(job)).suspectHosts; };
   SECTION("every host is in the call") {
     blockOn({0, 8, 16, 24});
     CHECK(hosts().empty());

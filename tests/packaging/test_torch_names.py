@@ -62,7 +62,10 @@ dist.destroy_process_group()
 
 
 def private_names_in(node):
-    if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in OUR_OBJECTS | PYTHONS_OBJECTS:
+    if (
+        isinstance(node, ast.Attribute)
+        and ast.unparse(node.value) not in OUR_OBJECTS | PYTHONS_OBJECTS
+    ):
         return [node.attr]
     if isinstance(node, ast.ImportFrom) and node.level == 0 and node.module.startswith("torch"):
         return [*node.module.split("."), *(each.name for each in node.names)]

@@ -83,7 +83,13 @@ void Channel::reportDeath(const Identity& dead, const Death& death) {
 void Channel::send(PeerId peer, const Packet& packet) {
   if (peer == kSelf) {
     toSelf_.push_back(packet);
-  } else if (const auto guest = guests_.find(peer); guest != guests_.end()) {
+  } else if (!routes_.queue(peer, packet)) {
+    sendOnLink(peer, packet);
+  }
+}
+
+void Channel::sendOnLink(PeerId peer, const Packet& packet) {
+  if (const auto guest = guests_.find(peer); guest != guests_.end()) {
     guest->second.link->send(packet);
     if (guest->second.link->isDown()) {
       overflowed_.push_back(peer); // not dropped here: the roster is in the middle of a broadcast
@@ -126,7 +132,7 @@ void Channel::accept(Millis now) {
       return;
     }
     const uint64_t tag = ++lastTag_;
-    guests_[tag].link = std::make_unique<Link>(crowd_ ? *crowd_ : loop_, tag, std::move(socket));
+    guests_[tag].link = std::make_unique<Link>(loop_, tag, std::move(socket));
     strangers_[tag] = now + kGreetingTime;
     serveGuest(tag, now);
     if (strangers_.size() > kSpareStrangers + self_.worldSize) {
@@ -146,20 +152,61 @@ bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis n
   if (hello == nullptr || hello->version != kProtocolVersion || !hello->token.matches(token_)) {
     return false;
   }
-  Welcome welcome{.outcome = Welcome::Outcome::Standby};
-  if (leads_) {
-    welcome.outcome = coordinator_->roster.admit(tag, hello->identity, now);
-  } else if (isFollowing()) {
-    welcome.coordinator = uplink_.coordinator();
+  if (hello->route == Hello::Route::ThroughHub) {
+    guest.forHub = *hello;
+    return uplink_.isDirect();
   }
+  const Welcome welcome = welcomeFor(tag, *hello, now);
   guest.link->send(encode(welcome));
   guest.admitted = welcome.outcome == Welcome::Outcome::Accepted;
   if (guest.admitted) {
     guest.link->trust();
+    if (crowd_) {
+      guest.link->moveTo(*crowd_);
+    }
+    if (usesHubs(self_.worldSize)) {
+      routes_.offer(tag, hello->identity);
+    }
     strangers_.erase(tag);
     coordinator_->onJoined(tag, now);
   }
   return guest.admitted;
+}
+
+Welcome Channel::welcomeFor(uint64_t tag, const Hello& hello, Millis now) {
+  if (!leads_) {
+    return {Welcome::Outcome::Standby, isFollowing() ? uplink_.coordinator() : Address{}};
+  }
+  const Address* hub = routes_.hubFor(hello.identity);
+  if (hub != nullptr && hello.route == Hello::Route::Any &&
+      !coordinator_->roster.isConnected(hello.identity.rank)) {
+    return {Welcome::Outcome::UseHub, *hub};
+  }
+  return {coordinator_->roster.admit(tag, hello.identity, now)};
+}
+
+// Without a message, the member's connection has ended.
+void Channel::onMemberSays(
+    PeerId hub, HubMember member, std::optional<Message> message, Millis now) {
+  Roster& roster = coordinator_->roster;
+  const auto known = routes_.peerOf(hub, member);
+  if (known && message) {
+    coordinator_->onMessage(*known, std::move(*message), now);
+  } else if (known) {
+    routes_.removeMember(*known);
+    roster.onClosed(*known, now);
+  } else if (const auto* hello = message ? std::get_if<Hello>(&*message) : nullptr) {
+    const PeerId peer = ++lastTag_;
+    routes_.addMember(hub, member, peer);
+    // A hub that was frozen passes on the greetings of ranks that have long gone another way.
+    const auto outcome = roster.isConnected(hello->identity.rank)
+                             ? Welcome::Outcome::Standby
+                             : roster.admit(peer, hello->identity, now);
+    send(peer, encode(Welcome{outcome}));
+    if (outcome == Welcome::Outcome::Accepted) {
+      coordinator_->onJoined(peer, now);
+    }
+  }
 }
 
 void Channel::serveCrowd(Millis now) {
@@ -174,13 +221,21 @@ void Channel::serveGuest(uint64_t tag, Millis now) {
   Guest& guest = guests_.at(tag);
   bool stays = true;
   guest.link->serve([&](Message message) {
-    if (guest.admitted) {
+    if (const auto* bundle = std::get_if<Bundle>(&message);
+        bundle != nullptr && routes_.isHub(tag)) {
+      unpack(*bundle, [&](HubMember member, std::string_view body) {
+        onMemberSays(tag, member, decode(body), now);
+      });
+    } else if (guest.admitted) {
       coordinator_->onMessage(tag, std::move(message), now);
     } else if (stays) {
       stays = greet(tag, guest, message, now);
     }
   });
   if (!stays || guest.link->isDown()) {
+    dropGuest(tag, now);
+  } else if (guest.forHub) {
+    hub_.adopt(tag, std::move(guest.link), *guest.forHub, now);
     dropGuest(tag, now);
   }
 }
@@ -189,6 +244,9 @@ void Channel::dropGuest(uint64_t tag, Millis now) {
   strangers_.erase(tag);
   guests_.erase(tag);
   coordinator_->roster.onClosed(tag, now);
+  for (const PeerId member : routes_.removeHub(tag)) {
+    coordinator_->roster.onCutOff(member, now);
+  }
 }
 
 void Channel::lead(Millis now) {
@@ -209,6 +267,7 @@ void Channel::stepDown() {
     }
   }
   std::erase_if(guests_, [](const auto& each) { return each.second.admitted; });
+  routes_ = {};
   probes_.clear();
   toSelf_.clear();
   leads_ = false;
@@ -227,6 +286,8 @@ void Channel::onCoordinatorSays(Message message, Millis now) {
   }
   if (const auto* verdict = std::get_if<Verdict>(&message)) {
     coordinator_->verdicts.remember(*verdict, now);
+  } else if (const auto* pulse = std::get_if<Pulse>(&message)) {
+    uplink_.setHeirs(pulse->heirs);
   } else if (std::holds_alternative<Welcome>(message)) {
     token_ = uplink_.token();
     if (leads_) {
@@ -241,17 +302,28 @@ void Channel::serve(uint64_t tag, Millis now) {
   if (tag == listenerTag_) {
     accept(now);
   } else if (tag == uplinkTag_) {
-    uplink_.serve(now, [&](Message message) { onCoordinatorSays(std::move(message), now); });
+    uplink_.serve(now, [&](Message message) {
+      if (const auto* bundle = std::get_if<Bundle>(&message)) {
+        for (Message& own : hub_.deliver(*bundle, now)) {
+          onCoordinatorSays(std::move(own), now);
+        }
+      } else {
+        onCoordinatorSays(std::move(message), now);
+      }
+    });
   } else if (guests_.contains(tag)) {
     serveGuest(tag, now);
   } else if (const auto probe = probes_.find(tag); probe != probes_.end()) {
     probe->second.link->serve([](const Message&) {});
+  } else {
+    hub_.serve(tag, now);
   }
 }
 
 void Channel::tick(Millis now) {
   now_ = now;
   uplink_.tick(now);
+  hub_.tick(now);
   if (!leads_ && uplink_.state() == Uplink::State::Alone) {
     lead(now);
   }
@@ -272,6 +344,7 @@ void Channel::tick(Millis now) {
     }
     checkProbes(now);
     coordinator_->tick(now);
+    routes_.flush([&](PeerId hub, const Packet& packet) { sendOnLink(hub, packet); });
     again = !toSelf_.empty();
     for (const Packet& packet : std::exchange(toSelf_, {})) {
       if (auto message = decode(std::string_view(*packet).substr(kPacketHeader))) {
@@ -282,18 +355,18 @@ void Channel::tick(Millis now) {
 }
 
 bool Channel::isBusy() const {
-  return isSearching() || crowdIsWaiting_ || !probes_.empty() ||
-         (leads_ && (coordinator_->isBusy() || !toSelf_.empty()));
+  return isSearching() || crowdIsWaiting_ || !probes_.empty() || hub_.isBusy() ||
+         !routes_.isFlushed() || (leads_ && (coordinator_->isBusy() || !toSelf_.empty()));
 }
 
 bool Channel::canLeave(Millis now) {
   if (!leads_) {
-    return isFollowing();
+    return isFollowing() && hub_.isFlushed();
   }
   coordinator_->log.finish(now);
   const auto isFlushed = [](const auto& each) { return each.second.link->isFlushed(); };
   return coordinator_->roster.isHandedOver() && !coordinator_->roster.isSettling(now) &&
-         !coordinator_->isBusy() && toSelf_.empty() &&
+         !coordinator_->isBusy() && toSelf_.empty() && routes_.isFlushed() &&
          std::all_of(guests_.begin(), guests_.end(), isFlushed);
 }
 

@@ -7,6 +7,8 @@
 #include <unordered_map>
 
 #include "core/exchange/coordinator.h"
+#include "core/exchange/hub.h"
+#include "core/exchange/hub_routes.h"
 #include "core/exchange/link.h"
 #include "core/exchange/uplink.h"
 
@@ -40,6 +42,11 @@ class Channel : private Transport {
     return uplink_.state() == Uplink::State::Attached;
   }
 
+  // Those of ranks, and of strangers, that end here.
+  size_t connections() const {
+    return guests_.size();
+  }
+
   // To the coordinator. Dropped while there is none.
   void report(Message message);
   // To all who coordinate or may come to.
@@ -68,6 +75,7 @@ class Channel : private Transport {
   struct Guest {
     std::unique_ptr<Link> link;
     bool admitted = false;
+    std::optional<Hello> forHub; // it is to be handed to this rank's hub
   };
   struct Probe {
     Rank rank = kNoRank; // none if it only carries an Obituary
@@ -79,10 +87,13 @@ class Channel : private Transport {
   void probe(Rank rank, const Address& address) override;
 
   static Identity listen(Identity self, Descriptor& listener);
+  void sendOnLink(PeerId peer, const Packet& packet);
   void accept(Millis now);
   void serveCrowd(Millis now);
   void serveGuest(uint64_t tag, Millis now);
   bool greet(uint64_t tag, Guest& guest, const Message& message, Millis now);
+  Welcome welcomeFor(uint64_t tag, const Hello& hello, Millis now);
+  void onMemberSays(PeerId hub, HubMember member, std::optional<Message> message, Millis now);
   void dropGuest(uint64_t tag, Millis now);
   void onCoordinatorSays(Message message, Millis now);
   void lead(Millis now);
@@ -101,6 +112,8 @@ class Channel : private Transport {
   Token token_;
   Handler handle_;
   Uplink uplink_;
+  Hub hub_{uplink_};
+  HubRoutes routes_;
   std::unique_ptr<Coordinator> coordinator_;
   bool leads_ = false;
   Millis now_ = 0;

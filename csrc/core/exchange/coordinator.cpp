@@ -73,6 +73,9 @@ void Coordinator::onJoined(PeerId peer, Millis now) {
   verdicts.onJoined(rank, now);
   if (round_) {
     round_->hasNewcomer = true;
+    if (round_->awaited.contains(rank)) {
+      roster.send(rank, round_->inquiry); // it was sent on a connection that has been given up
+    }
   }
 }
 

@@ -120,13 +120,13 @@ Descriptor acceptFrom(const Descriptor& listener) {
 }
 
 Link::Link(const EventLoop& loop, uint64_t tag, Descriptor accepted)
-    : loop_(loop), tag_(tag), socket_(std::move(accepted)), state_(State::Open) {
+    : loop_(&loop), tag_(tag), socket_(std::move(accepted)), state_(State::Open) {
   sendAtOnce(socket_);
-  loop_.watch(socket_.get(), tag_, false);
+  loop_->watch(socket_.get(), tag_, false);
 }
 
 Link::Link(const EventLoop& loop, uint64_t tag, const Address& dialled)
-    : loop_(loop), tag_(tag), state_(State::Connecting), watchesWrites_(true) {
+    : loop_(&loop), tag_(tag), state_(State::Connecting), watchesWrites_(true) {
   const Resolved resolved = resolve(dialled);
   socket_ = openSocket(resolved);
   if (!socket_) {
@@ -137,12 +137,18 @@ Link::Link(const EventLoop& loop, uint64_t tag, const Address& dialled)
     state_ = errno == ECONNREFUSED ? State::Refused : State::Broken;
   } else {
     sendAtOnce(socket_);
-    loop_.watch(socket_.get(), tag_, true);
+    loop_->watch(socket_.get(), tag_, true);
   }
 }
 
 Link::~Link() {
-  loop_.forget(socket_.get());
+  loop_->forget(socket_.get());
+}
+
+void Link::moveTo(const EventLoop& loop) {
+  loop_->forget(socket_.get());
+  loop_ = &loop;
+  loop_->watch(socket_.get(), tag_, watchesWrites_);
 }
 
 void Link::send(Packet packet) {
@@ -189,7 +195,7 @@ void Link::flush() {
   }
   if (watchesWrites_ == outgoing_.empty()) {
     watchesWrites_ = !watchesWrites_;
-    loop_.watch(socket_.get(), tag_, watchesWrites_);
+    loop_->watch(socket_.get(), tag_, watchesWrites_);
   }
 }
 

@@ -47,6 +47,7 @@ class Link {
   // Does whatever the socket is ready for. `handle` must not destroy the link.
   void serve(const std::function<void(Message)>& handle);
 
+  void moveTo(const EventLoop& loop);
   void trust() {
     mostBytes_ = kMostBytes;
   }
@@ -65,7 +66,7 @@ class Link {
   void flush();
   void parse(std::string_view arrived, const std::function<void(Message)>& handle);
 
-  const EventLoop& loop_;
+  const EventLoop* loop_;
   uint64_t tag_;
   Descriptor socket_;
   State state_;

@@ -20,6 +20,11 @@ inline bool isLarge(Rank worldSize) {
   return worldSize > 256;
 }
 
+// Above this, the ranks of a host reach the coordinator through one of them, their hub.
+inline bool usesHubs(Rank worldSize) {
+  return worldSize > 2048;
+}
+
 // How often a busy rank reports. The coordinator's load is then the same at any large world size.
 inline Millis heartbeatOf(Rank worldSize) {
   return std::max<Millis>(250, worldSize / 2);
@@ -43,10 +48,17 @@ struct Token {
 
 // The first message on a connection.
 struct Hello {
+  enum class Route : uint8_t {
+    Any,
+    Direct, // hubs have failed it
+    ThroughHub, // which the receiver is to be
+    Last = ThroughHub,
+  };
   uint32_t version = kProtocolVersion;
   Token token;
   Identity identity;
-  WATCHDOG_FIELDS(version, token, identity)
+  Route route = Route::Any;
+  WATCHDOG_FIELDS(version, token, identity, route)
 };
 
 // A rank's state, sent by routine or to answer an Inquiry.
@@ -91,7 +103,8 @@ struct Welcome {
     Accepted,
     Stale, // this channel belongs to an earlier life of the job
     Standby, // not the coordinator; `coordinator` is, if the sender knows one
-    Last = Standby,
+    UseHub, // which listens at `coordinator`
+    Last = UseHub,
   };
   Outcome outcome = Outcome::Accepted;
   Address coordinator;
@@ -199,6 +212,34 @@ struct Receipt {
   WATCHDOG_FIELDS()
 };
 
+// ---- Between a hub and the coordinator, or its members.
+
+using HubMember = uint64_t;
+constexpr HubMember kHubItself = 0;
+
+// The messages of a hub's members, or for them. Those for one host are mostly alike, so each leaves
+// out the start that it shares with the one before.
+struct Bundle {
+  struct Item {
+    HubMember member = kHubItself;
+    uint64_t repeated = 0; // bytes
+    std::string rest;
+    WATCHDOG_FIELDS(member, repeated, rest)
+  };
+  std::vector<Item> items;
+
+  bool isValid() const;
+  WATCHDOG_FIELDS(items)
+};
+
+// From a hub to a member. After any but the first, the member must look for a coordinator itself.
+enum class HubWord : uint8_t {
+  Heard,
+  CoordinatorGone,
+  CoordinatorSilent,
+  Last = CoordinatorSilent
+};
+
 // ---- From a coordinator to its heirs, and to the one for which it steps down.
 
 // The latest warning, so that a wait and its end are each posted once, whoever coordinates.
@@ -294,13 +335,17 @@ using Message = std::variant<
     Obituary,
     Noted,
     Neighbour,
-    Warned>;
+    Warned,
+    Bundle,
+    HubWord>;
 
 // A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
 using Packet = std::shared_ptr<const std::string>;
 constexpr size_t kPacketHeader = 4;
 
 Packet encode(const Message& message);
+// Puts the header before a message that is encoded already.
+Packet packetOf(std::string_view body);
 // For the packet of a verdict with no lanes: far cheaper than encoding its report again.
 Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes);
 // Takes the bytes after the header. Nothing if they are not exactly one valid message.

@@ -9,6 +9,7 @@ namespace watchdog {
 namespace {
 
 constexpr size_t kMostHeirs = 8;
+constexpr Millis kTimeToReturn = 500;
 constexpr Millis kFirstProbeGap = 10;
 constexpr Millis kLongestProbeGap = 2000;
 
@@ -65,7 +66,11 @@ Welcome::Outcome Roster::admit(PeerId peer, const Identity& identity, Millis now
   ranks_[peer] = identity.rank;
   probes_.erase(identity.rank);
   briefed_.erase(identity.rank);
+  // Until it reports again. If it stayed live, its waits would seem to have ended.
   member.snapshot.waits.clear();
+  if (member.presence == Presence::Live) {
+    setPresence(identity.rank, Presence::Silent);
+  }
   news_.push_back(identity.rank);
   heirsStale_ = true;
   return Welcome::Outcome::Accepted;
@@ -145,6 +150,15 @@ void Roster::onClosed(PeerId peer, Millis now) {
   }
 }
 
+void Roster::onCutOff(PeerId peer, Millis now) {
+  const Rank rank = onHeard(peer, now);
+  onClosed(peer, now);
+  if (probes_.contains(rank)) {
+    probeAt(rank, now + kTimeToReturn);
+    settlesUntil_ = std::max(settlesUntil_, now + kTimeToReturn);
+  }
+}
+
 void Roster::onProbed(Rank rank, ProbeResult result, Millis now) {
   if (isConnected(rank) || !absent_.contains(rank)) {
     return;
@@ -175,7 +189,7 @@ void Roster::takeOver(Millis now) {
     if (!seats_[rank].known || seats_[rank].peer || rank == self_.rank) {
       continue;
     }
-    tookOverAt_ = now;
+    settlesUntil_ = now + kTimeToReturn + (self_.worldSize / 8);
     seats_[rank].heardAt = now;
     const bool left = job_[rank].snapshot.hasLeft();
     setPresence(rank, left ? Presence::Dead : Presence::Silent);
@@ -188,8 +202,7 @@ void Roster::takeOver(Millis now) {
 
 bool Roster::isSettling(Millis now) const {
   const auto isDue = [&](Rank rank) { return job_[rank].presence == Presence::Silent; };
-  return now - tookOverAt_ < 500 + (self_.worldSize / 8) &&
-         std::any_of(absent_.begin(), absent_.end(), isDue);
+  return now < settlesUntil_ && std::any_of(absent_.begin(), absent_.end(), isDue);
 }
 
 bool Roster::isHandedOver() const {

@@ -33,6 +33,8 @@ class Roster {
   Rank onHeard(PeerId peer, Millis now);
   void onSnapshot(Rank rank, Snapshot snapshot);
   void onClosed(PeerId peer, Millis now);
+  // Its hub has gone, which says nothing of the rank: it is probably about to connect again.
+  void onCutOff(PeerId peer, Millis now);
   void onProbed(Rank rank, ProbeResult result, Millis now);
   void markSilent(Rank rank);
   void onObituary(const Obituary& obituary);
@@ -43,7 +45,7 @@ class Roster {
   Pulse pulse() const;
   // Whether the heirs know all that they must.
   bool isHandedOver() const;
-  // Whether ranks may still be on their way from the last coordinator.
+  // Whether ranks may still be on their way from the last coordinator, or from a hub.
   bool isSettling(Millis now) const;
 
   // Returns whether anything changed that a diagnosis could see.
@@ -112,7 +114,7 @@ class Roster {
   std::vector<Rank> news_; // for the heirs
   bool changed_ = false;
   bool heirsStale_ = false;
-  Millis tookOverAt_ = -kNever;
+  Millis settlesUntil_ = -kNever;
   Millis nextPulse_ = 0;
   Millis nextHeirs_ = 0;
 };

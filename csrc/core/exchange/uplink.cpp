@@ -3,6 +3,14 @@
 #include <algorithm>
 
 namespace watchdog {
+namespace {
+
+// A hub may refuse at first, when it has yet to hear that it is one.
+constexpr int kMostHubFailures = 3;
+// Less than the coordinator waits for an answer, so that a frozen hub takes no member with it.
+constexpr Millis kHubPatience = 1500;
+
+} // namespace
 
 Uplink::Uplink(const EventLoop& loop, uint64_t tag, Identity self)
     : loop_(loop), tag_(tag), self_(std::move(self)) {}
@@ -16,6 +24,8 @@ void Uplink::dial(const Address& coordinator, const Token& token, Millis now) {
 
 void Uplink::search(bool wasSilent, Millis now) {
   link_.reset();
+  hub_.reset();
+  wasSilent_ = wasSilent;
   state_ = State::Searching;
   candidates_ = {coordinator_};
   candidates_.insert(
@@ -47,6 +57,17 @@ void Uplink::tryNext(bool giveUpOnThis, Millis now) {
   }
 }
 
+void Uplink::leaveHub(Millis now) {
+  hubFailures_ = now > hubDeadline_ ? kMostHubFailures : hubFailures_ + 1;
+  if (state_ == State::Attached) {
+    search(false, now);
+  } else {
+    link_.reset();
+    hub_.reset();
+    nextDial_ = now + 5;
+  }
+}
+
 void Uplink::onWelcome(const Welcome& welcome, Millis now) {
   const Address& theirs = welcome.coordinator;
   const auto isIn = [&](const std::vector<Address>& addresses) {
@@ -54,7 +75,12 @@ void Uplink::onWelcome(const Welcome& welcome, Millis now) {
   };
   const bool isNews =
       theirs.port != 0 && theirs != self_.address && !isIn(candidates_) && !isIn(givenUp_);
-  if (welcome.outcome == Welcome::Outcome::Stale) {
+  if (hub_) {
+    leaveHub(now);
+  } else if (welcome.outcome == Welcome::Outcome::UseHub) {
+    hub_ = theirs;
+    link_.reset();
+  } else if (welcome.outcome == Welcome::Outcome::Stale) {
     tryNext(true, now);
   } else if (isNews) {
     candidates_.insert(candidates_.begin() + static_cast<ptrdiff_t>(candidate_), theirs);
@@ -72,7 +98,14 @@ void Uplink::serve(Millis now, const std::function<void(Message)>& handle) {
     return;
   }
   std::optional<Welcome> refusal;
+  HubWord hubWord = HubWord::Heard;
   link_->serve([&](Message message) {
+    if (const auto* word = std::get_if<HubWord>(&message)) {
+      hubWord = *word;
+      awaitsHub_ = false;
+      hubDeadline_ = kNever;
+      return;
+    }
     const auto* welcome = std::get_if<Welcome>(&message);
     if (refusal || (welcome == nullptr && !welcomed_)) {
       return;
@@ -86,12 +119,15 @@ void Uplink::serve(Millis now, const std::function<void(Message)>& handle) {
       welcomed_ = everAttached_ = true;
       state_ = State::Attached;
       coordinator_ = candidates_[candidate_];
+      hubDeadline_ = kNever;
       link_->trust();
-    } else if (const auto* pulse = std::get_if<Pulse>(&message)) {
-      heirs_ = pulse->heirs;
     }
     handle(std::move(message));
   });
+  if (hubWord != HubWord::Heard && state_ == State::Attached) {
+    search(hubWord == HubWord::CoordinatorSilent, now);
+    return;
+  }
   if (refusal && state_ == State::Attached) {
     search(false, now); // the coordinator has stepped down
   }
@@ -101,8 +137,14 @@ void Uplink::serve(Millis now, const std::function<void(Message)>& handle) {
 }
 
 void Uplink::tick(Millis now) {
+  if (std::exchange(awaitsHub_, false)) {
+    hubDeadline_ = std::min(hubDeadline_, now + kHubPatience);
+  }
   for (;;) {
-    if (link_ && (link_->isDown() || now > deadline_)) {
+    if (link_ && hub_ &&
+        (link_->isDown() || now > hubDeadline_ || (!welcomed_ && now > deadline_))) {
+      leaveHub(now);
+    } else if (link_ && (link_->isDown() || now > deadline_)) {
       if (state_ == State::Attached) {
         search(!link_->isDown(), now);
       } else {
@@ -114,14 +156,19 @@ void Uplink::tick(Millis now) {
     }
     welcomed_ = false;
     deadline_ = now + 1500 + (self_.worldSize / 4);
-    link_ = std::make_unique<Link>(loop_, tag_, candidates_[candidate_]);
-    link_->send(encode(Hello{.token = token_, .identity = self_}));
+    hubDeadline_ = now + kHubPatience;
+    link_ = std::make_unique<Link>(loop_, tag_, hub_.value_or(candidates_[candidate_]));
+    const auto route = hubFailures_ < kMostHubFailures ? Hello::Route::Any : Hello::Route::Direct;
+    link_->send(encode(
+        Hello{
+            .token = token_, .identity = self_, .route = hub_ ? Hello::Route::ThroughHub : route}));
   }
 }
 
 void Uplink::send(const Packet& packet) {
   if (state_ == State::Attached) {
     link_->send(packet);
+    awaitsHub_ = hub_.has_value();
   }
 }
 

@@ -10,6 +10,7 @@ namespace watchdog {
 
 // A rank's connection to a coordinator on another rank, and the search for the next one when that
 // is lost: first the old one again, then its heirs in order, up to this rank's own place in line.
+// The coordinator may send it on to a hub. Once hubs have failed it, it asks to connect directly.
 class Uplink {
  public:
   enum class State : uint8_t {
@@ -29,6 +30,16 @@ class Uplink {
   State state() const {
     return state_;
   }
+  bool isDirect() const {
+    return state_ == State::Attached && !hub_;
+  }
+  // Whether the latest search began because the coordinator said nothing.
+  bool wasSilent() const {
+    return wasSilent_;
+  }
+  void setHeirs(std::vector<Address> heirs) {
+    heirs_ = std::move(heirs);
+  }
   const Address& coordinator() const {
     return coordinator_;
   }
@@ -43,6 +54,7 @@ class Uplink {
   void search(bool wasSilent, Millis now);
   void tryNext(bool giveUpOnThis, Millis now);
   void onWelcome(const Welcome& welcome, Millis now);
+  void leaveHub(Millis now);
 
   const EventLoop& loop_;
   const uint64_t tag_;
@@ -52,7 +64,12 @@ class Uplink {
   std::unique_ptr<Link> link_;
   bool welcomed_ = false;
   bool everAttached_ = false;
+  bool wasSilent_ = false;
   Address coordinator_;
+  std::optional<Address> hub_; // to which the link leads, in place of the candidate
+  int hubFailures_ = 0;
+  bool awaitsHub_ = false; // to confirm something that has been sent
+  Millis hubDeadline_ = kNever; // for that
   std::vector<Address> heirs_;
   std::vector<Address> candidates_;
   std::vector<Address> givenUp_; // in this search, so that no redirection leads back to them

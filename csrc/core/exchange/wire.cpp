@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <type_traits>
 #include <unordered_map>
+#include <utility>
 
 #include "core/exchange/messages.h"
 
@@ -9,6 +10,7 @@ namespace {
 
 // Stacks repeat their files and functions, so a text that comes again is sent as its number.
 constexpr size_t kShortestShared = 12;
+constexpr size_t kMostRepeated = size_t{64} << 20U; // bytes
 
 // Appends the fields that it visits to a message's bytes.
 class Writer {
@@ -85,7 +87,6 @@ class Reader {
 
  private:
   static constexpr uint64_t kMostReserved = 64;
-  static constexpr size_t kMostRepeated = size_t{64} << 20U; // bytes
 
   [[gnu::noinline]] uint64_t getNumber() {
     uint64_t number = 0;
@@ -167,10 +168,26 @@ std::optional<Message> decodeKind(size_t kind, Reader& reader) {
 
 } // namespace
 
+bool Bundle::isValid() const {
+  size_t previous = 0;
+  size_t repeated = 0;
+  return std::ranges::all_of(items, [&](const Item& item) {
+    repeated += item.repeated;
+    return item.repeated <= std::exchange(previous, item.repeated + item.rest.size()) &&
+           repeated <= kMostRepeated;
+  });
+}
+
 Packet encode(const Message& message) {
   Writer writer;
   writer(message.index());
   std::visit(writer, message);
+  return writer.finish();
+}
+
+Packet packetOf(std::string_view body) {
+  Writer writer;
+  writer.bytes += body;
   return writer.finish();
 }
 

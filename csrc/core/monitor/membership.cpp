@@ -88,7 +88,11 @@ void Membership::announceDeaths() {
       death.isPosted = settings.webhook != nullptr;
       recorder.faultNotedAt = steadyMillis();
       local_.delivery.announcer.announce(
-          settings, {.text = report.message, .event = Event::Verdict, .posts = true, .writes = true, .report = report});
+          settings, {.text = report.message,
+                     .event = Event::Verdict,
+                     .posts = true,
+                     .writes = true,
+                     .report = report});
     }
     channel.reportDeath(dead, death);
   }

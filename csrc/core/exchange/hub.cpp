@@ -1,0 +1,81 @@
+#include "core/exchange/hub.h"
+
+#include <algorithm>
+
+namespace watchdog {
+namespace {
+
+constexpr Millis kGatheringTime = 4; // the members' answers come at about the same moment
+
+} // namespace
+
+void Hub::queue(HubMember member, const Packet& packet, Millis now) {
+  upward_.add(member, packet);
+  sendAt_ = std::min(sendAt_, now + kGatheringTime);
+}
+
+void Hub::adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Millis now) {
+  link->trust();
+  link->send(encode(HubWord::Heard));
+  members_[tag] = std::move(link);
+  upward_.add(tag, encode(hello));
+  sendAt_ = now; // its program may be waiting for the answer
+}
+
+void Hub::dropIfDown(HubMember member, Millis now) {
+  if (members_.at(member)->isDown()) {
+    members_.erase(member);
+    queue(member, nullptr, now);
+  }
+}
+
+void Hub::serve(uint64_t tag, Millis now) {
+  const auto member = members_.find(tag);
+  if (member == members_.end()) {
+    return;
+  }
+  bool hasSpoken = false;
+  member->second->serve([&](const Message& message) {
+    queue(tag, encode(message), now);
+    hasSpoken = true;
+  });
+  if (hasSpoken) {
+    member->second->send(encode(HubWord::Heard));
+  }
+  dropIfDown(tag, now);
+}
+
+std::vector<Message> Hub::deliver(const Bundle& bundle, Millis now) {
+  std::vector<Message> own;
+  unpack(bundle, [&](HubMember member, std::string_view body) {
+    if (members_.contains(member)) {
+      members_[member]->send(packetOf(body));
+      dropIfDown(member, now);
+    } else if (auto message = member == kHubItself ? decode(body) : std::nullopt) {
+      own.push_back(std::move(*message));
+    }
+  });
+  return own;
+}
+
+void Hub::tick(Millis now) {
+  if (!uplink_.isDirect()) {
+    for (const auto& [tag, link] : std::exchange(members_, {})) {
+      link->send(
+          encode(uplink_.wasSilent() ? HubWord::CoordinatorSilent : HubWord::CoordinatorGone));
+    }
+  }
+  if (now >= sendAt_ || upward_.size() >= members_.size()) {
+    for (const Packet& packet : upward_.take()) {
+      uplink_.send(packet);
+    }
+    sendAt_ = kNever;
+  }
+}
+
+bool Hub::isFlushed() const {
+  return upward_.isEmpty() &&
+         std::ranges::all_of(members_, [](const auto& each) { return each.second->isFlushed(); });
+}
+
+} // namespace watchdog

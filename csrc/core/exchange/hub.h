@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+
+#include "core/exchange/bundler.h"
+#include "core/exchange/uplink.h"
+
+namespace watchdog {
+
+// In a very large job, one rank of each host carries the messages of the others, its members, over
+// its own link to the coordinator. It judges nothing, and a member can always do without it.
+class Hub {
+ public:
+  explicit Hub(Uplink& uplink) : uplink_(uplink) {}
+
+  // `tag` is the link's in the event loop, and names the member to the coordinator.
+  void adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Millis now);
+  // Ignores the tags of other links.
+  void serve(uint64_t tag, Millis now);
+  // Returns this rank's own messages, which may keep it busy, once the others are on their way.
+  std::vector<Message> deliver(const Bundle& bundle, Millis now);
+  // Dismisses the members, if the link to the coordinator has ended.
+  void tick(Millis now);
+
+  bool isBusy() const {
+    return !upward_.isEmpty();
+  }
+  bool isFlushed() const;
+
+ private:
+  void queue(HubMember member, const Packet& packet, Millis now);
+  void dropIfDown(HubMember member, Millis now);
+
+  Uplink& uplink_;
+  std::map<HubMember, std::unique_ptr<Link>> members_;
+  Bundler upward_;
+  Millis sendAt_ = kNever;
+};
+
+} // namespace watchdog
