@@ -83,6 +83,7 @@ class Node {
       ++welcomes;
       report();
     } else if (const auto* inquiry = std::get_if<Inquiry>(&message)) {
+      ++inquiries;
       report(inquiry->id);
     } else if (const auto* given = std::get_if<Verdict>(&message)) {
       verdict = *given;
@@ -108,6 +109,7 @@ class Node {
   Snapshot snapshot;
   bool frozen = false;
   int welcomes = 0;
+  int inquiries = 0;
   std::optional<Verdict> verdict;
   bool released = false;
   std::vector<Event> posted;

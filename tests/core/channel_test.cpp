@@ -118,6 +118,19 @@ TEST_CASE_METHOD(Doorway, "A rank of a later life of the job is turned away", "[
   CHECK(later.welcome().value().outcome == Welcome::Outcome::Stale);
 }
 
+TEST_CASE_METHOD(
+    Doorway, "A rank that connects again during an inquiry is asked again", "[channel]") {
+  const auto isAsked = [&](const Client& client) {
+    return net.settleUntil([&] {
+      return std::ranges::any_of(
+          client.heard, [](const Message& each) { return std::holds_alternative<Inquiry>(each); });
+    });
+  };
+  Client& first = knock(*encode(hello) + *encode(Status{}) + *encode(Query{}));
+  REQUIRE(isAsked(first));
+  CHECK(isAsked(knock(*encode(hello))));
+}
+
 TEST_CASE("All ranks may connect before the first of them speaks", "[channel]") {
   constexpr Rank kRanks = Channel::kSpareStrangers + 8;
   Network net;
@@ -305,6 +318,15 @@ TEST_CASE("A wait and its end are each posted once, whoever coordinates", "[chan
     beginWait();
     freeze();
     endWait();
+    thaw();
+  }
+  SECTION("when the frozen coordinator has reports of the end that it has yet to read") {
+    beginWait();
+    net[0].frozen = true;
+    net[1].snapshot.waits.clear();
+    net[2].snapshot.waits.clear();
+    net[3].complete(Op::AllReduce);
+    freeze();
     thaw();
   }
   net.runFor(2000);

@@ -106,6 +106,29 @@ TEST_CASE_METHOD(ThreeHosts, "A frozen hub is blamed alone, and only at the time
   CHECK(report.suspects == RankSet({4}));
 }
 
+TEST_CASE_METHOD(ThreeHosts, "A hub that fails during an inquiry is blamed alone", "[hub]") {
+  constexpr Millis kLimit = 5000;
+  const Indexes waiters = blockAllBut(4, kLimit);
+  net.runFor(kLimit - kStep);
+  net[4].frozen = true;
+  const bool dies = GENERATE(false, true);
+  const int inquiries = net[0].inquiries;
+  REQUIRE(net.runUntil(3000, [&] { return net[0].inquiries > inquiries; }));
+  if (dies) {
+    net[4].channel.reset();
+  }
+  CHECK(net.awaitVerdict(waiters, 10'000).value().suspects == RankSet({4}));
+}
+
+TEST_CASE_METHOD(ThreeHosts, "A hub may leave once its members have", "[hub]") {
+  for (const size_t at : {5, 6, 7}) {
+    CHECK_FALSE(net[4]->canLeave(net.now));
+    net[at].channel.reset();
+    net.runFor(2 * kStep);
+  }
+  CHECK(net[4]->canLeave(net.now));
+}
+
 TEST_CASE_METHOD(ThreeHosts, "A hub that leaves or pauses costs its members nothing", "[hub]") {
   for (Node& node : net.nodes) {
     node.snapshot.lanes[0].members = RankSet({0, 5, 6, 9});
@@ -115,7 +138,7 @@ TEST_CASE_METHOD(ThreeHosts, "A hub that leaves or pauses costs its members noth
   SECTION("when it leaves") {
     net[4].snapshot.life = Life::Finished;
     net[4].report();
-    REQUIRE(net.runUntil(500, [&] { return net[4]->canLeave(net.now); }));
+    CHECK_FALSE(net.runUntil(500, [&] { return net[4]->canLeave(net.now); }));
     net[4].channel.reset();
   }
   SECTION("when it pauses") {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -26,7 +27,9 @@ std::string cat(const Parts&... parts) {
 }
 
 inline bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
+  // find() would start afresh at every slash of a path.
+  return part.empty() ||
+         (!text.empty() && memmem(text.data(), text.size(), part.data(), part.size()) != nullptr);
 }
 
 // The places at which `word` stands in `text` as a whole name, each as the text after it.

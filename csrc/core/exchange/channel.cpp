@@ -361,7 +361,7 @@ bool Channel::isBusy() const {
 
 bool Channel::canLeave(Millis now) {
   if (!leads_) {
-    return isFollowing() && hub_.isFlushed();
+    return isFollowing() && hub_.isIdle();
   }
   coordinator_->log.finish(now);
   const auto isFlushed = [](const auto& each) { return each.second.link->isFlushed(); };

@@ -71,11 +71,12 @@ void Coordinator::onJoined(PeerId peer, Millis now) {
   const Rank rank = roster.onHeard(peer, now);
   roster.send(rank, roster.pulse()); // it must know the heirs, should we die before the next one
   verdicts.onJoined(rank, now);
-  if (round_) {
+  // Its first report will replace any answer that it has given, and says less.
+  if (round_ && rank != kNoRank) {
     round_->hasNewcomer = true;
-    if (round_->awaited.contains(rank)) {
-      roster.send(rank, round_->inquiry); // it was sent on a connection that has been given up
-    }
+    round_->awaited.insert(rank);
+    round_->later.erase(rank);
+    roster.send(rank, round_->inquiry);
   }
 }
 
@@ -456,7 +457,7 @@ void Coordinator::tick(Millis now) {
     while (!awaited.empty() && !roster.isConnected(*awaited.begin())) {
       awaited.erase(awaited.begin());
     }
-    if (awaited.empty() || now >= round_->deadline) {
+    if ((awaited.empty() && !roster.isSettling(now)) || now >= round_->deadline) {
       conclude(now);
     }
     return;

@@ -16,7 +16,6 @@ void Hub::queue(HubMember member, const Packet& packet, Millis now) {
 
 void Hub::adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Millis now) {
   link->trust();
-  link->send(encode(HubWord::Heard));
   members_[tag] = std::move(link);
   upward_.add(tag, encode(hello));
   sendAt_ = now; // its program may be waiting for the answer
@@ -34,14 +33,7 @@ void Hub::serve(uint64_t tag, Millis now) {
   if (member == members_.end()) {
     return;
   }
-  bool hasSpoken = false;
-  member->second->serve([&](const Message& message) {
-    queue(tag, encode(message), now);
-    hasSpoken = true;
-  });
-  if (hasSpoken) {
-    member->second->send(encode(HubWord::Heard));
-  }
+  member->second->serve([&](const Message& message) { queue(tag, encode(message), now); });
   dropIfDown(tag, now);
 }
 
@@ -65,17 +57,18 @@ void Hub::tick(Millis now) {
           encode(uplink_.wasSilent() ? HubWord::CoordinatorSilent : HubWord::CoordinatorGone));
     }
   }
+  if (now >= nextPulse_) {
+    nextPulse_ = now + (Uplink::kHubPatience / 3);
+    for (const auto& [tag, link] : members_) {
+      link->send(encode(HubWord::Alive));
+    }
+  }
   if (now >= sendAt_ || upward_.size() >= members_.size()) {
     for (const Packet& packet : upward_.take()) {
       uplink_.send(packet);
     }
     sendAt_ = kNever;
   }
-}
-
-bool Hub::isFlushed() const {
-  return upward_.isEmpty() &&
-         std::ranges::all_of(members_, [](const auto& each) { return each.second->isFlushed(); });
 }
 
 } // namespace watchdog

@@ -19,13 +19,16 @@ class Hub {
   void serve(uint64_t tag, Millis now);
   // Returns this rank's own messages, which may keep it busy, once the others are on their way.
   std::vector<Message> deliver(const Bundle& bundle, Millis now);
-  // Dismisses the members, if the link to the coordinator has ended.
+  // Shows the members that this rank runs, or dismisses them if it has lost the coordinator.
   void tick(Millis now);
 
   bool isBusy() const {
     return !upward_.isEmpty();
   }
-  bool isFlushed() const;
+  // Whether no rank's last words depend on this one.
+  bool isIdle() const {
+    return members_.empty() && upward_.isEmpty();
+  }
 
  private:
   void queue(HubMember member, const Packet& packet, Millis now);
@@ -35,6 +38,7 @@ class Hub {
   std::map<HubMember, std::unique_ptr<Link>> members_;
   Bundler upward_;
   Millis sendAt_ = kNever;
+  Millis nextPulse_ = 0;
 };
 
 } // namespace watchdog

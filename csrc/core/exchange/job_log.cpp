@@ -98,7 +98,8 @@ void JobLog::warn(const Finding& finding, Report report, Millis now) {
     const Member& writer = roster_.job()[logger];
     addPath(writer.snapshot.reportDir, writer.identity.host, randomNumber(), report);
   }
-  const bool wasPosted = std::exchange(warned_->isPosted, true);
+  const bool wasPosted = warned_->isPosted;
+  warned_->isPosted = wasPosted || roster_.poster() != kNoRank;
   announce(
       {.text = report.message,
        .event = isVerdict ? Event::Verdict : Event::Warning,
@@ -140,11 +141,20 @@ void JobLog::inherit(Warned warned, Millis now) {
 }
 
 void JobLog::merge(Warned warned, Millis now) {
-  const bool hasEndedHere = ended_ && ended_->isSameAs(warned);
-  if (warned_ ? warned_->isSameAs(warned) : !hasEndedHere) {
-    inherit(std::move(warned), now);
-    tellHeirs(now);
+  if (warned_ ? !warned_->isSameAs(warned) : ended_ && ended_->isSameAs(warned)) {
+    return;
   }
+  if (warned_ && !warned.hasEnded) {
+    warned_->next = std::max(warned_->next, now + warned.next);
+    warned_->verdicts.insert(
+        warned_->verdicts.end(), warned.verdicts.begin(), warned.verdicts.end());
+    std::ranges::sort(warned_->verdicts);
+    warned_->verdicts.erase(
+        std::ranges::unique(warned_->verdicts).begin(), warned_->verdicts.end());
+  } else {
+    inherit(std::move(warned), now);
+  }
+  tellHeirs(now);
 }
 
 void JobLog::tellHeirs(Millis now) {
@@ -159,7 +169,10 @@ void JobLog::checkForEnd(Millis now) {
     return;
   }
   const Member& waiter = roster_.job()[warned_->rank];
-  if (waiter.presence == Presence::Silent ||
+  const bool isJoining = waiter.presence == Presence::Unknown &&
+                         roster_.isConnected(warned_->rank) &&
+                         waiter.snapshot.life != Life::Disabled;
+  if (isJoining || waiter.presence == Presence::Silent ||
       (waiter.isActive() && waiter.snapshot.wait(warned_->wait) != nullptr)) {
     return;
   }
@@ -176,8 +189,9 @@ void JobLog::checkForEnd(Millis now) {
          .posts = true,
          .report = std::move(warned_->report)},
         roster_.logger());
+    endWarning(now);
   }
-  endWarning(now);
+  warned_.reset(); // if the waiter is out of reach, another coordinator may yet see the end
 }
 
 void JobLog::checkForStrangers(Millis now) {

@@ -230,7 +230,8 @@ void Link::serve(const std::function<void(Message)>& handle) {
   }
   flush();
   std::array<char, 1U << 16U> block; // NOLINT(*-member-init): filled by the kernel
-  // Bounded, so that one peer cannot keep the thread to itself.
+  // To the end, so that old reports never pass for those of a connected rank. But bounded, so that
+  // one peer cannot keep the thread to itself.
   for (int turn = 0; turn < 16 && state_ == State::Open; ++turn) {
     const ssize_t got = recv(socket_.get(), block.data(), block.size(), 0);
     if (got <= 0) {
@@ -238,9 +239,6 @@ void Link::serve(const std::function<void(Message)>& handle) {
       return;
     }
     parse({block.data(), static_cast<size_t>(got)}, handle);
-    if (static_cast<size_t>(got) < block.size()) {
-      return;
-    }
   }
 }
 

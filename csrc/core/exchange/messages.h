@@ -234,7 +234,7 @@ struct Bundle {
 
 // From a hub to a member. After any but the first, the member must look for a coordinator itself.
 enum class HubWord : uint8_t {
-  Heard,
+  Alive,
   CoordinatorGone,
   CoordinatorSilent,
   Last = CoordinatorSilent

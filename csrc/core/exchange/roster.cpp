@@ -70,6 +70,7 @@ Welcome::Outcome Roster::admit(PeerId peer, const Identity& identity, Millis now
   member.snapshot.waits.clear();
   if (member.presence == Presence::Live) {
     setPresence(identity.rank, Presence::Silent);
+    settlesUntil_ = std::max(settlesUntil_, now + kTimeToReturn);
   }
   news_.push_back(identity.rank);
   heirsStale_ = true;

@@ -7,8 +7,6 @@ namespace {
 
 // A hub may refuse at first, when it has yet to hear that it is one.
 constexpr int kMostHubFailures = 3;
-// Less than the coordinator waits for an answer, so that a frozen hub takes no member with it.
-constexpr Millis kHubPatience = 1500;
 
 } // namespace
 
@@ -58,7 +56,7 @@ void Uplink::tryNext(bool giveUpOnThis, Millis now) {
 }
 
 void Uplink::leaveHub(Millis now) {
-  hubFailures_ = now > hubDeadline_ ? kMostHubFailures : hubFailures_ + 1;
+  hubFailures_ = welcomed_ || now > hubDeadline_ ? kMostHubFailures : hubFailures_ + 1;
   if (state_ == State::Attached) {
     search(false, now);
   } else {
@@ -98,12 +96,11 @@ void Uplink::serve(Millis now, const std::function<void(Message)>& handle) {
     return;
   }
   std::optional<Welcome> refusal;
-  HubWord hubWord = HubWord::Heard;
+  HubWord hubWord = HubWord::Alive;
   link_->serve([&](Message message) {
     if (const auto* word = std::get_if<HubWord>(&message)) {
       hubWord = *word;
-      awaitsHub_ = false;
-      hubDeadline_ = kNever;
+      hubDeadline_ = now + kHubPatience;
       return;
     }
     const auto* welcome = std::get_if<Welcome>(&message);
@@ -119,12 +116,11 @@ void Uplink::serve(Millis now, const std::function<void(Message)>& handle) {
       welcomed_ = everAttached_ = true;
       state_ = State::Attached;
       coordinator_ = candidates_[candidate_];
-      hubDeadline_ = kNever;
       link_->trust();
     }
     handle(std::move(message));
   });
-  if (hubWord != HubWord::Heard && state_ == State::Attached) {
+  if (hubWord != HubWord::Alive && state_ == State::Attached) {
     search(hubWord == HubWord::CoordinatorSilent, now);
     return;
   }
@@ -137,9 +133,6 @@ void Uplink::serve(Millis now, const std::function<void(Message)>& handle) {
 }
 
 void Uplink::tick(Millis now) {
-  if (std::exchange(awaitsHub_, false)) {
-    hubDeadline_ = std::min(hubDeadline_, now + kHubPatience);
-  }
   for (;;) {
     if (link_ && hub_ &&
         (link_->isDown() || now > hubDeadline_ || (!welcomed_ && now > deadline_))) {
@@ -168,7 +161,6 @@ void Uplink::tick(Millis now) {
 void Uplink::send(const Packet& packet) {
   if (state_ == State::Attached) {
     link_->send(packet);
-    awaitsHub_ = hub_.has_value();
   }
 }
 

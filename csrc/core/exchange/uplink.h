@@ -10,7 +10,7 @@ namespace watchdog {
 
 // A rank's connection to a coordinator on another rank, and the search for the next one when that
 // is lost: first the old one again, then its heirs in order, up to this rank's own place in line.
-// The coordinator may send it on to a hub. Once hubs have failed it, it asks to connect directly.
+// The coordinator may send it on to a hub. Once one has failed it, it asks to connect directly.
 class Uplink {
  public:
   enum class State : uint8_t {
@@ -18,6 +18,9 @@ class Uplink {
     Searching,
     Attached,
   };
+
+  // Less than the coordinator waits for an answer, so that a frozen hub takes no member with it.
+  static constexpr Millis kHubPatience = 1500;
 
   Uplink(const EventLoop& loop, uint64_t tag, Identity self);
 
@@ -68,8 +71,7 @@ class Uplink {
   Address coordinator_;
   std::optional<Address> hub_; // to which the link leads, in place of the candidate
   int hubFailures_ = 0;
-  bool awaitsHub_ = false; // to confirm something that has been sent
-  Millis hubDeadline_ = kNever; // for that
+  Millis hubDeadline_ = 0; // for its next word
   std::vector<Address> heirs_;
   std::vector<Address> candidates_;
   std::vector<Address> givenUp_; // in this search, so that no redirection leads back to them

@@ -274,7 +274,7 @@ void Verdicts::tick(Millis now) {
     return;
   }
   auto& awaited = spreading_->awaited;
-  while (!awaited.empty() && !roster_.isConnected(*awaited.begin())) {
+  while (!awaited.empty() && !roster_.isConnected(*awaited.begin()) && !roster_.isSettling(now)) {
     awaited.erase(awaited.begin());
   }
   if (awaited.empty() || now >= spreading_->deadline) {

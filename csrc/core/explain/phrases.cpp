@@ -105,8 +105,8 @@ Idiom idiomOf(Op op, const Stack& stack) {
   for (const IdiomRule& rule : kIdioms) {
     const auto matches = [&](const Frame& each) {
       const bool whole = rule.function == "log"; // too short to be part of a name
-      return contains(each.file, rule.file) &&
-             (whole ? each.function == rule.function : contains(each.function, rule.function));
+      return (whole ? each.function == rule.function : contains(each.function, rule.function)) &&
+             contains(each.file, rule.file);
     };
     if (std::any_of(stack.begin(), user, matches)) {
       return {cat(rule.before, opName(op), rule.after), rule.remedy};

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <unordered_set>
 
 #include "core/base/hash.h"
 #include "core/base/text.h"
@@ -229,14 +229,16 @@ std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
 // By the program's innermost frames alone: in a large job, most ranks send few others.
 uint64_t placeKey(const Stack& stack) {
   constexpr size_t kMostFrames = 8;
-  Stack own;
+  uint64_t key = 0;
   size_t users = 0;
   size_t installed = 0;
-  std::copy_if(stack.begin(), stack.end(), std::back_inserter(own), [&](const Frame& frame) {
-    return isProgram(frame) && ++(frame.user ? users : installed) <= kMostFrames;
-  });
-  const Frame* fallback = own.empty() ? userFrame(stack) : nullptr;
-  return stackKey(fallback != nullptr ? Stack{*fallback} : own);
+  for (const Frame& frame : stack) {
+    if (isProgram(frame) && ++(frame.user ? users : installed) <= kMostFrames) {
+      key = mixPlace(key, frame);
+    }
+  }
+  const Frame* fallback = users + installed == 0 ? userFrame(stack) : nullptr;
+  return fallback != nullptr ? mixPlace(0, *fallback) : key;
 }
 
 // Describes each rank, and folds those that are alike. It lives for one report.
@@ -332,7 +334,7 @@ class Summarizer {
   std::vector<RankSummary> summaries_;
   std::vector<std::vector<Rank>> ranks_;
   std::map<uint64_t, size_t> byKey_;
-  std::set<Rank> listed_;
+  std::unordered_set<Rank> listed_;
 };
 
 } // namespace

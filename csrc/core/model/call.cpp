@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "core/base/hash.h"
 #include "core/base/text.h"
@@ -115,12 +116,12 @@ std::string Signature::describe() const {
   return text + ')';
 }
 
+uint64_t mixPlace(uint64_t key, const Frame& frame) {
+  return mix(mixText(key, baseName(frame.file)), frame.line);
+}
+
 uint64_t stackKey(const Stack& stack) {
-  uint64_t key = 0;
-  for (const Frame& frame : stack) {
-    key = mix(mixText(key, baseName(frame.file)), frame.line);
-  }
-  return key;
+  return std::accumulate(stack.begin(), stack.end(), uint64_t{0}, mixPlace);
 }
 
 bool isProgramFile(std::string_view file, bool isUsers) {

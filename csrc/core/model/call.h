@@ -149,6 +149,8 @@ using Stack = std::vector<Frame>;
 
 // Equal for the same place in the program, on any rank.
 uint64_t stackKey(const Stack& stack);
+// One step of that.
+uint64_t mixPlace(uint64_t key, const Frame& frame);
 
 Stack programFrames(const Stack& stack);
 // How many of their outermost frames two stacks share.
