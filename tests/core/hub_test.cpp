@@ -120,10 +120,11 @@ TEST_CASE_METHOD(ThreeHosts, "A hub that fails during an inquiry is blamed alone
   CHECK(net.awaitVerdict(waiters, 10'000).value().suspects == RankSet({4}));
 }
 
-TEST_CASE_METHOD(ThreeHosts, "A hub may leave once its members have", "[hub]") {
+TEST_CASE_METHOD(ThreeHosts, "A hub may leave once its members have been heard", "[hub]") {
   for (const size_t at : {5, 6, 7}) {
     CHECK_FALSE(net[4]->canLeave(net.now));
-    net[at].channel.reset();
+    net[at].snapshot.life = Life::Finished;
+    net[at]->report(Status{.wantsReceipt = true, .snapshot = net[at].snapshot});
     net.runFor(2 * kStep);
   }
   CHECK(net[4]->canLeave(net.now));

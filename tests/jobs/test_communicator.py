@@ -24,7 +24,7 @@ from harness import (
     ones,
 )
 from harness.launch import ROOT
-from harness.order import hang, meet, post, wait_for, wait_for_log
+from harness.order import hang, meet, post, wait_for, wait_for_log, wait_until
 from harness.worlds import store_of
 
 
@@ -56,6 +56,27 @@ def test_calls_that_differ_raise_at_once(run_gloo, by_name):
 
     says = ["all_reduce(float32[5], MAX)", "loss"]
     assert_verdict(run_gloo(job, init=None), "MismatchError", says=says, suspects=[2])
+
+
+@pytest.mark.parametrize("fault", [None, signal.SIGKILL, signal.SIGSTOP])
+def test_a_very_large_jobs_hub_carries_the_verdict_or_is_blamed_alone(run_gloo, fault):
+    def job(rank, fault=fault and int(fault)):
+        watchdog.enable(timeout=3)
+        wait_for(*(f"joined{each}" for each in range(rank)))  # So rank 1 becomes the hub.
+        experts = declare(rank, 3000)
+        wait_until(
+            lambda: any(each["pid"] for each in (watchdog.status() or {}).get("ranks", [])[:1])
+        )
+        post(f"joined{rank}")
+        meet()
+        if rank == 1 and fault:
+            os.kill(os.getpid(), fault)
+        with experts.call("all_reduce" if rank == 1 else "barrier"):
+            hang()
+
+    ranks = run_gloo(job, 4, init=None, gone=[1] if fault else [])
+    others = [ranks[0], *ranks[2:]]
+    assert_verdict(others, "PeerError" if fault else "MismatchError", suspects=[1])
 
 
 def test_a_mismatch_that_completes_is_found_by_a_fence(run_gloo):

@@ -181,7 +181,7 @@ def test_in_warn_mode_a_kill_that_a_neighbour_announced_is_logged_once(run_gloo,
     ranks = run_gloo(job, enable=settings, env={"TORCHELASTIC_RUN_ID": "run"}, gone=[2])
     assert logged(ranks).count(["verdict", "WARNING", [2]]) == 1
     (report,) = [json.loads(each.read_text()) for each in (tmp_path / "warned").iterdir()]
-    assert report["op"] == "all_reduce"  # The full one has replaced the neighbour's.
+    assert (report["cause"], report["suspects"]) == ("lost", [2])
 
 
 def test_a_kill_is_posted_also_if_the_neighbour_that_saw_it_has_no_webhook(run_gloo, hook):

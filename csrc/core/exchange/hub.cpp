@@ -24,6 +24,7 @@ void Hub::adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Mi
 void Hub::dropIfDown(HubMember member, Millis now) {
   if (members_.at(member)->isDown()) {
     members_.erase(member);
+    acknowledged_.erase(member);
     queue(member, nullptr, now);
   }
 }
@@ -33,15 +34,26 @@ void Hub::serve(uint64_t tag, Millis now) {
   if (member == members_.end()) {
     return;
   }
-  member->second->serve([&](const Message& message) { queue(tag, encode(message), now); });
+  member->second->serve([&](const Message& message) {
+    queue(tag, encode(message), now);
+    if (const auto* status = std::get_if<Status>(&message);
+        status != nullptr && (status->wantsReceipt || status->snapshot.life == Life::Running)) {
+      acknowledged_.erase(tag);
+    }
+  });
   dropIfDown(tag, now);
 }
 
 std::vector<Message> Hub::deliver(const Bundle& bundle, Millis now) {
   std::vector<Message> own;
+  const Packet receipt = encode(Receipt{});
   unpack(bundle, [&](HubMember member, std::string_view body) {
     if (members_.contains(member)) {
-      members_[member]->send(packetOf(body));
+      const Packet packet = packetOf(body);
+      members_[member]->send(packet);
+      if (*packet == *receipt) {
+        acknowledged_.insert(member);
+      }
       dropIfDown(member, now);
     } else if (auto message = member == kHubItself ? decode(body) : std::nullopt) {
       own.push_back(std::move(*message));
@@ -52,6 +64,7 @@ std::vector<Message> Hub::deliver(const Bundle& bundle, Millis now) {
 
 void Hub::tick(Millis now) {
   if (!uplink_.isDirect()) {
+    acknowledged_.clear();
     for (const auto& [tag, link] : std::exchange(members_, {})) {
       link->send(
           encode(uplink_.wasSilent() ? HubWord::CoordinatorSilent : HubWord::CoordinatorGone));
@@ -69,6 +82,10 @@ void Hub::tick(Millis now) {
     }
     sendAt_ = kNever;
   }
+}
+
+bool Hub::isIdle() const {
+  return upward_.isEmpty() && acknowledged_.size() == members_.size();
 }
 
 } // namespace watchdog

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "core/exchange/bundler.h"
 #include "core/exchange/uplink.h"
@@ -26,9 +27,7 @@ class Hub {
     return !upward_.isEmpty();
   }
   // Whether no rank's last words depend on this one.
-  bool isIdle() const {
-    return members_.empty() && upward_.isEmpty();
-  }
+  bool isIdle() const;
 
  private:
   void queue(HubMember member, const Packet& packet, Millis now);
@@ -36,6 +35,7 @@ class Hub {
 
   Uplink& uplink_;
   std::map<HubMember, std::unique_ptr<Link>> members_;
+  std::set<HubMember> acknowledged_; // have had a receipt for their last words
   Bundler upward_;
   Millis sendAt_ = kNever;
   Millis nextPulse_ = 0;
