@@ -12,14 +12,15 @@ namespace watchdog {
 namespace {
 
 // Stacks are most of an answer, and a waiting thread is shown by the site of its call.
-void shortenThreads(Snapshot& snapshot) {
-  constexpr Millis kSettledAfter = 1000; // a younger wait does not clear its rank of blame
+void shortenThreads(bool isProved, Snapshot& snapshot) {
+  // Without proof, a younger wait does not clear its rank of blame.
+  const Millis settledAfter = isProved ? 0 : 1000;
   std::erase_if(
       snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
   for (ThreadState& thread : snapshot.threads) {
     const auto holdsIt = [&](const Wait& wait) {
       return wait.isCall() && wait.hold != Hold::None && wait.call.thread == thread.id &&
-             wait.age >= kSettledAfter;
+             wait.age >= settledAfter;
     };
     if (std::any_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt)) {
       thread.stack.clear();
@@ -139,7 +140,7 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
     addInspected(std::move(background), isWitness, snapshot.background);
     inDebugger_ = snapshot.inDebugger;
     if (!isWitness) {
-      shortenThreads(snapshot);
+      shortenThreads(!withActivity, snapshot);
     }
   }
   if (inquiry.depth >= Depth::Sites) {
