@@ -9,6 +9,7 @@ namespace watchdog {
 namespace {
 
 constexpr Millis kWaitForMembers = 1000;
+constexpr Millis kTimeForNewcomer = 750;
 constexpr Rank kAllAreWitnesses = 64;
 constexpr Millis kFloodGap = 80; // longer than the ranks' tick
 constexpr Millis kLongestFlood = 1000;
@@ -76,6 +77,7 @@ void Coordinator::onJoined(PeerId peer, Millis now) {
     round_->hasNewcomer = true;
     round_->awaited.insert(rank);
     round_->later.erase(rank);
+    round_->deadline = std::max(round_->deadline, now + kTimeForNewcomer);
     roster.send(rank, round_->inquiry);
   }
 }
@@ -218,6 +220,7 @@ void Coordinator::ask(const Finding* finding, int repeats, Millis now) {
     }
   }
   round.deadline = now + 1500 + (roster.worldSize() / 4);
+  round.lastDeadline = round.deadline + (2 * kTimeForNewcomer);
   roster.broadcast(inquiry);
   round_ = std::move(round);
 }
@@ -457,7 +460,8 @@ void Coordinator::tick(Millis now) {
     while (!awaited.empty() && !roster.isConnected(*awaited.begin())) {
       awaited.erase(awaited.begin());
     }
-    if ((awaited.empty() && !roster.isSettling(now)) || now >= round_->deadline) {
+    const bool isOver = awaited.empty() || now >= round_->deadline;
+    if ((isOver && !roster.isSettling(now)) || now >= round_->lastDeadline) {
       conclude(now);
     }
     return;

@@ -49,6 +49,7 @@ class Coordinator {
     uint64_t suspectedKey = 0;
     int repeats = 0;
     Millis deadline = 0;
+    Millis lastDeadline = 0; // however ranks come and go
     bool hasNewcomer = false; // who was asked later than the others
     std::unordered_set<Rank> awaited;
     std::map<Rank, Snapshot> later; // routine reports, kept back so as not to replace an answer

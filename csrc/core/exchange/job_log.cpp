@@ -141,17 +141,20 @@ void JobLog::inherit(Warned warned, Millis now) {
 }
 
 void JobLog::merge(Warned warned, Millis now) {
-  if (warned_ ? !warned_->isSameAs(warned) : ended_ && ended_->isSameAs(warned)) {
-    return;
-  }
   if (warned_ && !warned.hasEnded) {
-    warned_->next = std::max(warned_->next, now + warned.next);
-    warned_->verdicts.insert(
-        warned_->verdicts.end(), warned.verdicts.begin(), warned.verdicts.end());
-    std::ranges::sort(warned_->verdicts);
-    warned_->verdicts.erase(
-        std::ranges::unique(warned_->verdicts).begin(), warned_->verdicts.end());
-  } else {
+    // Even for another wait: ranks that were alone have each warned of the same trouble.
+    warned_->isPosted = warned_->isPosted || warned.isPosted;
+    if (warned_->isSameAs(warned)) {
+      warned_->proof = warned_->proof || warned.proof;
+      warned_->hasFailed = warned_->hasFailed || warned.hasFailed;
+      warned_->next = std::max(warned_->next, now + warned.next);
+      for (const Cause cause : warned.verdicts) {
+        if (std::ranges::count(warned_->verdicts, cause) == 0) {
+          warned_->verdicts.push_back(cause);
+        }
+      }
+    }
+  } else if (warned_ ? warned_->isSameAs(warned) : !(ended_ && ended_->isSameAs(warned))) {
     inherit(std::move(warned), now);
   }
   tellHeirs(now);

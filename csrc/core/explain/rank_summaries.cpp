@@ -188,6 +188,12 @@ const Stack& stackOf(const Member& member, const Involved& involved, LaneId stuc
   const LaneState* lane = own.lane(involved.lane != 0 ? involved.lane : stuckLane);
   const bool hasLeft = !member.isActive() || (lane != nullptr && lane->closed);
   const ThreadState* thread = hasLeft ? nullptr : busyThread(own);
+  // In a large job, a waiting thread is shown only by the site of its call.
+  for (const Wait& wait : own.waits) {
+    if (thread != nullptr && thread->stack.empty() && wait.call.thread == thread->id) {
+      return own.site(wait.call.site);
+    }
+  }
   const Call* last = lastCall(own, stuckLane);
   return thread != nullptr ? thread->stack : own.site(last != nullptr ? last->site : 0);
 }
