@@ -80,7 +80,8 @@ def _scale(figure: Figure, details: dict[str, Any]) -> bool:
     steady.set(title="Coordinator in a healthy job", ylabel="% of a core")
     for axes, target in (verdicts, 2), (steady, 5):
         axes.axhline(target, color=_TARGET, linestyle="--", label="target")
-        axes.set(xlabel="simulated ranks", xticks=ranks, xlim=(0, None), ylim=(0, None))
+        axes.set(xlabel="simulated ranks", xscale="log", ylim=(0, None))
+        axes.set_xticks(ranks)
         _use_plain_numbers(axes)
     verdicts.legend(frameon=False, loc="center left")
     return True
