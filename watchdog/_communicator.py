@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._native import DeclaredLanes
 
 _MOST_RANKS = 1 << 20
+_LAST_JOIN_TIME = 2.0  # seconds
 _CONNECT_TIME = 300  # seconds for which the other ranks wait for rank 0's store
 # Both in the order of csrc/core/model/call.h.
 _OPS = {
@@ -206,6 +207,9 @@ class Communicator:
     def close(self) -> None:
         """This rank will make no more calls. Dropping the last reference does the same."""
         _open.pop(id(self), None)
+        if self._world is not None:
+            # Or a rank that came early and leaves soon would stay unknown to those that need it.
+            self._world.wait_for_join(_LAST_JOIN_TIME)
         self._unwatch()
 
     def __del__(self) -> None:

@@ -142,9 +142,9 @@ class World:
             self._thread = self._start(self._join, store)
             self.wait_for_join()
 
-    def wait_for_join(self) -> None:
+    def wait_for_join(self, seconds: float = _JOIN_TIME) -> None:
         if self._thread is not None:
-            self._thread.join(_JOIN_TIME)
+            self._thread.join(seconds)
 
     @contextlib.contextmanager
     def joining_early(self) -> Iterator[None]:

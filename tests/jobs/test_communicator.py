@@ -79,6 +79,22 @@ def test_a_very_large_jobs_hub_carries_the_verdict_or_is_blamed_alone(run_gloo, 
     assert_verdict(others, "PeerError" if fault else "MismatchError", suspects=[1])
 
 
+def test_a_rank_that_came_before_the_store_and_leaves_at_once_is_named(run_gloo):
+    address = f"127.0.0.1:{free_port()}"
+
+    def job(rank):
+        if rank == 0:
+            wait_for("declared")
+        experts = watchdog.Communicator("experts", rank, 2, address=address)
+        if rank == 1:
+            post("declared")
+            return experts.close()
+        with experts.call("barrier"):
+            hang()
+
+    assert_verdict(run_gloo(job, 2, init=None)[:1], "PeerError", cause="finished", suspects=[1])
+
+
 def test_a_mismatch_that_completes_is_found_by_a_fence(run_gloo):
     def job(rank):
         experts = declare(rank)
@@ -349,5 +365,7 @@ def test_a_bad_call_is_refused_also_while_the_watchdog_is_off(op, arguments, wor
 def test_the_example_names_its_bug(gloo, tmp_path):
     env = gloo.environment() | {"COLLECTIVE_WATCHDOG_REPORT_DIR": str(tmp_path)}
     command = [sys.executable, ROOT / "examples" / "own_communicator.py", str(free_port())]
-    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    # Unlike Python's time limit, this one ends the example's children too.
+    command = ["timeout", "--signal=KILL", "120", *command]
+    ended = subprocess.run(command, env=env, capture_output=True, text=True)
     assert ended.stdout.count("PeerError: rank 2 finished early") == 2, ended.stderr
