@@ -20,6 +20,8 @@ class HangError(DistError):
 
     def __init__(self, message: str | None = None, report: Report | None = None) -> None:
         # Native code can pass only the text, or nothing at all to a thread that it interrupts.
+        if message is None and _state.native is not None:
+            _state.native.hold_interrupt()  # Other ranks may still be saving.
         report = report or _state.report_for(message)
         if message is None:
             message = report.message if report else "the job hangs"

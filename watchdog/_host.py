@@ -55,7 +55,9 @@ def _has_signal() -> bool:
 def _raise_verdict(number: int, frame: FrameType | None) -> None:
     if _ray.is_idle(frame):
         _state.native.deflect_interrupt()
-    elif (report_json := _state.native.take_interrupt()) is not None:
+        return
+    _state.native.hold_interrupt()  # Other ranks may still be saving.
+    if (report_json := _state.native.take_interrupt()) is not None:
         raise errors.error_from(report_json)
 
 

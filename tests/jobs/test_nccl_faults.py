@@ -1,11 +1,13 @@
 """CUDA and NCCL themselves misbehave, and torch's own watchdog runs beside ours."""
 
+import contextlib
 import os
 import pickle
 import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -13,8 +15,16 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, ones, set_torchs_timeout, warm_up
-from harness.order import post, wait_for
+from harness import (
+    assert_healthy,
+    assert_verdict,
+    check_sum,
+    folder,
+    ones,
+    set_torchs_timeout,
+    warm_up,
+)
+from harness.order import post, wait_for, wait_until
 from watchdog import _state
 
 # With these, torch kills a rank about a second after its timeout, not minutes after.
@@ -83,6 +93,45 @@ def test_no_rank_runs_on_with_the_garbage_of_a_peers_abort(run_nccl):
 
     ranks = run_nccl(job, enable={"timeout": 2}, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
     assert_verdict(ranks, "StallError", suspects=[1], tainted=False)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_nor_does_one_that_hears_of_the_release_after_that_abort(run_nccl, on_a_thread):
+    def job(rank):
+        def abort_early():
+            wait_until(lambda: signalled.stat().st_size)
+            dist.group.WORLD.abort()
+            time.sleep(0.5)
+            post("rescued")
+
+        def train():
+            torch.cuda.set_device(device)
+            try:
+                hang_by("stalled", rank)
+            except watchdog.StallError:
+                return (folder() / "rescued.event").exists()
+            os._exit(99)
+
+        device, signalled = torch.cuda.current_device(), folder() / "signalled"
+        if rank == 0:
+            signal.set_wakeup_fd(os.open(signalled, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK))
+        watchdog.enable(timeout=2, on_hang=abort_early if rank == 2 else None)
+        if rank == 2:
+            with contextlib.suppress(watchdog.StallError):
+                warm_up()
+                dist.all_reduce(ones())
+                time.sleep(600)
+            return True
+        if rank == 1 or not on_a_thread:
+            return train()
+        with ThreadPoolExecutor() as pool, contextlib.suppress(watchdog.StallError):
+            outcome = pool.submit(train)
+            time.sleep(600)
+        return outcome.result()
+
+    ranks = run_nccl(job, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
+    assert [(rank.code, rank.value) for rank in ranks] == [(0, True)] * 3
 
 
 @pytest.mark.standin

@@ -321,10 +321,14 @@ void Delivery::interrupt(const Case& current) {
   host_.signalMainThread();
 }
 
-void Delivery::arm(Case& current, Millis now) {
-  current.armedAt = now;
-  // An abort frees a blocked host with garbage, so the exception must be there before it.
-  if (needAbort(current.lanes)) {
+// An abort frees a blocked host with garbage, so the exception must be there before it. So does a
+// peer's, which may come before this rank hears of the release.
+void Delivery::forestallAbort(Case& current) {
+  // A call may have slipped onto a device between the flag and now.
+  if (!current.inScope && std::ranges::any_of(current.lanes, &Lane::isBusyOnStream)) {
+    enterScope(current);
+  }
+  if (current.inScope && current.attempts == 0 && needAbort(current.lanes)) {
     current.attempts = 1;
     interrupt(current);
   }
@@ -335,15 +339,10 @@ void Delivery::onRelease(uint64_t verdict, Millis now) {
   if (current == nullptr || current->incident->released) {
     return;
   }
-  // A call may have slipped onto a device between the flag and now.
-  if (!current->inScope &&
-      std::any_of(
-          current->lanes.begin(), current->lanes.end(), std::mem_fn(&Lane::isBusyOnStream))) {
-    enterScope(*current);
-  }
+  forestallAbort(*current);
   current->incident->released = true;
   if (current->inScope) {
-    arm(*current, now);
+    current->armedAt = now;
   }
   for (const auto& lane : current->lanes) {
     releaseLane(*current, lane);
@@ -356,7 +355,8 @@ void Delivery::onEnforce(uint64_t verdict, Millis now) {
   if (current != nullptr && current->spared && !current->inScope && current->incident->released) {
     enterScope(*current);
     failBlockedLanes(*current);
-    arm(*current, now);
+    forestallAbort(*current);
+    current->armedAt = now;
   }
 }
 
@@ -411,6 +411,9 @@ std::vector<std::shared_ptr<Incident>> Delivery::tick(Millis now) {
   for (Case& current : cases_) {
     const Verdict& verdict = current.incident->verdict;
     if (becomesReady(current, now)) {
+      if (!current.incident->released) {
+        forestallAbort(current);
+      }
       ready.push_back(current.incident);
     }
     if (!current.incident->released && now - current.receivedAt >= verdict.releaseWithin) {
@@ -508,6 +511,11 @@ void Delivery::standDown() {
 std::shared_ptr<Incident> Delivery::latest() const {
   const std::lock_guard lock(mutex_);
   return latest_;
+}
+
+std::shared_ptr<Incident> Delivery::armed() const {
+  const std::lock_guard lock(mutex_);
+  return armed_;
 }
 
 std::shared_ptr<Incident> Delivery::takeInterrupt(SiteId site) {

@@ -16,7 +16,7 @@
 namespace watchdog {
 
 // Carries out verdicts on this rank, in the order: flag the groups, write the report, run the
-// rescue, wait for the other ranks, arm the exception, release the backends.
+// rescue, arm the exception, wait for the other ranks, release the backends.
 class Delivery {
  public:
   // What the process's other worlds must hear of a verdict.
@@ -55,6 +55,8 @@ class Delivery {
 
   // ---- On any thread.
   std::shared_ptr<Incident> latest() const;
+  // That of the last interrupt, which may have come before its release.
+  std::shared_ptr<Incident> armed() const;
   // The incident that an interrupted thread must raise, if none has raised it yet.
   std::shared_ptr<Incident> takeInterrupt(SiteId site);
   // The main thread is an actor's, and must not raise. Other threads that have made calls do in its
@@ -100,7 +102,7 @@ class Delivery {
   DoneFlag startDump(const Case& current);
   void enterScope(Case& current);
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
-  void arm(Case& current, Millis now);
+  void forestallAbort(Case& current);
   void interrupt(const Case& current);
   bool becomesReady(Case& current, Millis now);
   bool isBlockedOnFailedCall(const Case& current) const;

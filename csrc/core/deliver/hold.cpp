@@ -65,9 +65,13 @@ std::shared_ptr<Incident> awaitCause(
   return incident;
 }
 
-void beginRaise(const Recorder& recorder, Incident& incident, SiteId site) {
+void awaitRelease(const Recorder& recorder, const Incident& incident) {
   pollUntil(
       incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
+}
+
+void beginRaise(const Recorder& recorder, Incident& incident, SiteId site) {
+  awaitRelease(recorder, incident);
   incident.noteRaise(site);
 }
 

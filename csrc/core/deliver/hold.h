@@ -14,7 +14,9 @@ namespace watchdog {
 std::shared_ptr<Incident> awaitCause(
     Recorder& recorder, Lane& lane, Ticket ticket, const Signature& call, const std::string& error);
 
-// Waits until every rank has been told and has run its rescue, and notes that `site` raises.
+// Waits until every rank has been told and has run its rescue.
+void awaitRelease(const Recorder& recorder, const Incident& incident);
+// Does that, and notes that `site` raises.
 void beginRaise(const Recorder& recorder, Incident& incident, SiteId site);
 
 // An adapter that can pass Python only an error's text notes the incident, which is then found
