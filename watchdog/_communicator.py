@@ -205,7 +205,10 @@ class Communicator:
         )
 
     def close(self) -> None:
-        """This rank will make no more calls. Dropping the last reference does the same."""
+        """This rank will make no more calls. If it has yet to find the others, it waits a little.
+
+        Dropping the last reference closes it too, and never waits.
+        """
         _open.pop(id(self), None)
         if self._world is not None:
             # Or a rank that came early and leaves soon would stay unknown to those that need it.

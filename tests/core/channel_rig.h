@@ -10,6 +10,8 @@
 // Real channels over loopback, on one thread and on a clock that only the test moves.
 namespace watchdog::channel_rig {
 
+using Indexes = std::vector<size_t>;
+
 constexpr LaneId kLane = 7;
 constexpr Millis kStep = 50;
 
@@ -196,7 +198,7 @@ class Network {
     return std::any_of(nodes.begin(), nodes.end(), [](const Node& each) { return each.verdict; });
   }
   // The report, if all of these ranks are released from one verdict in time.
-  std::optional<Report> awaitVerdict(const std::vector<size_t>& among, Millis limit) {
+  std::optional<Report> awaitVerdict(const Indexes& among, Millis limit) {
     const auto agrees = [&](size_t at) {
       return nodes[at].released && nodes[at].verdict->id == nodes[among[0]].verdict->id;
     };
@@ -213,8 +215,8 @@ class Network {
     return events;
   }
   // Those that run and follow nobody.
-  std::vector<size_t> coordinators() {
-    std::vector<size_t> found;
+  Indexes coordinators() {
+    Indexes found;
     for (size_t at = 0; at < nodes.size(); ++at) {
       if (nodes[at].channel && !nodes[at].frozen && !nodes[at]->isFollowing()) {
         found.push_back(at);

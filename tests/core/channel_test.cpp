@@ -7,8 +7,6 @@ using namespace watchdog::channel_rig;
 
 namespace {
 
-using Indexes = std::vector<size_t>;
-
 std::string headerFor(size_t size) {
   std::string header;
   for (size_t at = 0; at < kPacketHeader; ++at) {
@@ -404,7 +402,7 @@ TEST_CASE("A large job's coordinator serves its ranks at each tick", "[channel]"
 TEST_CASE("A large job's verdict is cut down to what each rank needs", "[channel]") {
   struct Mailbox : Transport {
     void send(PeerId peer, const Packet& packet) override {
-      const Message message = decode(packet->substr(kPacketHeader)).value();
+      const Message message = decode(bodyOf(packet)).value();
       if (const auto* verdict = std::get_if<Verdict>(&message)) {
         verdicts[peer] = *verdict;
       }

@@ -7,8 +7,6 @@ using namespace watchdog::channel_rig;
 
 namespace {
 
-using Indexes = std::vector<size_t>;
-
 // The first three hosts of a very large job, with a group of their own. Ranks 1, 4 and 8 are hubs.
 struct ThreeHosts {
   static constexpr Rank kRanks = 12;
@@ -41,7 +39,7 @@ std::vector<std::pair<HubMember, std::string>> contentsOf(const std::vector<Pack
   std::vector<std::pair<HubMember, std::string>> contents;
   for (const Packet& packet : packets) {
     unpack(
-        std::get<Bundle>(decode(packet->substr(kPacketHeader)).value()),
+        std::get<Bundle>(decode(bodyOf(packet)).value()),
         [&](HubMember member, std::string_view body) { contents.emplace_back(member, body); });
   }
   return contents;
@@ -66,7 +64,7 @@ TEST_CASE("A bundle holds once what its messages share, and gives each back whol
 
 TEST_CASE("A bundle cannot repeat what it has not held, nor without limit", "[hub]") {
   const auto isValid = [](const Bundle& bundle) {
-    return decode(encode(bundle)->substr(kPacketHeader)).has_value();
+    return decode(bodyOf(encode(bundle))).has_value();
   };
   CHECK(isValid({{{1, 0, "abc"}, {2, 3, "d"}}}));
   CHECK_FALSE(isValid({{{1, 0, "abc"}, {2, 4, "d"}}}));

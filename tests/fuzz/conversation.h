@@ -29,7 +29,7 @@ inline std::string sampleConversation(uint64_t seed) {
     const Message message = samples.oneIn(4)
                                 ? samples.any(samples.below(std::variant_size_v<Message>))
                                 : samples.status(rank);
-    const std::string body = encode(message)->substr(kPacketHeader);
+    const std::string body(bodyOf(encode(message)));
     const TurnHeader header{
         rank, static_cast<uint8_t>(samples.below(150)), static_cast<uint8_t>(samples.oneIn(50)),
         static_cast<uint8_t>(samples.below(3)), static_cast<uint32_t>(body.size())};
@@ -77,7 +77,7 @@ class Listener : private Transport {
   }
 
   static Message mustDecode(const Packet& packet) {
-    auto message = decode(std::string_view(*packet).substr(kPacketHeader));
+    auto message = decode(bodyOf(packet));
     require(message.has_value(), "a message of our own does not decode");
     return std::move(*message);
   }

@@ -7,10 +7,6 @@ namespace {
 
 constexpr size_t kFullBundle = size_t{1} << 20U;
 
-std::string_view bodyOf(const Packet& packet) {
-  return packet ? std::string_view(*packet).substr(kPacketHeader) : "";
-}
-
 // In whole blocks, which memcmp compares far faster than a loop would bytes.
 size_t commonStart(std::string_view one, std::string_view other) {
   constexpr size_t kBlock = 256;

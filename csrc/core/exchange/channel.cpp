@@ -347,7 +347,7 @@ void Channel::tick(Millis now) {
     routes_.flush([&](PeerId hub, const Packet& packet) { sendOnLink(hub, packet); });
     again = !toSelf_.empty();
     for (const Packet& packet : std::exchange(toSelf_, {})) {
-      if (auto message = decode(std::string_view(*packet).substr(kPacketHeader))) {
+      if (auto message = decode(bodyOf(packet))) {
         handle_(std::move(*message));
       }
     }

@@ -16,15 +16,14 @@ void Hub::queue(HubMember member, const Packet& packet, Millis now) {
 
 void Hub::adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Millis now) {
   link->trust();
-  members_[tag] = std::move(link);
+  members_[tag] = {std::move(link)};
   upward_.add(tag, encode(hello));
   sendAt_ = now; // its program may be waiting for the answer
 }
 
 void Hub::dropIfDown(HubMember member, Millis now) {
-  if (members_.at(member)->isDown()) {
+  if (members_.at(member).link->isDown()) {
     members_.erase(member);
-    acknowledged_.erase(member);
     queue(member, nullptr, now);
   }
 }
@@ -34,11 +33,11 @@ void Hub::serve(uint64_t tag, Millis now) {
   if (member == members_.end()) {
     return;
   }
-  member->second->serve([&](const Message& message) {
+  member->second.link->serve([&](const Message& message) {
     queue(tag, encode(message), now);
     if (const auto* status = std::get_if<Status>(&message);
         status != nullptr && (status->wantsReceipt || status->snapshot.life == Life::Running)) {
-      acknowledged_.erase(tag);
+      member->second.isAcknowledged = false;
     }
   });
   dropIfDown(tag, now);
@@ -48,12 +47,10 @@ std::vector<Message> Hub::deliver(const Bundle& bundle, Millis now) {
   std::vector<Message> own;
   const Packet receipt = encode(Receipt{});
   unpack(bundle, [&](HubMember member, std::string_view body) {
-    if (members_.contains(member)) {
-      const Packet packet = packetOf(body);
-      members_[member]->send(packet);
-      if (*packet == *receipt) {
-        acknowledged_.insert(member);
-      }
+    if (const auto found = members_.find(member); found != members_.end()) {
+      Carried& carried = found->second;
+      carried.link->send(packetOf(body));
+      carried.isAcknowledged = carried.isAcknowledged || body == bodyOf(receipt);
       dropIfDown(member, now);
     } else if (auto message = member == kHubItself ? decode(body) : std::nullopt) {
       own.push_back(std::move(*message));
@@ -64,16 +61,15 @@ std::vector<Message> Hub::deliver(const Bundle& bundle, Millis now) {
 
 void Hub::tick(Millis now) {
   if (!uplink_.isDirect()) {
-    acknowledged_.clear();
-    for (const auto& [tag, link] : std::exchange(members_, {})) {
-      link->send(
+    for (const auto& [tag, member] : std::exchange(members_, {})) {
+      member.link->send(
           encode(uplink_.wasSilent() ? HubWord::CoordinatorSilent : HubWord::CoordinatorGone));
     }
   }
   if (now >= nextPulse_) {
     nextPulse_ = now + (Uplink::kHubPatience / 3);
-    for (const auto& [tag, link] : members_) {
-      link->send(encode(HubWord::Alive));
+    for (const auto& [tag, member] : members_) {
+      member.link->send(encode(HubWord::Alive));
     }
   }
   if (now >= sendAt_ || upward_.size() >= members_.size()) {
@@ -85,7 +81,8 @@ void Hub::tick(Millis now) {
 }
 
 bool Hub::isIdle() const {
-  return upward_.isEmpty() && acknowledged_.size() == members_.size();
+  return upward_.isEmpty() &&
+         std::ranges::all_of(members_, [](const auto& each) { return each.second.isAcknowledged; });
 }
 
 } // namespace watchdog

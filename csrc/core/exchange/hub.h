@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "core/exchange/bundler.h"
 #include "core/exchange/uplink.h"
@@ -30,12 +29,16 @@ class Hub {
   bool isIdle() const;
 
  private:
+  struct Carried {
+    std::unique_ptr<Link> link;
+    bool isAcknowledged = false; // it has had a receipt for its last words
+  };
+
   void queue(HubMember member, const Packet& packet, Millis now);
   void dropIfDown(HubMember member, Millis now);
 
   Uplink& uplink_;
-  std::map<HubMember, std::unique_ptr<Link>> members_;
-  std::set<HubMember> acknowledged_; // have had a receipt for their last words
+  std::map<HubMember, Carried> members_;
   Bundler upward_;
   Millis sendAt_ = kNever;
   Millis nextPulse_ = 0;

@@ -145,14 +145,8 @@ void JobLog::merge(Warned warned, Millis now) {
     // Even for another wait: ranks that were alone have each warned of the same trouble.
     warned_->isPosted = warned_->isPosted || warned.isPosted;
     if (warned_->isSameAs(warned)) {
-      warned_->proof = warned_->proof || warned.proof;
-      warned_->hasFailed = warned_->hasFailed || warned.hasFailed;
-      warned_->next = std::max(warned_->next, now + warned.next);
-      for (const Cause cause : warned.verdicts) {
-        if (std::ranges::count(warned_->verdicts, cause) == 0) {
-          warned_->verdicts.push_back(cause);
-        }
-      }
+      warned.next += now;
+      warned_->absorb(warned);
     }
   } else if (warned_ ? warned_->isSameAs(warned) : !(ended_ && ended_->isSameAs(warned))) {
     inherit(std::move(warned), now);

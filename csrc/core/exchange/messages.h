@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -260,6 +261,17 @@ struct Warned {
   bool isSameAs(const Warned& other) const {
     return rank == other.rank && wait == other.wait && key == other.key;
   }
+  // What another coordinator has seen of the same wait. Its `next` must count as this one's does.
+  void absorb(const Warned& other) {
+    proof = proof || other.proof;
+    hasFailed = hasFailed || other.hasFailed;
+    next = std::max(next, other.next);
+    for (const Cause cause : other.verdicts) {
+      if (std::ranges::count(verdicts, cause) == 0) {
+        verdicts.push_back(cause);
+      }
+    }
+  }
   bool isValid() const {
     return -kNever <= began && began <= 0 && began <= next && next <= kNever;
   }
@@ -346,6 +358,10 @@ constexpr size_t kPacketHeader = 4;
 Packet encode(const Message& message);
 // Puts the header before a message that is encoded already.
 Packet packetOf(std::string_view body);
+// The reverse. Empty for a null packet.
+inline std::string_view bodyOf(const Packet& packet) {
+  return packet ? std::string_view(*packet).substr(kPacketHeader) : "";
+}
 // For the packet of a verdict with no lanes: far cheaper than encoding its report again.
 Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes);
 // Takes the bytes after the header. Nothing if they are not exactly one valid message.

@@ -70,7 +70,7 @@ Welcome::Outcome Roster::admit(PeerId peer, const Identity& identity, Millis now
   member.snapshot.waits.clear();
   if (member.presence == Presence::Live) {
     setPresence(identity.rank, Presence::Silent);
-    settlesUntil_ = std::max(settlesUntil_, now + kTimeToReturn);
+    awaitReturn(now);
   }
   news_.push_back(identity.rank);
   heirsStale_ = true;
@@ -136,6 +136,10 @@ void Roster::probeAt(Rank rank, Millis when) {
   seats_[rank].probeGap = std::clamp(2 * seats_[rank].probeGap, kFirstProbeGap, kLongestProbeGap);
 }
 
+void Roster::awaitReturn(Millis now) {
+  settlesUntil_ = std::max(settlesUntil_, now + kTimeToReturn);
+}
+
 void Roster::onClosed(PeerId peer, Millis now) {
   const Rank rank = onHeard(peer, now);
   ranks_.erase(peer);
@@ -156,7 +160,7 @@ void Roster::onCutOff(PeerId peer, Millis now) {
   onClosed(peer, now);
   if (probes_.contains(rank)) {
     probeAt(rank, now + kTimeToReturn);
-    settlesUntil_ = std::max(settlesUntil_, now + kTimeToReturn);
+    awaitReturn(now);
   }
 }
 

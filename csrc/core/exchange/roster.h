@@ -96,6 +96,7 @@ class Roster {
   Rank lowestActive(bool (*suits)(const Snapshot&), Rank fallback) const;
   void setPresence(Rank rank, Presence presence);
   void probeAt(Rank rank, Millis when);
+  void awaitReturn(Millis now);
   void checkSilence(Millis now);
   void assignNeighbours();
   void chooseHeirs();

@@ -263,7 +263,7 @@ class Replay : Transport {
   void send(PeerId peer, const Packet& packet) override {
     if (packet != lastPacket_) {
       lastPacket_ = packet;
-      lastMessage_ = decode(std::string_view(*packet).substr(kPacketHeader)).value();
+      lastMessage_ = decode(bodyOf(packet)).value();
       outcome_.inquiries += std::holds_alternative<Inquiry>(lastMessage_) ? 1 : 0;
     }
     if (const auto* inquiry = std::get_if<Inquiry>(&lastMessage_)) {
