@@ -67,6 +67,7 @@ def must_be_forced(ident: int) -> bool:
         return True
     if _ray.is_idle(sys._current_frames().get(ident)):
         _state.native.deflect_interrupt()
+        return False
     return not _has_signal() and _state.native.take_interrupt() is not None
 
 

@@ -32,6 +32,9 @@ class PythonHost final : public Host {
   }
   bool isFinalizing() override;
   void signalMainThread() override;
+  bool canSignalMainThread() override {
+    return handlesSignal_;
+  }
   std::optional<std::vector<NamedThread>> threads() override;
   Background background(bool withActivity) override;
   std::vector<std::string> cachedLines(const Stack& frames) override;

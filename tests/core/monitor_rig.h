@@ -56,6 +56,9 @@ class FakeHost : public Host {
   void signalMainThread() override {
     interrupts += delivery->takeInterrupt(0) ? 1 : 0;
   }
+  bool canSignalMainThread() override {
+    return true;
+  }
   std::optional<std::vector<NamedThread>> threads() override {
     return std::vector<NamedThread>{{.ident = main_, .name = "MainThread"}};
   }

@@ -135,6 +135,39 @@ def test_nor_does_one_that_hears_of_the_release_after_that_abort(run_nccl, on_a_
 
 
 @pytest.mark.standin
+def test_nor_does_a_main_thread_because_another_thread_has_raised(run_nccl):
+    def job(rank):
+        def call_again():
+            torch.cuda.set_device(device)
+            wait_for(f"flagged{rank}")
+            with contextlib.suppress(watchdog.StallError):
+                dist.all_reduce(values)
+
+        def flag():
+            post(f"flagged{rank}")
+            time.sleep(0.3)
+
+        device, values = torch.cuda.current_device(), ones()
+        watchdog.enable(timeout=2, on_hang=flag)
+        threading.Thread(target=call_again).start()
+        hang_by("stalled", rank)
+        os._exit(99)
+
+    assert_verdict(run_nccl(job), "StallError", suspects=[1])
+
+
+@pytest.mark.standin
+def test_nor_does_a_rank_whose_job_has_taken_the_signal(run_nccl):
+    def job(rank):
+        signal.signal(signal.SIGURG, lambda *_: None)
+        watchdog.enable()
+        hang_by("mismatch", rank)
+        os._exit(99)
+
+    assert_verdict(run_nccl(job), "MismatchError", suspects=[1])
+
+
+@pytest.mark.standin
 def test_an_nccl_error_about_a_dead_peer_blames_that_peer(run_nccl):
     def job(rank):
         warm_up()

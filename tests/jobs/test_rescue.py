@@ -1,5 +1,6 @@
 """enable(on_hang=...) saves what can be saved before anything is aborted."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_verdict, check_sum, folder, ones, warm_up
+from harness.order import post, wait_for
 
 
 def note(rank, value):
@@ -46,6 +48,30 @@ def test_every_rank_saves_the_buffer_from_before_the_stuck_call(run):
     ranks = run(job, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
     assert_verdict(ranks, "StallError", suspects=[1])
     assert notes(run) == {rank: ["stalled", False, [1] * 4] for rank in range(3)}
+
+
+@pytest.mark.standin
+def test_a_rank_that_destroys_the_failed_group_does_not_abort_it_while_others_save(run_nccl):
+    def job(rank):
+        def save():
+            post("saving")
+            time.sleep(1.5)
+            note(rank, True)
+
+        group = dist.new_group()
+        warm_up(group)
+        watchdog.enable(on_hang=save if rank == 0 else None)
+        with contextlib.suppress(watchdog.MismatchError):
+            if rank == 2:  # It comes too late to be in the verdict's scope.
+                wait_for("saving")
+                time.sleep(0.3)
+                dist.destroy_process_group(group)
+            else:
+                dist.all_reduce(ones(4 + rank), group=group)
+                torch.cuda.synchronize()
+        return (folder() / "saved0").exists()
+
+    assert [rank.value for rank in run_nccl(job)] == [True] * 3
 
 
 @pytest.mark.standin

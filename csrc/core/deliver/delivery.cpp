@@ -67,7 +67,8 @@ void Delivery::failLanes(Case& current) {
     if (aborts && wait.isCall() && wait.hold == Hold::Likely) {
       for (const auto& thread : sampler_.threads()) {
         if (thread->id == wait.call.thread && thread->alive &&
-            thread->ident != host_.mainThread()) {
+            (thread->ident != host_.mainThread() ||
+             (!host_.canSignalMainThread() && thread->blockedOn == 0))) {
           current.deviceCallers.push_back(thread->ident);
         }
       }
@@ -299,12 +300,16 @@ void Delivery::releaseLane(Case& current, const std::shared_ptr<Lane>& lane) {
   current.released.push_back(startFlagged("watchdog-abort", [lane] { lane->release(); }));
 }
 
-void Delivery::interrupt(const Case& current) {
-  {
-    const std::lock_guard lock(mutex_);
-    armed_ = current.incident;
+void Delivery::arm(const Case& current) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(armed_, current.incident) != current.incident) {
     interruptedAt_ = 0;
   }
+  armedForAbort_ = needAbort(current.lanes);
+}
+
+void Delivery::interrupt(const Case& current) {
+  arm(current);
   if (current.deviceCallers.empty()) {
     host_.signalMainThread();
     return;
@@ -328,9 +333,16 @@ void Delivery::forestallAbort(Case& current) {
   if (!current.inScope && std::ranges::any_of(current.lanes, &Lane::isBusyOnStream)) {
     enterScope(current);
   }
-  if (current.inScope && current.attempts == 0 && needAbort(current.lanes)) {
+  if (!current.inScope || !needAbort(current.lanes)) {
+    return;
+  }
+  if (current.attempts == 0) {
     current.attempts = 1;
     interrupt(current);
+  } else if (!current.incident->raisedInMain) {
+    // Another verdict may have taken its place since, or an actor may have been idle.
+    arm(current);
+    host_.signalMainThread();
   }
 }
 
@@ -339,8 +351,8 @@ void Delivery::onRelease(uint64_t verdict, Millis now) {
   if (current == nullptr || current->incident->released) {
     return;
   }
-  forestallAbort(*current);
   current->incident->released = true;
+  forestallAbort(*current);
   if (current->inScope) {
     current->armedAt = now;
   }
@@ -520,16 +532,17 @@ std::shared_ptr<Incident> Delivery::armed() const {
 
 std::shared_ptr<Incident> Delivery::takeInterrupt(SiteId site) {
   const std::lock_guard lock(mutex_);
-  if (!armed_ || armed_->raised) {
+  if (!armed_ || (armedForAbort_ ? armed_->raisedInMain : armed_->raised)) {
     return nullptr;
   }
   interruptedAt_ = site;
-  armed_->noteRaise(site);
+  armed_->noteRaise(site, true);
   return armed_;
 }
 
 void Delivery::deflectInterrupt() {
-  const auto incident = takeInterrupt(0);
+  const auto due = armed();
+  const auto incident = due && due->released && !due->raised ? takeInterrupt(0) : nullptr;
   for (const auto& thread : incident ? recorder_->threads() : ThreadRecords{}) {
     // One that is blocked in a call raises there.
     if (thread->alive && thread->hasCalled && thread->blockedOn == 0 &&

@@ -57,10 +57,10 @@ class Delivery {
   std::shared_ptr<Incident> latest() const;
   // That of the last interrupt, which may have come before its release.
   std::shared_ptr<Incident> armed() const;
-  // The incident that an interrupted thread must raise, if none has raised it yet.
+  // The incident that the interrupted main thread must raise, if that is still due.
   std::shared_ptr<Incident> takeInterrupt(SiteId site);
   // The main thread is an actor's, and must not raise. Other threads that have made calls do in its
-  // place.
+  // place, once the verdict is released.
   void deflectInterrupt();
 
   Announcer announcer; // for the monitor's thread
@@ -103,6 +103,7 @@ class Delivery {
   void enterScope(Case& current);
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
   void forestallAbort(Case& current);
+  void arm(const Case& current);
   void interrupt(const Case& current);
   bool becomesReady(Case& current, Millis now);
   bool isBlockedOnFailedCall(const Case& current) const;
@@ -119,6 +120,7 @@ class Delivery {
   mutable std::mutex mutex_; // for all below; an Incident's lock may follow it
   std::shared_ptr<Incident> latest_;
   std::shared_ptr<Incident> armed_;
+  bool armedForAbort_ = false;
   SiteId interruptedAt_ = 0;
 };
 

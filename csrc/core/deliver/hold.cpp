@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "core/base/detached.h"
+#include "core/host/host.h"
 
 namespace watchdog {
 namespace {
@@ -70,9 +71,12 @@ void awaitRelease(const Recorder& recorder, const Incident& incident) {
       incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
 }
 
-void beginRaise(const Recorder& recorder, Incident& incident, SiteId site) {
+void beginRaise(Recorder& recorder, Incident& incident, SiteId site) {
   awaitRelease(recorder, incident);
-  incident.noteRaise(site);
+  // An error in a future or in autograd is raised again by whoever waits for those.
+  incident.noteRaise(
+      site, site == 0 || recorder.thread().isAutograd ||
+                recorder.thread().ident == processHost().mainThread());
 }
 
 void noteThrown(const std::shared_ptr<Incident>& incident) {

@@ -17,7 +17,7 @@ std::shared_ptr<Incident> awaitCause(
 // Waits until every rank has been told and has run its rescue.
 void awaitRelease(const Recorder& recorder, const Incident& incident);
 // Does that, and notes that `site` raises.
-void beginRaise(const Recorder& recorder, Incident& incident, SiteId site);
+void beginRaise(Recorder& recorder, Incident& incident, SiteId site);
 
 // An adapter that can pass Python only an error's text notes the incident, which is then found
 // again by that text. The latest few are kept.

@@ -53,6 +53,8 @@ class Host {
   virtual bool isFinalizing() = 0;
   // Makes the main thread run Delivery::takeInterrupt as soon as it can.
   virtual void signalMainThread() = 0;
+  // Not if the job has taken the signal, or has enabled the watchdog on another thread.
+  virtual bool canSignalMainThread() = 0;
 
   // These take the GIL, so they run on detached threads. They do nothing once Python is shutting
   // down.

@@ -56,6 +56,13 @@ std::vector<WaitId> announceShutdown(Lanes lanes, bool wholeWorld) {
     return lane->hasFailed() ||
            (lane->info.world != kDefaultWorld && lane->has(Trait::CanReleaseWaiter));
   });
+  for (const auto& lane : unwatched) {
+    // An abort reaches the peers, who may still be saving. A rescue would wait for itself.
+    const auto incident = lane->needsAbort() ? lane->collectiveFailure() : nullptr;
+    if (incident && !runtime.recorder->thread().isRescuing) {
+      awaitRelease(*runtime.recorder, *incident);
+    }
+  }
   retire(unwatched);
   return regions;
 }

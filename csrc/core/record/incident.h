@@ -16,13 +16,14 @@ class Incident {
       Verdict given, WorldId itsWorld = kDefaultWorld, const Incident* sibling = nullptr)
       : verdict(std::move(given)),
         world(itsWorld),
-        sharedRaised(
-            sibling != nullptr ? sibling->sharedRaised
-                               : std::make_shared<std::atomic<bool>>(false)) {}
+        shared(sibling != nullptr ? sibling->shared : std::make_shared<Raised>()) {}
 
   // `site` is 0 when the error travelled through a future.
-  void noteRaise(SiteId site) {
+  void noteRaise(SiteId site, bool reachesMainThread) {
     const std::lock_guard lock(mutex_);
+    if (reachesMainThread) {
+      raisedInMain = true;
+    }
     raised = true;
     const Millis now = steadyMillis();
     Raises& raises = bySite_.try_emplace(site, Raises{.first = now}).first->second;
@@ -33,8 +34,14 @@ class Incident {
   const WorldId world; // in which it was reached, and whose ranks it names
   // Until every rank has been told and has run its rescue, calls wait instead of raising.
   std::atomic<bool> released{false};
-  const std::shared_ptr<std::atomic<bool>> sharedRaised;
-  std::atomic<bool>& raised = *sharedRaised;
+  struct Raised {
+    std::atomic<bool> anywhere{false};
+    std::atomic<bool> inMain{false};
+  };
+  const std::shared_ptr<Raised> shared; // with its siblings
+  std::atomic<bool>& raised = shared->anywhere;
+  // Another thread's exception does not stop the main one from using what an abort hands it.
+  std::atomic<bool>& raisedInMain = shared->inMain;
   // One line has kept catching the error and calling again.
   std::atomic<bool> retried{false};
 

@@ -34,7 +34,7 @@ void useErrorClasses(PyObject* module) {
 }
 
 std::exception_ptr raiseOf(
-    const Recorder& recorder,
+    Recorder& recorder,
     const std::shared_ptr<Incident>& incident,
     SiteId site,
     std::string_view torchsText) {

@@ -16,7 +16,7 @@ void useErrorClasses(PyObject* module);
 // Waits until the incident may be raised, notes that it is, and returns what to throw. It reaches
 // Python as the HangError of its cause, with `torchsText` as one more line.
 std::exception_ptr raiseOf(
-    const Recorder& recorder,
+    Recorder& recorder,
     const std::shared_ptr<Incident>& incident,
     SiteId site,
     std::string_view torchsText = {});
