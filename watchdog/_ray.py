@@ -21,9 +21,9 @@ def runs_users_code(innermost: FrameType | None) -> bool:
     ray_folder = os.path.dirname(sys.modules["ray"].__file__ or "") + os.sep
     for frame in _frames(innermost):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in sys.stdlib_module_names and not frame.f_code.co_filename.startswith(
-            ray_folder
-        ):
+        # Our signal's handler can interrupt itself.
+        is_plumbing = package in sys.stdlib_module_names or package == __package__
+        if not is_plumbing and not frame.f_code.co_filename.startswith(ray_folder):
             return True
     return False
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_verdict, check_sum, folder, ones, warm_up
-from harness.order import post, wait_for
+from harness.order import wait_until
 
 
 def note(rank, value):
@@ -54,7 +54,6 @@ def test_every_rank_saves_the_buffer_from_before_the_stuck_call(run):
 def test_a_rank_that_destroys_the_failed_group_does_not_abort_it_while_others_save(run_nccl):
     def job(rank):
         def save():
-            post("saving")
             time.sleep(1.5)
             note(rank, True)
 
@@ -63,8 +62,7 @@ def test_a_rank_that_destroys_the_failed_group_does_not_abort_it_while_others_sa
         watchdog.enable(on_hang=save if rank == 0 else None)
         with contextlib.suppress(watchdog.MismatchError):
             if rank == 2:  # It comes too late to be in the verdict's scope.
-                wait_for("saving")
-                time.sleep(0.3)
+                wait_until(watchdog.last_report)
                 dist.destroy_process_group(group)
             else:
                 dist.all_reduce(ones(4 + rank), group=group)

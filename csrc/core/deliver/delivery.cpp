@@ -67,8 +67,7 @@ void Delivery::failLanes(Case& current) {
     if (aborts && wait.isCall() && wait.hold == Hold::Likely) {
       for (const auto& thread : sampler_.threads()) {
         if (thread->id == wait.call.thread && thread->alive &&
-            (thread->ident != host_.mainThread() ||
-             (!host_.canSignalMainThread() && thread->blockedOn == 0))) {
+            thread->ident != host_.mainThread()) {
           current.deviceCallers.push_back(thread->ident);
         }
       }
@@ -326,6 +325,15 @@ void Delivery::interrupt(const Case& current) {
   host_.signalMainThread();
 }
 
+// Not in one of our calls or in backward(), where a call may raise as well.
+bool Delivery::mustForceMainThread() const {
+  const auto mayWaitForDevice = [&](const auto& thread) {
+    return thread->ident == host_.mainThread() && thread->hasCalled && thread->blockedOn == 0;
+  };
+  return !host_.canSignalMainThread() && recorder_->journal.backwardPassesRunning == 0 &&
+         std::ranges::any_of(recorder_->threads(), mayWaitForDevice);
+}
+
 // An abort frees a blocked host with garbage, so the exception must be there before it. So does a
 // peer's, which may come before this rank hears of the release.
 void Delivery::forestallAbort(Case& current) {
@@ -338,6 +346,9 @@ void Delivery::forestallAbort(Case& current) {
   }
   if (current.attempts == 0) {
     current.attempts = 1;
+    if (mustForceMainThread()) {
+      current.deviceCallers.push_back(host_.mainThread());
+    }
     interrupt(current);
   } else if (!current.incident->raisedInMain) {
     // Another verdict may have taken its place since, or an actor may have been idle.

@@ -102,6 +102,7 @@ class Delivery {
   DoneFlag startDump(const Case& current);
   void enterScope(Case& current);
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
+  bool mustForceMainThread() const;
   void forestallAbort(Case& current);
   void arm(const Case& current);
   void interrupt(const Case& current);
