@@ -15,12 +15,14 @@ DRIVER = """
     class Worker:
         def join(self, rank, url):
             watchdog.enable()
-            dist.init_process_group("gloo", url, rank=rank, world_size=3)
-            dist.barrier()
+            dist.init_process_group(os.environ["BACKEND"], url, rank=rank, world_size=3)
+            self.device = f"cuda:{rank}" if os.environ["BACKEND"] == "nccl" else "cpu"
+            self.reduce()
             watchdog.enable(timeout=2)
         def reduce(self, loops=False):
             while loops: time.sleep(0.01)
-            dist.all_reduce(torch.ones(1))
+            dist.all_reduce(values := torch.ones(1, device=self.device))
+            return values.item()
         def pid(self):
             return os.getpid()
 
@@ -51,9 +53,19 @@ DRIVER = """
 
 
 @pytest.mark.parametrize("threads", ["1", "2"])
-def test_the_error_reaches_each_caller_and_every_actor_lives_on(shell, threads):
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.standin)])
+def test_the_error_reaches_each_caller_and_every_actor_lives_on(shell, request, backend, threads):
+    shell.environment = request.getfixturevalue(backend).environment() | shell.environment
+    shell.environment.pop("CUDA_VISIBLE_DEVICES")
     shell.write("driver.py", DRIVER)
-    code, log = shell.cut_off().python("driver.py", THREADS=threads, RAY_USAGE_STATS_ENABLED="0")
+    code, log = shell.cut_off().python(
+        "driver.py",
+        BACKEND=backend,
+        THREADS=threads,
+        FAKE_DIR=str(shell.folder),
+        FAKE_ABORT_RELEASES_PEERS="1",
+        RAY_USAGE_STATS_ENABLED="0",
+    )
     assert code == 0
     seen = json.loads(log.partition("SEEN ")[2].partition("\n")[0])
     idle, loops = seen["idle again"], seen["loops again"]
