@@ -225,7 +225,7 @@ class Communicator:
         _state.become_rank()
         leader = getattr(self._store, "only_leader", None)
         outside = self._outside = self._outside or Outside(
-            self._name, may_be_home=True, leader=leader
+            self._name, may_be_home=True, leader=leader, server=0 if self._address else None
         )
         name = self._name.encode(errors="replace")
         self._lanes = _state.native.declare(outside.id, name, self._rank, self._size, self._by_name)

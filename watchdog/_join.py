@@ -27,6 +27,7 @@ _MOST_DIALS = 3  # A few lost packets must not split the job for good.
 _JOIN_TIME = 0.5  # seconds for which the job waits; the join goes on without it
 _WIND_UP_TIME = 3.0  # seconds; longer than one dial
 _LEADER_TIME = 8.0  # seconds from its claim to its invitation
+_HEAD_START = 2.0  # seconds for which the others leave the first claim to the store's server
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SCHEDULER_VARIABLES = ("GROUP_RANK", "SLURM_PROCID", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 
@@ -49,6 +50,7 @@ class Outside:
     id: int = field(default_factory=random_id)  # within this process
     may_be_home: bool = False  # It judges loaders and sections, if there is no default group.
     leader: int | None = None  # the only rank that may lead, where the store cannot add atomically
+    server: int | None = None  # the rank that serves the store, if that is known
     is_on_one_host: bool = False
     nonce: int = field(default_factory=random_id)
     life: int = 0  # how many worlds this rank had met at its store by then
@@ -236,6 +238,9 @@ class World:
             prefix += f"/of {self.size}"
             outside.life = outside.life or store.add(f"{prefix}/lives/{self.rank}", 1)
             prefix += f"/life {outside.life}"
+            # A leader that leaves before anyone has followed it takes its last words along.
+            if outside.server not in (None, self.rank):
+                self._becomes_set(store, f"{prefix}/rounds", _HEAD_START)
         is_cut_off = False
         may_lead = self._outside is None or self._outside.leader in (None, self.rank)
         first = max(store.add(f"{prefix}/rounds", 0), 1)
@@ -260,9 +265,9 @@ class World:
         # The first coordinator names all who are cut off, in one warning.
         return None if is_cut_off else "cannot reach the other ranks' watchdogs"
 
-    def _becomes_set(self, store: Store, key: str) -> bool:
+    def _becomes_set(self, store: Store, key: str, seconds: float = _LEADER_TIME) -> bool:
         slept, gap = 0.0, 0.001
-        while not self._cancelled and slept < _LEADER_TIME:
+        while not self._cancelled and slept < seconds:
             if store.add(key, 0):
                 return True
             time.sleep(gap)

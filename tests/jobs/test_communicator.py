@@ -79,13 +79,17 @@ def test_a_very_large_jobs_hub_carries_the_verdict_or_is_blamed_alone(run_gloo, 
     assert_verdict(others, "PeerError" if fault else "MismatchError", suspects=[1])
 
 
-def test_a_rank_that_came_before_the_store_and_leaves_at_once_is_named(run_gloo):
-    address = f"127.0.0.1:{free_port()}"
+@pytest.mark.parametrize("is_served_already", [False, True])
+def test_a_rank_that_came_before_rank_0_and_leaves_at_once_is_named(run_gloo, is_served_already):
+    port = free_port()
 
     def job(rank):
+        if rank == 0 and is_served_already:
+            _store = dist.TCPStore("127.0.0.1", port, None, True, multi_tenant=True)
+        meet("served")
         if rank == 0:
             wait_for("declared")
-        experts = watchdog.Communicator("experts", rank, 2, address=address)
+        experts = watchdog.Communicator("experts", rank, 2, address=f"127.0.0.1:{port}")
         if rank == 1:
             post("declared")
             return experts.close()
