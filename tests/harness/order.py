@@ -1,4 +1,8 @@
-"""Orders the events of a job's ranks through files, so that no test rests on a sleep."""
+"""Orders the events of a job's ranks through files, so that no test rests on a sleep.
+
+A message shows a rank's five innermost frames, and these count. So each wait stays at most three
+frames deep: wherever it is sampled, the job's own line shows.
+"""
 
 import os
 import time
@@ -6,13 +10,19 @@ import time
 from .within import folder
 
 
+def _pauses(limit=40):
+    """Each step is one pause between two looks."""
+    deadline = time.monotonic() + limit
+    while time.monotonic() < deadline:
+        yield time.sleep(0.02)
+    raise TimeoutError(f"waited {limit} s in vain")
+
+
 def wait_until(condition, limit=40):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + limit
+    pauses = _pauses(limit)
     while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {limit} s in vain")
-        time.sleep(0.02)
+        next(pauses)
     return value
 
 
@@ -21,7 +31,10 @@ def post(event):
 
 
 def wait_for(*events):
-    wait_until(lambda: all((folder() / f"{event}.event").exists() for event in events))
+    pauses = _pauses()
+    for event in events:
+        while not (folder() / f"{event}.event").exists():
+            next(pauses)
 
 
 def meet(event="end"):
@@ -36,10 +49,10 @@ def job_log():
 
 
 def wait_for_log(words, times=1):
-    def count():  # A report may quote the very line that waits.
-        return sum(words in line for line in job_log().splitlines() if "wait_for_log(" not in line)
-
-    wait_until(lambda: count() >= times)
+    pauses = _pauses()
+    # A report may quote the very line that waits.
+    while sum(words in it for it in job_log().splitlines() if "wait_for_log(" not in it) < times:
+        next(pauses)
 
 
 def hang():
