@@ -35,15 +35,6 @@ MaybeJson jsonOf(const std::shared_ptr<Incident>& incident) {
   return incident ? MaybeJson(toJson(incident->verdict.report)) : std::nullopt;
 }
 
-void holdInterrupt() {
-  const Runtime runtime = Runtime::current();
-  const auto incident = runtime ? runtime.monitor->delivery().armed() : nullptr;
-  if (incident && !incident->released) {
-    const GilReleased released;
-    awaitRelease(*runtime.recorder, *incident);
-  }
-}
-
 // The name of each cause, and of its error class.
 std::vector<std::pair<std::string_view, std::string_view>> causes() {
   std::vector<std::pair<std::string_view, std::string_view>> rows;
@@ -217,7 +208,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("enter", enter);
   module.def("leave", leave);
   module.def("explain_error", explainError);
-  module.def("hold_interrupt", holdInterrupt);
+  module.def("hold_interrupt", Runtime::holdInterrupt);
   module.def("take_interrupt", [] { return jsonOf(Runtime::takeInterrupt()); });
   module.def("deflect_interrupt", Runtime::deflectInterrupt);
   module.def("latest_report", [] { return jsonOf(Runtime::latestIncident()); });

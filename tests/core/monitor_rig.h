@@ -54,7 +54,7 @@ class FakeHost : public Host {
   }
   // Raises as Python would. Otherwise the last resort would end the test program.
   void signalMainThread() override {
-    interrupts += delivery->takeInterrupt(0) ? 1 : 0;
+    interrupts += delivery->armedError.take(0) ? 1 : 0;
   }
   bool canSignalMainThread() override {
     return true;

@@ -299,16 +299,8 @@ void Delivery::releaseLane(Case& current, const std::shared_ptr<Lane>& lane) {
   current.released.push_back(startFlagged("watchdog-abort", [lane] { lane->release(); }));
 }
 
-void Delivery::arm(const Case& current) {
-  const std::lock_guard lock(mutex_);
-  if (std::exchange(armed_, current.incident) != current.incident) {
-    interruptedAt_ = 0;
-  }
-  armedForAbort_ = needAbort(current.lanes);
-}
-
 void Delivery::interrupt(const Case& current) {
-  arm(current);
+  armedError.arm(current.incident, needAbort(current.lanes));
   if (current.deviceCallers.empty()) {
     host_.signalMainThread();
     return;
@@ -344,15 +336,15 @@ void Delivery::forestallAbort(Case& current) {
   if (!current.inScope || !needAbort(current.lanes)) {
     return;
   }
-  if (current.attempts == 0) {
-    current.attempts = 1;
+  if (current.means == Means::None) {
+    current.means = Means::Signal;
     if (mustForceMainThread()) {
       current.deviceCallers.push_back(host_.mainThread());
     }
     interrupt(current);
   } else if (!current.incident->raisedInMain) {
     // Another verdict may have taken its place since, or an actor may have been idle.
-    arm(current);
+    armedError.arm(current.incident, needAbort(current.lanes));
     host_.signalMainThread();
   }
 }
@@ -365,7 +357,7 @@ void Delivery::onRelease(uint64_t verdict, Millis now) {
   current->incident->released = true;
   forestallAbort(*current);
   if (current->inScope) {
-    current->armedAt = now;
+    current->insistsSince = now;
   }
   for (const auto& lane : current->lanes) {
     releaseLane(*current, lane);
@@ -379,7 +371,7 @@ void Delivery::onEnforce(uint64_t verdict, Millis now) {
     enterScope(*current);
     failBlockedLanes(*current);
     forestallAbort(*current);
-    current->armedAt = now;
+    current->insistsSince = now;
   }
 }
 
@@ -397,20 +389,20 @@ bool Delivery::isBlockedOnFailedCall(const Case& current) const {
 }
 
 void Delivery::insist(Case& current, Millis now) {
-  const Millis spent = now - current.armedAt;
+  const Millis spent = now - current.insistsSince;
   if (current.lastResort && !current.incident->raised) {
     current.lastResort->checkUnfreed(current.lanes, now);
   }
   if (current.raisesOnlyInCalls && !current.incident->raised && !isBlockedOnFailedCall(current)) {
-    current.armedAt = now;
+    current.insistsSince = now;
     return;
   }
   if (!current.incident->raised && !host_.isFinalizing()) {
-    if (current.attempts == 0 && spent >= kSignalAfter) {
-      ++current.attempts;
+    if (current.means == Means::None && spent >= kSignalAfter) {
+      current.means = Means::Signal;
       interrupt(current);
-    } else if (current.attempts == 1 && spent >= kInsistAfter) {
-      ++current.attempts;
+    } else if (current.means == Means::Signal && spent >= kInsistAfter) {
+      current.means = Means::Force;
       failBlockedLanes(current);
       startDetached("watchdog-gil", [&host = host_, incident = current.incident] {
         host.raiseIn(
@@ -418,11 +410,7 @@ void Delivery::insist(Case& current, Millis now) {
       });
     }
   }
-  SiteId interruptedAt = 0;
-  {
-    const std::lock_guard lock(mutex_);
-    interruptedAt = armed_ == current.incident ? interruptedAt_ : 0;
-  }
+  const SiteId interruptedAt = armedError.takenAt(current.incident);
   const bool isReleased = std::all_of(current.released.begin(), current.released.end(), isDone);
   if (current.lastResort) {
     current.lastResort->check(spent, interruptedAt, isReleased);
@@ -447,7 +435,7 @@ std::vector<std::shared_ptr<Incident>> Delivery::tick(Millis now) {
         verdict.report.incident == cases_.back().incident->verdict.report.incident) {
       lastInScope_ = current.incident;
     }
-    if (current.armedAt != kNever) {
+    if (current.insistsSince != kNever) {
       insist(current, now);
     }
   }
@@ -456,8 +444,8 @@ std::vector<std::shared_ptr<Incident>> Delivery::tick(Millis now) {
 
 bool Delivery::isBusy() const {
   return std::any_of(cases_.begin(), cases_.end(), [](const Case& each) {
-    return !each.ready || (each.armedAt != kNever && each.attempts == 0 && !each.incident->raised &&
-                           !each.raisesOnlyInCalls);
+    return !each.ready || (each.insistsSince != kNever && each.means == Means::None &&
+                           !each.incident->raised && !each.raisesOnlyInCalls);
   });
 }
 
@@ -499,10 +487,7 @@ void Delivery::forgetWorld(WorldId world) {
     lastInScope_.reset();
   }
   recorder_->devicesPaused = recorder_->devicesPaused && awaitsRelease();
-  const std::lock_guard lock(mutex_);
-  if (armed_ && armed_->world == world) {
-    armed_.reset();
-  }
+  armedError.forgetWorld(world);
 }
 
 void Delivery::standDown() {
@@ -534,35 +519,6 @@ void Delivery::standDown() {
 std::shared_ptr<Incident> Delivery::latest() const {
   const std::lock_guard lock(mutex_);
   return latest_;
-}
-
-std::shared_ptr<Incident> Delivery::armed() const {
-  const std::lock_guard lock(mutex_);
-  return armed_;
-}
-
-std::shared_ptr<Incident> Delivery::takeInterrupt(SiteId site) {
-  const std::lock_guard lock(mutex_);
-  if (!armed_ || (armedForAbort_ ? armed_->raisedInMain : armed_->raised)) {
-    return nullptr;
-  }
-  interruptedAt_ = site;
-  armed_->noteRaise(site, true);
-  return armed_;
-}
-
-void Delivery::deflectInterrupt() {
-  const auto due = armed();
-  const auto incident = due && due->released && !due->raised ? takeInterrupt(0) : nullptr;
-  for (const auto& thread : incident ? recorder_->threads() : ThreadRecords{}) {
-    // One that is blocked in a call raises there.
-    if (thread->alive && thread->hasCalled && thread->blockedOn == 0 &&
-        thread->ident != host_.mainThread()) {
-      startDetached("watchdog-gil", [&host = host_, thread, incident] {
-        host.raiseInTask(thread->ident, textsOf(incident->verdict.report.cause).errorClass);
-      });
-    }
-  }
 }
 
 } // namespace watchdog

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/deliver/announcer.h"
+#include "core/deliver/armed_error.h"
 #include "core/deliver/last_resort.h"
 #include "core/deliver/rescue.h"
 #include "core/host/host.h"
@@ -55,17 +56,14 @@ class Delivery {
 
   // ---- On any thread.
   std::shared_ptr<Incident> latest() const;
-  // That of the last interrupt, which may have come before its release.
-  std::shared_ptr<Incident> armed() const;
-  // The incident that the interrupted main thread must raise, if that is still due.
-  std::shared_ptr<Incident> takeInterrupt(SiteId site);
-  // The main thread is an actor's, and must not raise. Other threads that have made calls do in its
-  // place, once the verdict is released.
-  void deflectInterrupt();
 
   Announcer announcer; // for the monitor's thread
+  ArmedError armedError;
 
  private:
+  // The strongest that has been used to make the main thread raise.
+  enum class Means : uint8_t { None, Signal, Force };
+
   struct Case {
     std::shared_ptr<Incident> incident;
     std::vector<std::shared_ptr<Lane>> lanes;
@@ -78,8 +76,8 @@ class Delivery {
     WaitId tracedWait = 0; // this rank's, in another world
     std::vector<LaneId> relayed; // of other worlds, whose ranks must be told before any is freed
     Millis receivedAt = 0;
-    Millis armedAt = kNever;
-    int attempts = 0;
+    Millis insistsSince = kNever; // from the release, on a rank that must raise
+    Means means = Means::None;
     DoneFlag written;
     DoneFlag spoken;
     DoneFlag posted;
@@ -104,7 +102,6 @@ class Delivery {
   void releaseLane(Case& current, const std::shared_ptr<Lane>& lane);
   bool mustForceMainThread() const;
   void forestallAbort(Case& current);
-  void arm(const Case& current);
   void interrupt(const Case& current);
   bool becomesReady(Case& current, Millis now);
   bool isBlockedOnFailedCall(const Case& current) const;
@@ -118,11 +115,8 @@ class Delivery {
   std::shared_ptr<Incident> lastInScope_;
   std::vector<News> news_;
 
-  mutable std::mutex mutex_; // for all below; an Incident's lock may follow it
+  mutable std::mutex mutex_; // a leaf, for `latest_`
   std::shared_ptr<Incident> latest_;
-  std::shared_ptr<Incident> armed_;
-  bool armedForAbort_ = false;
-  SiteId interruptedAt_ = 0;
 };
 
 } // namespace watchdog

@@ -51,7 +51,7 @@ class Host {
   virtual std::optional<WorkerState> workerAt(int pid) = 0;
   virtual uint64_t mainThread() = 0;
   virtual bool isFinalizing() = 0;
-  // Makes the main thread run Delivery::takeInterrupt as soon as it can.
+  // Makes the main thread run Runtime::takeInterrupt as soon as it can.
   virtual void signalMainThread() = 0;
   // Not if the job has taken the signal, or has enabled the watchdog on another thread.
   virtual bool canSignalMainThread() = 0;

@@ -44,15 +44,21 @@ std::shared_ptr<Incident> Runtime::latestIncident() {
   return *running ? running->monitor->delivery().latest() : nullptr;
 }
 
+void Runtime::holdInterrupt() {
+  if (const Runtime runtime = current()) {
+    runtime.monitor->delivery().armedError.hold(*runtime.recorder);
+  }
+}
+
 std::shared_ptr<Incident> Runtime::takeInterrupt() {
-  return *running ? running->monitor->delivery().takeInterrupt(
+  return *running ? running->monitor->delivery().armedError.take(
                         processHost().currentSite(running->recorder->sites))
                   : nullptr;
 }
 
 void Runtime::deflectInterrupt() {
   if (*running) {
-    running->monitor->delivery().deflectInterrupt();
+    running->monitor->delivery().armedError.deflect(*running->recorder, processHost());
   }
 }
 

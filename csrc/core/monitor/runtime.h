@@ -17,9 +17,11 @@ struct Runtime {
   static Runtime current();
   // Of the last one, which may have failed since.
   static std::shared_ptr<Incident> latestIncident();
+
+  // For the interrupted main thread; see ArmedError.
+  static void holdInterrupt();
   // Also after a fault: an abort that is under way must not hand out garbage without its error.
   static std::shared_ptr<Incident> takeInterrupt();
-
   static void deflectInterrupt();
 
   // Starts one, or gives the running one these settings.

@@ -1,0 +1,70 @@
+#include "core/deliver/armed_error.h"
+
+#include <utility>
+
+#include "core/base/detached.h"
+#include "core/deliver/hold.h"
+#include "core/explain/explain.h"
+
+namespace watchdog {
+
+void ArmedError::arm(const std::shared_ptr<Incident>& incident, bool isForAbort) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(incident_, incident) != incident) {
+    takenAt_ = 0;
+  }
+  isForAbort_ = isForAbort;
+}
+
+void ArmedError::forgetWorld(WorldId world) {
+  const std::lock_guard lock(mutex_);
+  if (incident_ && incident_->world == world) {
+    incident_.reset();
+  }
+}
+
+void ArmedError::hold(const Recorder& recorder) const {
+  if (const auto due = incident(); due && !due->released) {
+    const GilReleased released;
+    awaitRelease(recorder, *due);
+  }
+}
+
+std::shared_ptr<Incident> ArmedError::take(SiteId site) {
+  const std::lock_guard lock(mutex_);
+  if (!incident_ || (isForAbort_ ? incident_->raisedInMain : incident_->raised)) {
+    return nullptr;
+  }
+  takenAt_ = site;
+  incident_->noteRaise(site, true);
+  return incident_;
+}
+
+void ArmedError::deflect(Recorder& recorder, Host& host) {
+  const auto due = incident();
+  const auto taken = due && due->released && !due->raised ? take(0) : nullptr;
+  if (!taken) {
+    return;
+  }
+  for (const auto& thread : recorder.threads()) {
+    // One that is blocked in a call raises there.
+    if (thread->alive && thread->hasCalled && thread->blockedOn == 0 &&
+        thread->ident != host.mainThread()) {
+      startDetached("watchdog-gil", [&host, thread, taken] {
+        host.raiseInTask(thread->ident, textsOf(taken->verdict.report.cause).errorClass);
+      });
+    }
+  }
+}
+
+SiteId ArmedError::takenAt(const std::shared_ptr<Incident>& incident) const {
+  const std::lock_guard lock(mutex_);
+  return incident_ == incident ? takenAt_ : 0;
+}
+
+std::shared_ptr<Incident> ArmedError::incident() const {
+  const std::lock_guard lock(mutex_);
+  return incident_;
+}
+
+} // namespace watchdog
