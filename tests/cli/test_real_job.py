@@ -36,12 +36,14 @@ def test_status_finds_the_late_rank_and_show_opens_the_report_of_the_same_job(tm
     with watched_job(tmp_path) as job:
         late = int(job.stdout.readline())
         deadline = time.monotonic() + TIME_LIMIT
-        while not (status := json.loads(run("status", "--json", late).stdout or "{}")).get(
-            "warning"
-        ):
-            assert time.monotonic() < deadline
+        while True:
+            status = json.loads(run("status", "--json", late).stdout or "{}")
+            counts = [rank["collectives"] for rank in status.get("ranks", [])]
+            # One rank in the barrier is enough for a warning, while the other is on its way.
+            if counts == [6, 6, 5] and status["warning"]:
+                break
+            assert time.monotonic() < deadline, status
             time.sleep(0.2)
-        assert [rank["collectives"] for rank in status["ranks"]] == [6, 6, 5]
         assert status["ranks"][2]["pid"] == late
         shown = run("status", *(rank["pid"] for rank in status["ranks"])).stdout
         assert shown.count("Job of 3 ranks") == 1

@@ -122,16 +122,19 @@ def test_a_frozen_rank_does_not_hold_up_the_answer_of_another(mocks):
 
 
 def test_a_process_that_gives_no_status_is_named_with_the_reason(mocks):
-    frozen, empty, cut, newer = processes = mocks(4)
+    frozen, empty, cut, newer = mocks(4)
     frozen.send_signal(signal.SIGSTOP)
     answer([empty], "")
     answer([cut], '{"schema": 1, "ra')
     answer([newer], {"schema": 2})
-    done = run("status", os.getpid(), *(each.pid for each in processes), "--timeout", 1)
+    # Apart, so that the short timeout cannot catch one that is only slow.
+    done = run("status", frozen.pid, "--timeout", 0.5)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"{frozen.pid} does not answer within 0.5 s" in done.stderr
+    done = run("status", os.getpid(), empty.pid, cut.pid, newer.pid)
     assert (done.returncode, done.stdout) == (1, "")
     for complaint in [
         f"{os.getpid()} is not a watched process",
-        f"{frozen.pid} does not answer within 1 s",
         f"{empty.pid} has no status to give",
         f"{cut.pid} gave an answer that is cut short",
         f"{newer.pid} gave an answer that has schema 2",

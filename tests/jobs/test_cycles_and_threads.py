@@ -80,6 +80,7 @@ def test_a_futures_callback_may_break_a_cycle(run_gloo):
 def test_a_cycle_that_the_thread_never_breaks_names_it_and_raises_at_the_timeout(run_gloo):
     def job(rank):
         threading.Thread(target=threading.Event().wait, name="uploader", daemon=True).start()
+        watchdog.enable(timeout=2)
         meet("ready")
         began = time.monotonic()
         try:
@@ -87,7 +88,7 @@ def test_a_cycle_that_the_thread_never_breaks_names_it_and_raises_at_the_timeout
         finally:
             print("waited", time.monotonic() - began > 1)
 
-    ranks = run_gloo(job, 2, enable={"timeout": 2})
+    ranks = run_gloo(job, 2)
     assert_verdict(ranks, "DeadlockError")
     assert all("waited True" in rank.log for rank in ranks)
     assert 'such as thread "uploader" of rank 0' in ranks[0].log + ranks[1].log

@@ -79,9 +79,10 @@ def test_tags_that_differ_are_shown(run_gloo):
 def test_waiting_on_futures_is_a_cycle_too(run_gloo):
     def job(rank):
         group = two_groups()[rank]
+        watchdog.enable(timeout=2)
         dist.all_reduce(ones(), group=group, async_op=True).get_future().wait()
 
-    assert_verdict(run_gloo(job, 2, enable={"timeout": 2}), "DeadlockError", group="data")
+    assert_verdict(run_gloo(job, 2), "DeadlockError", group="data")
 
 
 def test_a_cycle_with_a_timed_wait_in_it_is_no_proof(run_gloo):

@@ -80,6 +80,7 @@ def test_an_exception_that_nobody_got_is_named_when_its_rank_stalls(run_gloo, wh
             raise OSError("short shard")
 
         warm_up()
+        watchdog.enable(timeout=1.5)
         if rank == 1:
             if where == "thread":
                 threading.Thread(target=produce, name="loader").start()
@@ -90,7 +91,7 @@ def test_an_exception_that_nobody_got_is_named_when_its_rank_stalls(run_gloo, wh
             queue.Queue().get()
         check_sum()
 
-    report = assert_verdict(run_gloo(job, 2, enable={"timeout": 1.5}), "StallError")
+    report = assert_verdict(run_gloo(job, 2), "StallError")
     assert f"OSError: short shard at {at_line(job, 'raise OSError')}" in opening(report)
     assert ('thread "loader" died' if where == "thread" else "Future") in opening(report)
 
@@ -98,6 +99,7 @@ def test_an_exception_that_nobody_got_is_named_when_its_rank_stalls(run_gloo, wh
 def test_a_future_that_was_read_is_not_called_unread(run_gloo):
     def job(rank):
         warm_up()
+        watchdog.enable(timeout=1.5)
         futures = [ThreadPoolExecutor().submit(int, "x") for _ in range(2 * rank)]
         for future in futures:
             with contextlib.suppress(ValueError):
@@ -106,7 +108,7 @@ def test_a_future_that_was_read_is_not_called_unread(run_gloo):
         assert ThreadPoolExecutor().submit(float, "x").exception()
         queue.Queue().get() if rank else check_sum()
 
-    report = assert_verdict(run_gloo(job, 2, enable={"timeout": 1.5}), "StallError")
+    report = assert_verdict(run_gloo(job, 2), "StallError")
     assert "Future" not in report["message"]
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
-from harness.order import meet, wait_for_log
+from harness.order import meet, wait_for_log, wait_until
 
 
 def test_another_op_is_named_with_each_sides_line(run):
@@ -242,6 +242,10 @@ def test_ranks_that_poll_instead_of_waiting_raise_too(run):
     assert_verdict(run(job), "MismatchError", suspects=[0], seq=4)
 
 
+def ranks_heard():
+    return sum(each["state"] != "unknown" for each in watchdog.status()["ranks"])
+
+
 def test_enabled_late_it_knows_the_subgroups_and_ignores_earlier_transfers(run):
     def job(rank):
         group = dist.new_group([1, 2])
@@ -252,6 +256,8 @@ def test_enabled_late_it_knows_the_subgroups_and_ignores_earlier_transfers(run):
         watchdog.enable()
         if rank > 0:
             check_sum(group)
+        # Rank 0 takes the store along, through which the others may still be joining.
+        wait_until(lambda: ranks_heard() == 3)
         meet()
         watchdog.enable(timeout=2)
         if rank > 0:

@@ -1,6 +1,7 @@
 """Groups that cannot be set up, and the stores through which ranks meet."""
 
 import os
+import threading
 import time
 from datetime import timedelta
 
@@ -112,7 +113,7 @@ class FolderStore(dist.Store):
         return folder() / f"{key.encode().hex()}.key"
 
     def set(self, key, value):
-        draft = folder() / f"{os.getpid()}.draft"
+        draft = folder() / f"{threading.get_native_id()}.draft"  # The watchdog's thread sets too.
         draft.write_bytes(value.encode() if isinstance(value, str) else value)
         draft.rename(self._path(key))
 

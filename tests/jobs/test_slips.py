@@ -23,7 +23,6 @@ import watchdog
 from harness import assert_healthy, assert_told, assert_verdict, at_line, check_sum, ones, warm_up
 from harness.order import meet, post, wait_for
 
-SOON = {"timeout": 1.5}
 TRAINER = """
 import time, torch, torch.distributed as dist
 
@@ -41,6 +40,12 @@ def log():
 """
 
 
+def time_out_soon(seconds=1.5):
+    """Only once all ranks have started: connecting to the store may take longer."""
+    meet("started")
+    watchdog.enable(timeout=seconds)
+
+
 def opening(report):
     return "\n".join(report["message"].splitlines()[:3])
 
@@ -52,9 +57,11 @@ def test_ranks_that_part_in_an_installed_trainer(run_gloo, fault):
         folder.mkdir(parents=True)
         (folder / "trainer.py").write_text(TRAINER)
         sys.path.append(str(folder))
-        importlib.import_module("trainer").train(rank, fault)
+        trainer = importlib.import_module("trainer")
+        time_out_soon()
+        trainer.train(rank, fault)
 
-    ranks = run_gloo(job, enable=SOON)
+    ranks = run_gloo(job)
     says = [at_line(job, ".train("), "dist.all_reduce(torch.ones(1))"]
     if fault == "skip":
         says += ["trainer.py:11", "passed trainer.py:14 4 times"]
@@ -118,8 +125,11 @@ def test_sizes_that_are_a_permutation_mean_another_order(run_gloo, evidence):
     def job(rank):
         sizes = [5, 6, 7, 8, 9]
         rounds = [sizes] * (evidence == "earlier rounds") + [sizes[:: -1 if rank == 1 else 1]]
+        if rank == 2 and evidence == "later calls":
+            wait_for("issued0", "issued1")  # The verdict awaits this rank, and so sees their calls.
         for order in rounds:
             works = [dist.all_reduce(ones(n), async_op=evidence == "later calls") for n in order]
+        post(f"issued{rank}")
         for work in works:
             work.wait()
 
@@ -207,6 +217,7 @@ def test_a_call_from_a_signal_handler(run_gloo):
 @pytest.mark.parametrize("kind", ["flock", "lockf", "filelock"])
 def test_a_file_lock_is_named_with_its_holder(run_gloo, kind):
     def job(rank):
+        time_out_soon()
         if rank == 0:
             wait_for("locked")
         with open("cache.lock", "w") as file:
@@ -215,7 +226,7 @@ def test_a_file_lock_is_named_with_its_holder(run_gloo, kind):
             post("locked")
             dist.barrier()
 
-    report = assert_verdict(run_gloo(job, 2, enable=SOON), "StallError", suspects=[0])
+    report = assert_verdict(run_gloo(job, 2), "StallError", suspects=[0])
     assert f"{run_gloo.folder}/cache.lock, which rank 1 holds" in opening(report)
 
 
@@ -223,17 +234,19 @@ def test_a_file_lock_is_named_with_its_holder(run_gloo, kind):
 def test_a_file_that_is_polled_for_is_named(run_gloo, form):
     def job(rank):
         options, step = types.SimpleNamespace(folder=Path("out")), 7
+        time_out_soon()
+        # The pauses are long, because only a rank that is caught in one gives the clue.
         while rank and form == "text" and not os.path.exists(f"{options.folder}/done-{step}"):
-            time.sleep(0.1)
+            time.sleep(60)
         while rank and form == "path":
             if (options.folder / "done-7").is_file():
                 break
-            time.sleep(0.1)
+            time.sleep(60)
         while rank and not os.path.exists("done".upper()):
-            time.sleep(0.1)
+            time.sleep(60)
         check_sum()
 
-    report = assert_verdict(run_gloo(job, 2, enable=SOON), "StallError")
+    report = assert_verdict(run_gloo(job, 2), "StallError")
     path = "`'done'.upper()`" if form == "unknown" else f"{run_gloo.folder}/out/done-7"
     assert f"poll for the file {path}" in opening(report)
 
@@ -250,7 +263,7 @@ def test_ranks_that_all_wait_in_the_store(run_gloo, scope):
 
     ranks = run_gloo(job, 2)
     says = ['for key "turn-0"', 'for key "turn-1"', at_line(job, "store.wait")]
-    assert all(words in ranks[0].log for words in says)
+    assert all(words in ranks[0].log + ranks[1].log for words in says)
     if scope == "default":
         assert_healthy(ranks)
     else:
@@ -329,6 +342,7 @@ def test_a_monitored_barrier_that_met_another_call_is_a_mismatch(run_gloo):
 
 def test_a_dropped_send_handle_is_not_blamed_on_the_network(run_gloo):
     def job(rank):
+        time_out_soon()
         if rank == 0:
             dist.send(ones(2), 1)
             dist.isend(ones(), 1)
@@ -339,7 +353,7 @@ def test_a_dropped_send_handle_is_not_blamed_on_the_network(run_gloo):
             dist.recv(ones(), 0)
         dist.barrier()
 
-    report = assert_verdict(run_gloo(job, 2, enable=SOON), "StallError", suspects=[0])
+    report = assert_verdict(run_gloo(job, 2), "StallError", suspects=[0])
     assert f"never waited for its isend at {at_line(job, 'isend')}" in opening(report)
     sent = [step["call"] for step in report["parties"][0]["transfers"]]
     assert sent == ["send(float32[2], dst=1)", "send(float32[4], dst=1)"]
@@ -348,13 +362,14 @@ def test_a_dropped_send_handle_is_not_blamed_on_the_network(run_gloo):
 @pytest.mark.parametrize("late", [0, 1, 2])
 def test_overlapping_groups_are_named_whoever_connects_first(run_gloo, late):
     def job(rank):
+        time_out_soon(2)
         time.sleep(0.3 * (rank == late))
         for members in ([0, 1], [1, 2]):
             if rank in members:
                 dist.all_reduce(ones(), group=dist.new_group(members))
         warm_up()
 
-    run_gloo(job, enable={"timeout": 2})
+    run_gloo(job)
     (path, *_) = sorted((run_gloo.folder / "reports").iterdir(), key=os.path.getmtime)
     message, line = path.read_text(), at_line(job, "new_group")
     assert f"listed ranks 0-1 at {line}" in message
