@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, set_torchs_timeout, warm_up
-from harness.order import hang, meet, post, wait_for, wait_for_log
+from harness.order import hang, meet, post, wait_for, wait_for_log, wait_until
 from watchdog import _state
 
 # Stops one thread until this process ends.
@@ -30,10 +30,14 @@ sys.stdin.read()
 """
 
 
+def find_the_monitor():
+    """None while a thread that it has just started still bears its name."""
+    named = [it.name for it in Path("/proc/self/task").iterdir() if name_of(it) == "watchdog\n"]
+    return named[0] if len(named) == 1 else None
+
+
 def freeze_the_monitor():
-    tasks = Path("/proc/self/task").iterdir()
-    (monitor,) = [it.name for it in tasks if name_of(it) == "watchdog\n"]
-    command = [sys.executable, "-S", "-c", FREEZE, monitor]
+    command = [sys.executable, "-S", "-c", FREEZE, wait_until(find_the_monitor)]
     sys.tracer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     if sys.tracer.stdout.readline() != b"True\n":
         os._exit(77)
@@ -65,12 +69,12 @@ def test_a_wait_on_gloo_ends_although_stderr_is_full(run_gloo, harm, call):
             hang()
         if harm == "freeze":
             freeze_the_monitor()
+        began = time.monotonic()
         work = dist.irecv(ones(), 1, group) if call == "recv" else None
         work = work or dist.all_reduce(ones(), group=group, async_op=True)
         fill_stderr()
         if harm == "fault":
             _state.native.inject_fault("watchdog")
-        began = time.monotonic()
         try:
             work.wait()
         except RuntimeError:

@@ -65,13 +65,14 @@ def test_it_raises_after_a_mismatch_that_completed_with_wrong_values(run, slip):
 def test_it_raises_for_a_call_that_hangs_and_again_after_that(run):
     def job(rank):
         warm_up()
+        watchdog.enable(timeout=1.5)
         time.sleep(600 * rank)
         dist.all_reduce(ones(), async_op=True)
         with pytest.raises(watchdog.StallError):
             watchdog.fence()
         watchdog.fence()
 
-    ranks = run(job, ranks=2, enable={"timeout": 1.5})
+    ranks = run(job, ranks=2)
     says = [at_line(job, "all_reduce")]
     assert_verdict(ranks, "StallError", suspects=[1], seq=4, tainted=False, says=says)
 
@@ -80,12 +81,13 @@ def test_it_raises_for_a_receive_that_hangs_on_a_gpu(run_nccl):
     def job(rank):
         values = ones()
         dist.send(values, 0) if rank else dist.recv(values, 1)
+        watchdog.enable(timeout=2)
         time.sleep(600 * rank)
         dist.irecv(values, 1).wait()
         watchdog.fence()
         os._exit(99)
 
-    assert_verdict(run_nccl(job, ranks=2, enable={"timeout": 2}), "StallError", suspects=[1])
+    assert_verdict(run_nccl(job, ranks=2), "StallError", suspects=[1])
 
 
 @pytest.mark.standin

@@ -21,8 +21,9 @@ from harness import (
     set_torchs_timeout,
     warm_up,
 )
+from harness.order import wait_for_log
 
-SOON = {"timeout": 2}
+SOON = {"timeout": 2}  # Given only after set-up, which can take as long on a crowded machine.
 
 
 def reduce_together(tensors, asynchronous):
@@ -60,23 +61,26 @@ def test_every_form_of_call_gives_its_result_and_no_alarm(run_nccl):
             assert message.tolist() == [0] * 4
         dist.all_reduce(ones(), async_op=True).get_future().wait()
         dist.barrier(async_op=True).wait()
+        watchdog.enable(**SOON)
         time.sleep(2.5)  # A call that was wrongly left open would now be overdue.
         check_sum()
+        watchdog.enable()
         dist.destroy_process_group()
 
-    assert_healthy(run_nccl(job, enable=SOON))
+    assert_healthy(run_nccl(job))
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_rank_that_misses_a_coalesced_block_is_named(run_nccl, asynchronous):
     def job(rank):
         warm_up()
+        watchdog.enable(**SOON)
         if rank == 2:
             time.sleep(600)
         reduce_together([ones(2), ones(3)], asynchronous)
         torch.cuda.synchronize()
 
-    ranks = run_nccl(job, enable=SOON)
+    ranks = run_nccl(job)
     says = [at_line(job, "reduce_together"), at_line(job, "sleep")]
     assert_verdict(ranks, "StallError", suspects=[2], seq=4, op="all_reduce", says=says)
 
@@ -96,12 +100,13 @@ def test_a_rank_that_misses_a_batch_of_transfers_is_named(run_nccl):
     def job(rank):
         warm_up()
         pass_round(rank)
+        watchdog.enable(**SOON)
         if rank == 1:
             time.sleep(600)
         pass_round(rank)
         check_sum()
 
-    assert_verdict(run_nccl(job, enable=SOON), "StallError", suspects=[1])
+    assert_verdict(run_nccl(job), "StallError", suspects=[1])
 
 
 def test_two_ranks_that_both_receive_first_are_a_deadlock(run_nccl):
@@ -180,13 +185,15 @@ def test_ddp_on_the_autograd_thread_is_shown_at_the_line_of_backward(run_nccl):
     def job(rank):
         model = DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
         for step in range(5):
+            if step == 3:
+                watchdog.enable(timeout=3)
             if (rank, step) == (1, 3):
                 time.sleep(600)
             loss = model(ones(2, 4)).sum()
             loss.backward()
             loss.item()
 
-    ranks = run_nccl(job, enable={"timeout": 3})
+    ranks = run_nccl(job)
     says = [at_line(job, "backward")]
     assert_verdict(ranks, "StallError", suspects=[1], op="all_reduce", says=says)
 
@@ -247,7 +254,7 @@ def test_a_backend_that_we_do_not_know_passes_through_with_one_warning(run_nccl)
         warm_up(dist.new_group())
         reduce_together([ones(), ones()], True)
         watchdog.fence()
-        time.sleep(0.5)  # The warning is logged by another thread.
+        wait_for_log("pass through unwatched", 2)  # Another thread logs it.
         dist.destroy_process_group()
 
     ranks = run_nccl(job, ranks=2, init=None)
@@ -313,13 +320,14 @@ def test_transfers_are_counted_after_a_late_enable_unless_some_were_missed(
 def test_a_kernel_that_never_started_is_told_from_one_that_waits(run_nccl):
     def job(rank):
         warm_up()
+        watchdog.enable(**SOON)
         values = ones()
         if rank == 1:
             torch.cuda._sleep(10**12)
         dist.all_reduce(values)
         time.sleep(600) if rank == 1 else values.tolist()
 
-    ranks = run_nccl(job, enable=SOON, gone=[1])
+    ranks = run_nccl(job, gone=[1])
     says = ["the GPU of rank 1 is stuck in earlier work"]
     assert_verdict([ranks[0], ranks[2]], "StallError", suspects=[1], seq=4, says=says)
 
@@ -330,13 +338,14 @@ def test_calls_whose_time_is_only_estimated_are_not_counted(run_nccl):
 
     def job(rank):
         warm_up()
+        watchdog.enable(**SOON)
         if rank == 0:
             with dist._time_estimator(device=own_gpu()):
                 dist.all_reduce(ones(99))
         warm_up()
         watchdog.fence()
 
-    assert_healthy(run_nccl(job, enable=SOON))
+    assert_healthy(run_nccl(job))
 
 
 def test_a_thread_in_set_up_does_not_make_another_threads_calls_look_stuck(run_nccl):

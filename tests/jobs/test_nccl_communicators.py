@@ -36,7 +36,10 @@ def init_eagerly():
 def test_a_rank_missing_from_set_up_is_named(run_nccl, step):
     def job(rank):
         def reach(place):
-            time.sleep(600 if (rank, place) == (1, step) else 0)
+            if place == step:  # The steps before it may take longer than the timeout.
+                meet()
+                watchdog.enable(**SOON)
+                time.sleep(600 * (rank == 1))
 
         store = dist.FileStore("store", 3)  # Unlike a TCPStore, it does not wait for the ranks.
         device = None if step == "first call" else own_gpu()
@@ -47,7 +50,7 @@ def test_a_rank_missing_from_set_up_is_named(run_nccl, step):
         reach("split_group")
         dist.split_group(split_ranks=[[0, 2], [1]])
 
-    ranks = run_nccl(job, enable=SOON, init=None, gone=[1])
+    ranks = run_nccl(job, init=None, gone=[1])
     report = assert_told(ranks[::2], run_nccl.folder, suspects=[1])
     assert report["cause"] in ("stalled", "rendezvous")
 
@@ -58,6 +61,7 @@ def test_an_eager_new_group_names_the_rank_outside_it_that_it_waits_for(run_nccl
         init_eagerly()
         check_sum()
         watchdog.enable(timeout=2)
+        meet()  # A first enable() is slow.
         if rank == 2:
             hang()
         dist.new_group([0, 1])
@@ -98,10 +102,12 @@ def test_ranks_may_split_into_different_groups_in_one_call(run_nccl, late):
 def test_a_rank_that_waits_for_a_non_blocking_communicator_raises(run_nccl, eager, call):
     def job(rank):
         init_eagerly() if eager else dist.init_process_group("nccl")
+        meet()
+        watchdog.enable(**SOON)
         time.sleep(600 * (rank == 1))
         check_sum() if call == "all_reduce" else dist.recv(ones(), 1)
 
-    ranks = run_nccl(job, ranks=2, enable=SOON, init=None, env=NON_BLOCKING)
+    ranks = run_nccl(job, ranks=2, init=None, env=NON_BLOCKING)
     assert [(rank.code, rank.report and rank.report["suspects"]) for rank in ranks] == [
         (1, [1])
     ] * 2

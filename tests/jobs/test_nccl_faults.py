@@ -24,7 +24,7 @@ from harness import (
     set_torchs_timeout,
     warm_up,
 )
-from harness.order import post, wait_for, wait_until
+from harness.order import meet, post, wait_for, wait_until
 from watchdog import _state
 
 # With these, torch kills a rank about a second after its timeout, not minutes after.
@@ -38,8 +38,10 @@ HASTY_TORCH = {
 BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
-def hang_by(kind, rank):
+def hang_by(kind, rank, **settings):
     warm_up()
+    if settings:  # Only now: on a crowded machine, set-up can outlast a short timeout.
+        watchdog.enable(**settings)
     values = ones(9 if (kind, rank) == ("mismatch", 1) else 4)
     if (kind, rank) == ("stalled", 1):
         time.sleep(600)
@@ -53,9 +55,9 @@ def hang_by(kind, rank):
 )
 def test_the_verdict_is_right_while_event_queries_block(run_nccl, kind, error):
     def job(rank):
-        hang_by(kind, rank)
+        hang_by(kind, rank, timeout=2)
 
-    ranks = run_nccl(job, enable={"timeout": 2}, env={"FAKE_QUERY_BLOCKS": "1"})
+    ranks = run_nccl(job, env={"FAKE_QUERY_BLOCKS": "1"})
     assert_verdict(ranks, error, suspects=[1], seq=4)
 
 
@@ -88,10 +90,10 @@ def test_a_rank_whose_abort_hangs_prints_the_verdict_and_exits(run_nccl):
 @pytest.mark.standin
 def test_no_rank_runs_on_with_the_garbage_of_a_peers_abort(run_nccl):
     def job(rank):
-        hang_by("stalled", rank)
+        hang_by("stalled", rank, timeout=2)
         os._exit(99)
 
-    ranks = run_nccl(job, enable={"timeout": 2}, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
+    ranks = run_nccl(job, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
     assert_verdict(ranks, "StallError", suspects=[1], tainted=False)
 
 
@@ -116,6 +118,7 @@ def test_nor_does_one_that_hears_of_the_release_after_that_abort(run_nccl, on_a_
         device, signalled = torch.cuda.current_device(), folder() / "signalled"
         if rank == 0:
             signal.set_wakeup_fd(os.open(signalled, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK))
+        check_sum()  # Set-up may outlast the timeout.
         watchdog.enable(timeout=2, on_hang=abort_early if rank == 2 else None)
         if rank == 2:
             with contextlib.suppress(watchdog.StallError):
@@ -148,9 +151,8 @@ def test_nor_does_a_main_thread_because_another_thread_has_raised(run_nccl):
             time.sleep(0.3)
 
         device, values = torch.cuda.current_device(), ones()
-        watchdog.enable(timeout=2, on_hang=flag)
         threading.Thread(target=call_again).start()
-        hang_by("stalled", rank)
+        hang_by("stalled", rank, timeout=2, on_hang=flag)
         os._exit(99)
 
     assert_verdict(run_nccl(job), "StallError", suspects=[1])
@@ -205,6 +207,7 @@ def test_torch_does_not_kill_a_rank_that_is_handling_the_error(run_nccl, late):
         set_torchs_timeout(1)
         if late:
             watchdog.enable()
+            meet()  # A first enable() is slow.
         try:
             hang_by("stalled", rank)
         except watchdog.StallError as error:
@@ -347,15 +350,14 @@ def test_every_rank_writes_flight_recorders_dump_as_at_a_timeout(run_nccl, wante
         if rank == 2:  # It has no part in the hang.
             return wait_for("told")
         warm_up(pair)
+        watchdog.enable(timeout=2)
         try:
             time.sleep(600 * rank)
             check_sum(pair)
         finally:
             post("told")
 
-    ranks = run_nccl(
-        job, enable={"timeout": 2}, env={"TORCH_NCCL_DUMP_ON_TIMEOUT": str(int(wanted))}
-    )
+    ranks = run_nccl(job, env={"TORCH_NCCL_DUMP_ON_TIMEOUT": str(int(wanted))})
     assert_verdict(ranks[:2], "StallError", suspects=[1])
     assert_healthy(ranks[2:])
     dumps = [pickle.loads(path.read_bytes()) for path in sorted(run_nccl.folder.glob("dump_*"))]
@@ -370,13 +372,14 @@ def test_every_rank_writes_flight_recorders_dump_as_at_a_timeout(run_nccl, wante
 def test_a_dump_that_fails_does_not_cost_the_exception(run_nccl, trouble):
     def job(rank):
         warm_up()
+        watchdog.enable(timeout=2)
         if trouble == "a fault of ours":
             _state.native.inject_fault("watchdog-dump")
         time.sleep(600 * rank)
         check_sum()
 
     env = {"HOME": "/dev/null", "XDG_CACHE_HOME": "/dev/null/cache"} if trouble == "no home" else {}
-    ranks = run_nccl(job, ranks=2, enable={"timeout": 2}, env=env)
+    ranks = run_nccl(job, ranks=2, env=env)
     assert [rank.error for rank in ranks] == ["StallError"] * 2
 
 

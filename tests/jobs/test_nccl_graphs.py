@@ -16,6 +16,7 @@ from harness import (
     set_torchs_timeout,
     warm_up,
 )
+from harness.order import meet
 
 
 def reduce(tensor, group, form):
@@ -45,20 +46,23 @@ def test_the_stuck_call_of_several_in_a_graph_is_named(run_nccl, form):
         pair = dist.new_group([0, 1], group_desc="pair")
         warm_up()
         values, graph = ones(), torch.cuda.CUDAGraph()
+        if rank < 2:
+            warm_up(pair)
+            with torch.cuda.graph(graph):
+                reduce(values, pair, form)
+                reduce(values, None, form)  # stuck
+                reduce(values, pair, form)
+        meet()  # Set-up and capture may outlast the timeout.
+        watchdog.enable(timeout=2)
         if rank == 2:
             dist.all_reduce(values)
             dist.all_reduce(values)
             time.sleep(600)
-        warm_up(pair)
-        with torch.cuda.graph(graph):
-            reduce(values, pair, form)
-            reduce(values, None, form)  # stuck
-            reduce(values, pair, form)
         for _ in range(3):
             graph.replay()
         torch.cuda.synchronize()
 
-    ranks = run_nccl(job, enable={"timeout": 2})
+    ranks = run_nccl(job)
     says = [at_line(job, "# stuck")]
     assert_verdict(ranks, "StallError", suspects=[2], group="default", seq=6, says=says)
 
@@ -180,10 +184,12 @@ def test_a_graph_that_holds_up_the_abort_does_not_hold_up_the_error(run_nccl):
         warm_up()
         values = ones()
         graph = captured_sum(values)
+        meet()
+        watchdog.enable(timeout=2)
         time.sleep(600 * rank)
         graph.replay()
         values.tolist()
 
-    ranks = run_nccl(job, ranks=2, enable={"timeout": 2})
+    ranks = run_nccl(job, ranks=2)
     assert [rank.error for rank in ranks] == ["StallError"] * 2
     assert all(rank.code in (1, 75) for rank in ranks)

@@ -24,12 +24,13 @@ def test_the_stalled_rank_is_shown_with_its_chain_of_user_frames(run):
             time.sleep(600)
 
         warm_up()
+        watchdog.enable(**SOON)  # NCCL's set-up may take longer.
         if rank == 2:
             tokenise()  # the caller
         check_sum()
 
     says = [f"rank 2 is stuck at {at_line(job, 'time.sleep')}", at_line(job, "the caller")]
-    assert_verdict(run(job, enable=SOON), "StallError", suspects=[2], seq=4, says=says)
+    assert_verdict(run(job), "StallError", suspects=[2], seq=4, says=says)
 
 
 def spin():
@@ -136,18 +137,23 @@ def test_a_loader_worker_is_shown_with_its_line_and_sample(run_gloo, start):
 
 def test_all_ranks_stuck_in_their_loaders_are_reported_without_a_call(run_gloo):
     def job(rank):
+        batches = iter(photos())
         warm_up()
-        list(photos())
+        watchdog.enable(**SOON)
+        list(batches)
 
     nothing = {"group": None, "seq": None, "op": None}
-    assert_verdict(run_gloo(job, 2, enable=SOON), "StallError", suspects=[0, 1], **nothing)
+    assert_verdict(run_gloo(job, 2), "StallError", suspects=[0, 1], **nothing)
 
 
 def test_a_single_process_without_a_group_has_its_loader_watched(run_gloo):
     def job(rank):
-        list(photos(num_workers=2))
+        batches = iter(photos(num_workers=2))
+        next(batches), next(batches)  # Both workers have started.
+        watchdog.enable(**SOON)
+        list(batches)
 
-    ranks = run_gloo(job, 1, enable=SOON, init=None)
+    ranks = run_gloo(job, 1, init=None)
     assert_verdict(ranks, "StallError", suspects=[0], says=["loading sample 13"])
 
 
@@ -164,6 +170,8 @@ def test_a_rank_in_a_debugger_is_reported_and_does_not_time_out(run_gloo):
             os.dup2(prompt, 0)
             threading.Thread(target=resume).start()
             breakpoint()
+        else:
+            wait_for_log("(Pdb)")  # Until its prompt, rank 1 is merely late.
         dist.all_reduce(ones())
         warm_up()
 
