@@ -116,6 +116,15 @@ TEST_CASE_METHOD(Doorway, "A rank of a later life of the job is turned away", "[
   CHECK(later.welcome().value().outcome == Welcome::Outcome::Stale);
 }
 
+TEST_CASE_METHOD(Doorway, "At the start, a twin is let in however soon it comes", "[channel]") {
+  door.snapshot.lanes.clear();
+  door.report();
+  const bool firstHasReported = GENERATE(false, true);
+  REQUIRE(admits(knock(*encode(hello) + (firstHasReported ? *encode(Status{}) : ""))));
+  ++hello.identity.nonce;
+  CHECK(admits(knock(*encode(hello))));
+}
+
 TEST_CASE_METHOD(
     Doorway, "A rank that connects again during an inquiry is asked again", "[channel]") {
   const auto isAsked = [&](const Client& client) {

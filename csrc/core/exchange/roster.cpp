@@ -46,7 +46,10 @@ Welcome::Outcome Roster::admit(PeerId peer, const Identity& identity, Millis now
   const Member& before = job_[identity.rank];
   const bool taken = identity.rank < job_.size() && seats_[identity.rank].known &&
                      before.identity.nonce != identity.nonce;
-  const bool holderIsWaiting = before.isActive() && before.snapshot.lanes.empty();
+  // Its first report comes a round trip after its greeting.
+  const bool holderIsNew = isConnected(identity.rank) && before.presence == Presence::Unknown &&
+                           !hasLastWords(before.snapshot);
+  const bool holderIsWaiting = (before.isActive() || holderIsNew) && before.snapshot.lanes.empty();
   if (((taken || identity.worldSize != self_.worldSize) && hasStarted()) ||
       (taken && !holderIsWaiting)) {
     return Welcome::Outcome::Stale;
