@@ -24,9 +24,12 @@ void ArmedError::forgetWorld(WorldId world) {
 }
 
 void ArmedError::hold(const Recorder& recorder) const {
-  if (const auto due = incident(); due && !due->released) {
+  // Another may be armed during the wait, and would be the one that is taken.
+  std::shared_ptr<Incident> held;
+  for (auto due = incident(); due && due != held && !due->released; due = incident()) {
     const GilReleased released;
     awaitRelease(recorder, *due);
+    held = due;
   }
 }
 
