@@ -24,10 +24,12 @@ TEST_CASE("A mismatch reaches every rank as the same verdict", "[monitor]") {
 }
 
 TEST_CASE("A stall names the rank that is elsewhere, and interrupts it", "[monitor]") {
-  FakeJob job(3, {.timeout = 200});
+  FakeJob job(3);
   job.complete(Op::AllReduce, 2);
   job[0].blockIn(Op::AllReduce);
   job[1].blockIn(Op::AllReduce);
+  // Only now, or a pause between those two would make rank 1 a suspect as well.
+  job[0].recorder->update([](auto& standing) { standing.settings.timeout = 200; });
 
   const Report report = job.awaitVerdict().report;
   CHECK(report.cause == Cause::Stalled);

@@ -51,6 +51,7 @@ def test_a_rank_that_is_elsewhere_is_named_under_a_given_timeout(run_gloo):
 def test_calls_that_differ_raise_at_once(run_gloo, by_name):
     def job(rank):
         experts = declare(rank, by_name=by_name)
+        meet()  # A verdict waits only a second for the rank that breaks the tie.
         with experts.call("all_reduce", torch.ones(4 + (rank == 2)), operator="max", name="loss"):
             hang()
 
@@ -102,6 +103,7 @@ def test_a_rank_that_came_before_rank_0_and_leaves_at_once_is_named(run_gloo, is
 def test_a_mismatch_that_completes_is_found_by_a_fence(run_gloo):
     def job(rank):
         experts = declare(rank)
+        meet("declared")  # A verdict waits only a second for the rank that breaks the tie.
         experts.call("broadcast", 64, peer=rank // 2).done()
         watchdog.fence()
         meet()
@@ -135,8 +137,8 @@ def test_a_needed_rank_that_has_gone_is_named_and_the_abort_frees_a_thread(run_g
 def test_a_rank_that_nothing_can_free_prints_the_report_and_exits(run_gloo):
     def job(rank):
         experts = declare(rank, 2)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
         with experts.call("barrier" if rank else "all_gather"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
             hang()
 
     ranks = run_gloo(job, 2, init=None)
@@ -206,8 +208,8 @@ def test_a_verdict_in_place_of_the_librarys_error_is_caught_as_that_one(run_gloo
         if rank == 1:
             experts.close()
             return post("closed")
+        wait_for("closed")  # In the call, the verdict could come before the library's error.
         with pytest.raises(ConnectionError) as caught, experts.call("recv", peer=1):
-            wait_for("closed")
             raise ConnectionResetError(104, "peer left")
         return isinstance(caught.value, watchdog.PeerError), caught.value.errno
 
@@ -322,7 +324,7 @@ def test_a_call_on_a_stream_ends_when_the_stream_has_passed_it(run_nccl, is_stuc
             for step in range(3 - (is_stuck and rank)):
                 with experts.call("all_reduce", ones(), stream=stream):
                     torch.cuda._sleep(6 * 10**9 if is_stuck and step == 2 else 1000)
-        time.sleep(3)  # elsewhere
+        time.sleep(600 if is_stuck else 3)  # elsewhere
 
     ranks = run_nccl(job, 2, init=None)
     if is_stuck:

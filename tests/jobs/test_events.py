@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
-from harness.order import meet, wait_for_log
+from harness.order import meet, wait_for_log, wait_until
 from harness.webhook import SECRET, Webhook
 
 
@@ -38,6 +38,14 @@ def print_events():
 def logged(ranks):
     lines = [line for rank in ranks for line in rank.log.splitlines() if line.startswith("EVENT")]
     return [json.JSONDecoder().raw_decode(line[6:])[0] for line in lines]
+
+
+def meet_once_watched():
+    """Only a rank that its neighbour watches by then is known to have been killed."""
+    size = dist.get_world_size()
+    # A status takes a word from every rank, which has heard of its neighbour before.
+    wait_until(lambda: sum(bool(each["pid"]) for each in watchdog.status()["ranks"]) == size)
+    meet("watched")
 
 
 def test_a_verdict_is_logged_and_posted_once_with_its_host_and_job(run, hook):
@@ -65,6 +73,8 @@ def test_a_wait_is_posted_once_however_often_it_is_logged_and_then_its_end(run_g
         if rank == 1:
             wait_for_log('EVENT ["warning"', 2)
         check_sum()
+        if rank == 2:  # No other rank could post the end.
+            wait_for_log('EVENT ["resolved"')
 
     ranks = run_gloo(job)
     assert_healthy(ranks)
@@ -102,6 +112,7 @@ def test_in_warn_mode_gloos_own_error_comes_after_the_event(run_gloo, hook, faul
     def job(rank, fault=fault):
         group = dist.new_group(timeout=dist.default_pg_timeout / 900)
         warm_up(group)
+        meet_once_watched()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL) if fault == "killed" else time.sleep(5)
             return
@@ -156,6 +167,7 @@ def test_the_jobs_text_stays_text_or_is_left_out(run_gloo, hook, redacts):
         check_sum()
 
     ranks = run_gloo(job, 2, enable={"webhook": hook.url, "webhook_redact": int(redacts)})
+    assert hook.events(1) == ["verdict"]
     (post,) = hook.posts
     whole = json.dumps(post, ensure_ascii=False)
     assert (post["report"]["cause"], post["report"]["suspects"]) == ("crashed", [1])
@@ -171,7 +183,7 @@ def test_in_warn_mode_a_kill_that_a_neighbour_announced_is_logged_once(run_gloo,
     def job(rank):
         print_events()
         warm_up()
-        time.sleep(0.5)
+        meet_once_watched()
         if rank == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError):
@@ -189,7 +201,7 @@ def test_a_kill_is_posted_also_if_the_neighbour_that_saw_it_has_no_webhook(run_g
         os.environ["TORCHELASTIC_RUN_ID"] = "run"
         watchdog.enable(webhook=url if rank == 0 else None)
         warm_up()
-        time.sleep(0.5)
+        meet_once_watched()
         os.kill(os.getpid(), signal.SIGKILL) if rank == 2 else check_sum()
 
     ranks = run_gloo(job, gone=[2])

@@ -44,14 +44,17 @@ def test_a_missing_rank_is_named_with_its_line_and_nothing_is_ended(run_nccl, ca
     def job(rank):
         nccl, tensors = Nccl(rank, 3), [ones() for _ in range(calls_before + 3)]
         for step, tensor in enumerate(tensors):
+            if step == calls_before:  # Only now: a slow start would draw warnings of its own.
+                torch.cuda.synchronize()
+                meet()
+                watchdog.enable(**PROFILED, timeout=0.5 if rank == 1 else 30)
             if (rank, step) == (1, calls_before):
-                watchdog.enable(**PROFILED, timeout=0.5)
                 wait_for_log("only warns")  # elsewhere
             nccl.all_reduce(tensor)
         assert [tensor.tolist() for tensor in tensors] == [[3] * 4] * len(tensors)
         nccl.destroy()
 
-    ranks = run_nccl(job, enable=PROFILED | {"timeout": 30}, init=init)
+    ranks = run_nccl(job, enable={"nccl_profiler": True}, init=init)
     assert_healthy(ranks)
     log = ranks[0].log
     assert "watchdog: rank 1 is still at" in log
@@ -64,7 +67,7 @@ def test_a_missing_rank_is_named_with_its_line_and_nothing_is_ended(run_nccl, ca
 def test_sizes_that_differ_draw_a_warning(run_nccl):
     def job(rank):
         Nccl(rank, 2).all_reduce(tensor := ones(4 + rank))
-        wait_for_log("all_reduce(float32[5])")
+        wait_for_log("where rank 1 called all_reduce(float32[5])")
         return tensor.numel()
 
     ranks = run_nccl(job, 2, enable=PROFILED, init=None, env={"FAKE_MISMATCH_COMPLETES": "1"})
@@ -78,13 +81,14 @@ def test_an_idle_communicator_is_silent_and_torchs_calls_count_once(run_nccl):
         nccl.all_reduce(tensor := ones())
         tensor.tolist()
         warm_up()
+        watchdog.enable(**PROFILED)  # Only now: a slow start would draw warnings of its own.
         if rank == 1:
             wait_for_log("has waited", 2)
         warm_up()
         meet()
         nccl.destroy()
 
-    ranks = run_nccl(job, 2, enable=PROFILED)
+    ranks = run_nccl(job, 2, enable={"nccl_profiler": True})
     assert_healthy(ranks)
     assert "(collective #4, default group)" in ranks[0].log
     assert "group nccl-" not in ranks[0].log + ranks[1].log

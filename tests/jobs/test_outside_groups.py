@@ -1,5 +1,6 @@
 """Groups outside the default world, and waits that lead from one world into another."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -33,11 +34,11 @@ def test_a_stall_is_followed_through_three_worlds_and_every_rank_on_the_chain_ra
             warm_up(weights)
         print("pid", os.getpid())
         meet()
-        watchdog.enable(timeout=2)
+        if rank < 2:  # With a timeout too, the engine could reach a verdict of its own first.
+            watchdog.enable(timeout=2)
         if rank == 3:
             hang()
         if rank == 2:
-            time.sleep(0.7)
             check_sum()  # the engine's
         if weights:
             check_sum(weights)  # the link's
@@ -91,7 +92,7 @@ def test_a_given_timeout_covers_such_a_group_only_on_request(run_gloo, make, sco
         group.allreduce([ones()]).wait()
         watchdog.enable(timeout=1, timeout_scope=scope)
         if rank == 1:
-            time.sleep(3)  # idle
+            time.sleep(600 if scope == "all" else 3)  # idle
         group.allreduce([ones()]).wait()
 
     ranks = run_gloo(job, 2, init=None)
@@ -241,10 +242,11 @@ def test_a_timeout_that_the_trainer_catches_leaves_the_engine_alone(run_gloo):
 def test_replicas_regroup_after_one_has_died_and_its_world_is_let_go(run_gloo):
     def job(rank):
         def sockets():
-            return sum(
-                "socket" in os.path.realpath(f"/proc/self/fd/{fd}")
-                for fd in os.listdir("/proc/self/fd")
-            )
+            count = 0
+            for fd in os.listdir("/proc/self/fd"):
+                with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+                    count += os.readlink(f"/proc/self/fd/{fd}").startswith("socket:")
+            return count
 
         watchdog.status()  # Its own socket is open by then.
         before = sockets()

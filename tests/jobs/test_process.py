@@ -84,6 +84,7 @@ def test_enabled_from_another_thread_it_still_interrupts_the_main_one(run_gloo):
         thread = threading.Thread(target=watchdog.enable, kwargs={"timeout": 1.5})
         thread.start()
         thread.join()
+        meet()  # The first enable() may take longer than the timeout.
         warm_up()
         while rank == 1:
             time.sleep(0.01)
@@ -103,8 +104,8 @@ def test_a_verdict_is_raised_in_the_thread_that_trains(run):
 
         warm_up()
         values = ones()
-        threading.Thread(target=train, daemon=True).start()
         try:
+            threading.Thread(target=train, daemon=True).start()
             wait_for_log("caught in the thread", 2)
         except watchdog.MismatchError:
             wait_for_log("caught in the thread", 2)

@@ -23,6 +23,7 @@ def test_ranks_outside_the_chain_are_untouched(run):
         pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
         warm_up(pair)
         meet("warm")
+        watchdog.enable(timeout=2)
         if rank < 2:
             try:
                 hang() if rank else check_sum(pair)
@@ -33,7 +34,7 @@ def test_ranks_outside_the_chain_are_untouched(run):
         warm_up(pair)
         assert watchdog.last_report() is None
 
-    ranks = run(job, 4, enable={"timeout": 2})
+    ranks = run(job, 4)
     report = assert_verdict(ranks[:2], "StallError", suspects=[1])
     assert_healthy(ranks[2:])
     assert [each["rank"] for each in report["ranks"]] == [0, 1, 2, 3]
@@ -59,6 +60,7 @@ def test_a_failed_group_raises_until_it_is_destroyed_and_others_still_work(run):
 def test_a_rank_that_swallows_the_error_exits_and_one_that_handles_it_is_left_alone(run_gloo):
     def job(rank):
         warm_up()
+        watchdog.enable(timeout=1.5)
         while rank == 1:
             with contextlib.suppress(Exception):
                 check_sum()
@@ -74,7 +76,7 @@ def test_a_rank_that_swallows_the_error_exits_and_one_that_handles_it_is_left_al
             time.sleep(10.5)
             return "saved"
 
-    handler, *swallowers = run_gloo(job, 4, enable={"timeout": 1.5})
+    handler, *swallowers = run_gloo(job, 4)
     assert (handler.code, handler.value) == (0, "saved")
     for rank in swallowers:
         assert rank.code == 75
@@ -84,12 +86,13 @@ def test_a_rank_that_swallows_the_error_exits_and_one_that_handles_it_is_left_al
 def test_a_stalled_rank_that_handles_its_interruption_is_left_alone(run_gloo):
     def job(rank):
         warm_up()
+        watchdog.enable(timeout=1.5)
         with pytest.raises(watchdog.StallError):
             hang() if rank else check_sum()
         time.sleep(6.5)  # The last resort reads its stack from the fifth second on.
 
     spoil_freed_memory = {"GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"}
-    assert_healthy(run_gloo(job, 2, enable={"timeout": 1.5}, env=spoil_freed_memory))
+    assert_healthy(run_gloo(job, 2, env=spoil_freed_memory))
 
 
 def test_a_job_that_survives_gloos_timeout_survives_ours(run_gloo):

@@ -130,18 +130,20 @@ def test_threads_that_race_to_switch_it_do_not_disturb_the_job(run):
 
 
 def assert_one_line_about(thread, rank):
-    assert rank.log.count("internal error") == 1
+    assert rank.log.count("watchdog: internal error") == 1  # A warning may quote the job's line.
     assert f"internal error in {thread} (injected fault)" in rank.log
 
 
 @pytest.mark.parametrize("name", ["", "-start", "-gil", "-look", "-source", "-log", "-status"])
 def test_a_fault_in_one_of_our_threads_costs_one_line_and_the_job_goes_on(run_gloo, name):
     def job(rank):
-        if rank == 0:
-            if name == "-start":
-                watchdog.disable()
+        if rank == 0 and name == "-start":
+            watchdog.disable()
+            _state.native.inject_fault("watchdog-start")
+            watchdog.enable()
+        elif rank == 0:
+            watchdog.enable(warn_after=0.3)  # After the fault, it would start the watchdog afresh.
             _state.native.inject_fault(f"watchdog{name}")
-            watchdog.enable(warn_after=0.3)
             if name == "-status":
                 jobs.survey([os.getpid()], 30)
         else:

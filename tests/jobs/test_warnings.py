@@ -47,9 +47,10 @@ def test_a_long_wait_is_logged_once_per_job_at_growing_intervals_and_so_is_its_e
 def test_warn_mode_reports_a_proof_and_leaves_the_timeout_to_torch(run_gloo):
     def job(rank):
         before = dict(os.environ), signal.getsignal(signal.SIGURG)
-        watchdog.enable(action="warn", timeout=0.5)
+        watchdog.enable(action="warn")
         dist.init_process_group("gloo")
         warm_up()
+        watchdog.enable(action="warn", timeout=0.5)  # Starting may take longer.
         assert (dict(os.environ), signal.getsignal(signal.SIGURG)) == before
         _set_pg_timeout(timedelta(seconds=3))
         try:

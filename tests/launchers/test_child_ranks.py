@@ -28,10 +28,10 @@ def healthy_rank(rank):
 def crashing_rank(rank, enables=False):
     if enables:
         watchdog.enable()
-    join_group(rank)
-    if rank == 1:
-        raise KeyError("no such shard")
     try:
+        join_group(rank)  # The verdict may find a slow rank still in here.
+        if rank == 1:
+            raise KeyError("no such shard")
         check_sum()
     except watchdog.HangError as error:
         (folder() / f"report{rank}").write_text(json.dumps(error.report.to_dict()))
@@ -95,10 +95,10 @@ def test_a_spawned_ranks_crash_reaches_the_others(shell):
 
         def train(rank, store):
             dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=3)
-            dist.barrier()
-            if rank == 1:
-                raise KeyError("no such shard")
             try:
+                dist.barrier()
+                if rank == 1:
+                    raise KeyError("no such shard")
                 dist.all_reduce(torch.ones(4))
             except watchdog.HangError as error:
                 pathlib.Path(f"report{rank}").write_text(json.dumps(error.report.to_dict()))
@@ -113,7 +113,7 @@ def test_a_spawned_ranks_crash_reaches_the_others(shell):
     code, log = shell.python("train.py", shell.folder / "store")
     assert code == 1
     assert "no such shard" in log.partition("ProcessRaisedException")[2]
-    assert_both_heard_of_the_crash(shell.folder, "train.py:11")
+    assert_both_heard_of_the_crash(shell.folder, "train.py:12")
 
 
 def test_a_fork_straight_after_enable_leaves_the_child_a_working_watchdog(run_gloo):

@@ -18,6 +18,10 @@ TRAIN = """
     import os, signal, time
     import torch, torch.distributed as dist
 
+    # The variables hold from the start, and one rank may take seconds longer to import torch.
+    os.makedirs(f"started/{{os.environ['RANK']}}", exist_ok=True)
+    while len(os.listdir("started")) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.02)
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     for step in range(40):
@@ -49,7 +53,7 @@ def test_a_stall_posts_one_verdict_that_names_the_host(shell, hook):
     shell.write("train.py", TRAIN.format(fault="time.sleep(600)"))
     variables = {"COLLECTIVE_WATCHDOG_TIMEOUT": "3 s", "COLLECTIVE_WATCHDOG_TIMOUT_SCOPE": "all"}
     code, log = shell.torchrun(3, "train.py", FAULTY="1", **variables)
-    assert (code, hook.events()) == (1, ["verdict"])
+    assert (code, hook.events(1)) == (1, ["verdict"])
     (post,) = hook.posts
     assert post["report"]["suspect_hosts"] == [socket.gethostname()]
     assert socket.gethostname() in post["text"]
@@ -129,7 +133,7 @@ def test_the_manuals_steps_lead_from_warn_mode_to_a_drained_host(shell):
     shell.write("bin/scontrol", '#!/bin/sh\necho "$@" >> drained\n')
     (shell.folder / "bin/scontrol").chmod(0o755)
     again = "SLURM_JOB_ID=2 " + warn.splitlines()[-1]
-    wait = "for _ in $(seq 100); do [ -e drained ] || sleep 0.1; done"
+    wait = "for _ in $(seq 100); do [ -s drained ] || sleep 0.1; done"
     script = "\n".join((f"{drain.strip()} &", warn, count, let_raise, again, wait))
     address = f"127.0.0.1:{free_port()}"
     path = os.pathsep.join((f"{shell.folder}/bin", os.path.dirname(sys.executable), os.defpath))

@@ -49,8 +49,8 @@ def test_a_rank_that_is_slow_to_print_the_error_is_not_killed_first(shell):
 
 def test_the_summary_has_the_verdict_of_a_rank_that_had_to_exit(shell):
     script = """
-        watchdog.enable(timeout=1)
         dist.init_process_group("gloo")
+        watchdog.enable(timeout=1)
         with watchdog.section("native code", timeout=1):
             ctypes.PyDLL(None).system(b"sleep 100")  # It keeps the GIL, and ignores signals.
     """
