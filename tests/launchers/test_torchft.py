@@ -33,7 +33,8 @@ JOB = """
             for each in model.parameters():  # Its DDP wrapper fails an assertion after any error.
                 manager.allreduce(each.grad).wait()
             optimizer.step()
-        print(f"replica {replica} ended with {model.weight.sum().item():.4f}", flush=True)
+        # In one write, since the replicas share a log.
+        os.write(1, f"replica {replica} ended with {model.weight.sum().item():.4f}\\n".encode())
         time.sleep(1)
         os._exit(0)
 
