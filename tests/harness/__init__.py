@@ -8,7 +8,17 @@ def test_something(run):
 
 from .checks import assert_healthy, assert_silent, assert_told, assert_verdict
 from .launch import Backend, Launcher, Rank, free_port
-from .within import at_line, check_sum, folder, ones, own_gpu, set_torchs_timeout, warm_up
+from .within import (
+    at_line,
+    check_sum,
+    folder,
+    ones,
+    own_gpu,
+    own_sockets,
+    ranks_heard,
+    set_torchs_timeout,
+    warm_up,
+)
 
 __all__ = [
     "Backend",
@@ -24,6 +34,8 @@ __all__ = [
     "free_port",
     "ones",
     "own_gpu",
+    "own_sockets",
+    "ranks_heard",
     "set_torchs_timeout",
     "warm_up",
 ]

@@ -1,5 +1,6 @@
 """Helpers for the code of a job. They work on every backend."""
 
+import contextlib
 import inspect
 import os
 from datetime import timedelta
@@ -37,6 +38,22 @@ def own_gpu():
     import torch
 
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def own_sockets():
+    """The name and the number of each descriptor that is a socket."""
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+            if (name := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:"):
+                found.append((name, fd))
+    return found
+
+
+def ranks_heard():
+    import watchdog
+
+    return sum(each["state"] != "unknown" for each in watchdog.status()["ranks"])
 
 
 def set_torchs_timeout(seconds, after=None):

@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
+from harness import assert_healthy, assert_verdict, check_sum, ones, ranks_heard, warm_up
 from harness.order import meet, wait_for_log, wait_until
 from harness.webhook import SECRET, Webhook
 
@@ -42,9 +42,8 @@ def logged(ranks):
 
 def meet_once_watched():
     """Only a rank that its neighbour watches by then is known to have been killed."""
-    size = dist.get_world_size()
     # A status takes a word from every rank, which has heard of its neighbour before.
-    wait_until(lambda: sum(bool(each["pid"]) for each in watchdog.status()["ranks"]) == size)
+    wait_until(lambda: ranks_heard() == dist.get_world_size())
     meet("watched")
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
+from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, ranks_heard, warm_up
 from harness.order import meet, wait_for_log, wait_until
 
 
@@ -240,10 +240,6 @@ def test_ranks_that_poll_instead_of_waiting_raise_too(run):
         time.sleep(5)
 
     assert_verdict(run(job), "MismatchError", suspects=[0], seq=4)
-
-
-def ranks_heard():
-    return sum(each["state"] != "unknown" for each in watchdog.status()["ranks"])
 
 
 def test_enabled_late_it_knows_the_subgroups_and_ignores_earlier_transfers(run):

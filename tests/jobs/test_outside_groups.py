@@ -1,6 +1,5 @@
 """Groups outside the default world, and waits that lead from one world into another."""
 
-import contextlib
 import os
 import signal
 import threading
@@ -20,6 +19,7 @@ from harness import (
     at_line,
     check_sum,
     ones,
+    own_sockets,
     warm_up,
 )
 from harness.order import hang, job_log, meet, post, wait_for, wait_for_log, wait_until
@@ -241,15 +241,8 @@ def test_a_timeout_that_the_trainer_catches_leaves_the_engine_alone(run_gloo):
 
 def test_replicas_regroup_after_one_has_died_and_its_world_is_let_go(run_gloo):
     def job(rank):
-        def sockets():
-            count = 0
-            for fd in os.listdir("/proc/self/fd"):
-                with contextlib.suppress(FileNotFoundError):  # It has just been closed.
-                    count += os.readlink(f"/proc/self/fd/{fd}").startswith("socket:")
-            return count
-
         watchdog.status()  # Its own socket is open by then.
-        before = sockets()
+        before = len(own_sockets())
         group = by_hand("quorum1", rank, 3)
         group.allreduce([ones()]).wait()
         meet()
@@ -264,7 +257,7 @@ def test_replicas_regroup_after_one_has_died_and_its_world_is_let_go(run_gloo):
             group.allreduce([total := torch.ones(1)]).wait()
             watchdog.fence()
         del group
-        wait_until(lambda: sockets() <= before)
+        wait_until(lambda: len(own_sockets()) <= before)
         time.sleep(8)  # The last resort would have come by now.
         return cause, total.item(), job_log().count("watchdog: ")
 

@@ -1,34 +1,24 @@
 """Calls that match and still do not complete."""
 
-import contextlib
 import os
 import socket
 
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_verdict, check_sum, ones, warm_up
+from harness import assert_verdict, check_sum, ones, own_sockets, warm_up
 from harness.order import meet, wait_for_log
-
-
-def own_sockets():
-    found = {}
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if (name := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:"):
-                found[name] = fd
-    return found
 
 
 def deaf_group():
     """A group whose connections stay open, but never wake their reader for a small message."""
     warm_up()
     meet("connected")
-    older = own_sockets()
+    older = dict(own_sockets())
     group = dist.new_group(group_desc="deaf")
     check_sum(group)
     meet("checked")
-    for name, fd in own_sockets().items():
+    for name, fd in own_sockets():
         if name not in older:
             with socket.socket(fileno=os.dup(fd)) as link:
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 30_000)
