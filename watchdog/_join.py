@@ -193,7 +193,8 @@ class World:
                 self._address = address
                 problem = self._meet(store)
         except Exception as error:
-            problem = f"cannot use the job's store ({str(error).partition(chr(10))[0]})"
+            reason = _state.masked(str(error)).partition("\n")[0]
+            problem = f"cannot use the job's store ({reason})"
         if problem and not self._cancelled and _state.native.is_in_world(self.id):
             of = f" of {self._outside.name!r}" if self._outside else ""
             _state.logger.warning(

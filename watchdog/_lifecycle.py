@@ -21,6 +21,7 @@ from ._hooks import (
     models,
     nccl_profiler,
     progress,
+    secrets,
     shutdown,
     store,
 )
@@ -53,6 +54,7 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
     _state.settings = settings
     _host.set_signal_handler(settings.raises)
     if not _patches:
+        secrets.install(_patches)
         groups.install(_patches)
         shutdown.install(_patches)
         exits.install(_patches)
@@ -131,6 +133,7 @@ def _sender_of(settings: Settings) -> tuple[str, list[bytes], list[bytes]] | Non
     if not sys.executable or getattr(sys, "frozen", False):
         _state.logger.error("watchdog: the webhook is off, because it needs a Python to start")
         return None
+    _state.native.note_variable("webhook", settings.webhook)
     program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_webhook.py")
     options = ["--redact"] if settings.webhook_redact else []
     command = [os.fsencode(each) for each in (sys.executable, "-I", "-S", program, *options)]

@@ -6,11 +6,12 @@ import math
 import numbers
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, TypeVar
+
+from ._folders import default_report_folder
 
 PREFIX = "COLLECTIVE_WATCHDOG"
 Duration = float | timedelta | str
@@ -68,7 +69,7 @@ def read_settings(**arguments: Any) -> Settings:
         timeout_scope=choose("timeout_scope", _one_of("default", "all"), "default"),
         warn_after=choose("warn_after", seconds, 30.0),
         action=choose("action", _one_of("raise", "warn"), "raise"),
-        report_dir=choose("report_dir", _folder, "") or _default_folder(),
+        report_dir=choose("report_dir", _folder, "") or default_report_folder(),
         on_hang=on_hang,
         on_hang_timeout=choose("on_hang_timeout", _finite_seconds, 60.0),
         prometheus=choose("prometheus", _switch, False),
@@ -183,11 +184,3 @@ def _folder(name: str, value: object) -> str:
     if os.path.exists(path) and not os.path.isdir(path):
         raise ValueError(f"{name} must be a folder, but {path} is a file")
     return path
-
-
-def _default_folder() -> str:
-    try:
-        parent = tempfile.gettempdir()
-    except OSError:  # No folder is writable. That must not stop the job.
-        parent = "/tmp"
-    return os.path.join(parent, f"collective-watchdog-{os.geteuid()}")

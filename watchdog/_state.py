@@ -42,6 +42,11 @@ def basic_adapter() -> BasicAdapter | None:
     return basic if basic is not None and is_running() else None
 
 
+def masked(text: str) -> str:
+    """Masks the credentials in outside text that Python code is about to log or raise."""
+    return native.mask_secrets(text.encode(errors="replace"), False).decode(errors="replace")
+
+
 def report_missing(names_and_costs: list[tuple[str, str]]) -> None:
     """Logs one line for each feature that this torch lacks a private name for."""
     by_cost: dict[str, list[str]] = {}

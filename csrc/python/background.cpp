@@ -201,7 +201,9 @@ Background backgroundFrom(py::handle given) {
   }
   using Counters = std::vector<std::tuple<std::string, std::string, int64_t>>;
   for (const auto& [function, name, value] : given.attr("counters").cast<Counters>()) {
-    background.counters.push_back({function, name, value});
+    if (!isSecretName(name)) {
+      background.counters.push_back({function, name, value});
+    }
   }
   return background;
 }

@@ -24,8 +24,8 @@ Value fieldOf(py::handle object, const char* name) {
 }
 
 // Files hold any bytes, and Python keeps those that are not UTF-8 as lone surrogates.
-std::string printableFrom(py::handle text, size_t limit) {
-  return printable(text.attr("encode")("utf-8", "replace").cast<std::string>(), limit);
+std::string printableFrom(py::handle text, size_t limit, TextKind kind = TextKind::Prose) {
+  return printable(text.attr("encode")("utf-8", "replace").cast<std::string>(), limit, kind);
 }
 
 RankSet ranksIn(py::handle object, const char* name) {
@@ -41,7 +41,7 @@ class StackReader {
       known->second.push_back(
           {printableFrom(frame.attr("file"), 4096), printableFrom(frame.attr("function"), 200),
            fieldOf<int32_t>(frame, "line"), fieldOf<bool>(frame, "is_users"),
-           printableFrom(frame.attr("text"), 160)});
+           printableFrom(frame.attr("text"), 160, TextKind::Source)});
     }
     return known->second;
   }

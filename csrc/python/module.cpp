@@ -20,6 +20,7 @@
 #include "python/frames.h"
 #include "python/hindsight.h"
 #include "python/python_host.h"
+#include "python/secrets.h"
 #include "python/world.h"
 #include "python/wrappers.h"
 
@@ -221,6 +222,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("wrap_store_wait", wrapStoreWait);
   module.def("wrap_for_subject", wrapForSubject);
   bindBackground(module);
+  bindSecrets(module);
   bindWorld(module);
   bindExits(module);
   bindBasic(module);

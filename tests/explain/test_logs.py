@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch.distributed as dist
-from explaining import explain, refusal, verdict
+from explaining import command, explain, refusal, verdict
 
 from harness import at_line, check_sum, ones, set_torchs_timeout, warm_up
 
@@ -228,3 +228,17 @@ def test_a_report_of_another_run_does_not_hide_this_one(logs, tmp_path):
     (tmp_path / "old.json").write_text(json.dumps(explain(tmp_path)))
     (tmp_path / "log").write_text(interleaved(logs, "{}: "))
     assert_names_rank_2(tmp_path)
+
+
+@pytest.mark.parametrize("prefix", ["[rank1]: ", ""])
+def test_credentials_in_a_log_are_masked(tmp_path, prefix):
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "train.py", line 3, in <module>',
+        '    login(token="line_MADE_UP", tokenizer=tokenizer)',
+        f"OSError: {'.' * 170} https://me:error_MADE_UP_and_cut_in_half@hub is down",
+    ]
+    (tmp_path / "job.log").write_text("".join(f"{prefix}{line}\n" for line in lines))
+    result = command("explain", "--json", tmp_path)
+    assert "https://***@hub" in result.stdout + result.stderr
+    assert "MADE" not in result.stdout + result.stderr

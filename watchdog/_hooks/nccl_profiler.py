@@ -6,13 +6,13 @@ import contextlib
 import ctypes
 import functools
 import os
-import tempfile
 from pathlib import Path
 
 import torch.distributed as dist
 
 from .. import _state
 from .. import _torch_private as private
+from .._folders import in_temporary_folder, is_private
 from .._join import Outside, Store, World
 
 _VARIABLE = "NCCL_PROFILER_PLUGIN"
@@ -64,10 +64,10 @@ def meet_on_nccl(world: int, hashed: int, name: bytes, rank: int, size: int, hos
 
 def _store_for(key: str, size: int, hosts: int) -> Store:
     if hosts == 1:
-        folder = Path(tempfile.gettempdir(), f"collective-watchdog-meet-{os.geteuid()}")
+        folder = Path(in_temporary_folder("collective-watchdog-meet"))
         folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.geteuid():  # It will hold the channel's token.
-            raise RuntimeError(f"{folder} is another user's")
+        if not is_private(str(folder)):  # It will hold the channel's token.
+            raise RuntimeError(f"{folder} is not this user's private folder")
         return dist.FileStore(str(folder / key), size)
     if not (private.GROUPS and dist.is_initialized()):
         raise RuntimeError("across hosts that is the default group's, and there is none")

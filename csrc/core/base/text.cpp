@@ -96,7 +96,7 @@ std::string duration(Millis time) {
   return time < 180'000 ? cat(time / 1000, " s") : cat(time / 60'000, " min");
 }
 
-std::string printable(std::string_view text, size_t limit) {
+std::string clipped(std::string_view text, size_t limit) {
   std::string safe;
   while (!text.empty() && safe.size() < limit) {
     const size_t length = characterLength(text);
@@ -110,6 +110,10 @@ std::string printable(std::string_view text, size_t limit) {
     text.remove_prefix(length == 0 ? 1 : length);
   }
   return text.empty() ? safe : safe + "...";
+}
+
+std::string printable(std::string_view text, size_t limit, TextKind kind) {
+  return clipped(maskSecrets(text, kind), limit);
 }
 
 std::string readFile(const std::string& path, size_t limit) {

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "core/base/secrets.h"
 #include "core/base/time.h"
 
 namespace watchdog {
@@ -44,9 +45,13 @@ std::string_view baseName(std::string_view path);
 // "850 ms", "4.5 s", "12 min".
 std::string duration(Millis time);
 
-// Makes outside text safe for one line of a terminal: valid UTF-8, no control characters, and at
-// most `limit` bytes before the ellipsis.
-std::string printable(std::string_view text, size_t limit = 200);
+// Makes text safe for one line of a terminal: valid UTF-8, no control characters, and at most
+// `limit` bytes before the ellipsis. This is for lines that we have put together ourselves.
+std::string clipped(std::string_view text, size_t limit);
+
+// The one way in for text from outside: an exception, a name, a line of source. Credentials are
+// masked here, before the text is clipped, so nothing that we send, log or write can hold one.
+std::string printable(std::string_view text, size_t limit = 200, TextKind kind = TextKind::Prose);
 
 // The first `limit` bytes of a file; empty if it cannot be read.
 std::string readFile(const std::string& path, size_t limit = size_t{1} << 22U);

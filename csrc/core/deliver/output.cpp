@@ -38,6 +38,22 @@ int writeAtomically(const std::string& path, std::string_view text) {
   return error;
 }
 
+// The default folder, which watchdog/_folders.py names, lies where any user can make it first or
+// put a link in its place, also long after enable(). Returns errno, or 0.
+int prepareDefaultFolder(const std::string& folder) {
+  if (!baseName(folder).starts_with(cat("collective-watchdog-", geteuid()))) {
+    return 0; // the user has chosen this one
+  }
+  struct stat status = {};
+  if ((mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) ||
+      lstat(folder.c_str(), &status) != 0) {
+    return errno;
+  }
+  const bool isPrivate =
+      S_ISDIR(status.st_mode) && status.st_uid == geteuid() && (status.st_mode & 0077) == 0;
+  return isPrivate ? 0 : EPERM;
+}
+
 } // namespace
 
 void printReport(const Report& report) {
@@ -49,7 +65,11 @@ void printError(const Report& report) {
 }
 
 void writeReportFile(const Report& report) {
-  const int error = report.path.empty() ? 0 : writeAtomically(report.path, toJson(report) + '\n');
+  if (report.path.empty()) {
+    return;
+  }
+  int error = prepareDefaultFolder(report.path.substr(0, report.path.rfind('/')));
+  error = error == 0 ? writeAtomically(report.path, toJson(report) + '\n') : error;
   if (error != 0) {
     writeToStderr(
         cat("watchdog: could not write ", printable(report.path, 4096), ": ",

@@ -52,26 +52,6 @@ int spawnWithInput(const Webhook& webhook, const std::string& input, pid_t& chil
   return error;
 }
 
-// The start of the URL, and of its path, which HTTP libraries quote alone. Only the starts, because
-// a text may have been cut short.
-std::vector<std::string_view> startsOfSecret(std::string_view url) {
-  constexpr size_t kTelling = 12;
-  const size_t path = std::min(url.find_first_of("/?", url.find("//") + 2), url.size());
-  std::vector<std::string_view> starts{url.substr(0, path)};
-  if (url.size() - path >= kTelling) {
-    starts.push_back(url.substr(path, kTelling));
-  }
-  return starts;
-}
-
-void hideIn(std::string& text, const std::vector<std::string_view>& starts) {
-  for (const std::string_view start : starts) {
-    for (size_t at = 0; (at = text.find(start, at)) != std::string::npos; ++at) {
-      text.replace(at, text.find_first_of(" \"'", at) - at, "[webhook]");
-    }
-  }
-}
-
 } // namespace
 
 void postTo(const Webhook& webhook, const std::string& eventJson) {
@@ -82,19 +62,6 @@ void postTo(const Webhook& webhook, const std::string& eventJson) {
         '\n'));
   } else if (int status = 0; child > 0 && waitpid(child, &status, 0) > 0 && WIFSIGNALED(status)) {
     writeToStderr("watchdog: the webhook has not taken an event in time\n");
-  }
-}
-
-void hideUrl(const Webhook& webhook, Snapshot& snapshot) {
-  const auto starts = startsOfSecret(webhook.url);
-  forEachStack(snapshot, [&](Stack& stack) {
-    for (Frame& frame : stack) {
-      hideIn(frame.text, starts);
-    }
-  });
-  hideIn(snapshot.crash.text, starts);
-  for (SeenException& seen : snapshot.background.exceptions) {
-    hideIn(seen.text, starts);
   }
 }
 

@@ -33,7 +33,7 @@ std::string describeCrossedCalls(
                                  : "Give them the same order on every rank: sort a set or a dict "
                                    "before you loop over it.");
   for (std::string& line : lines) {
-    line = printable(line, 600);
+    line = clipped(line, 600);
   }
   return join(lines, "\n");
 }

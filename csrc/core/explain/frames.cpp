@@ -62,7 +62,7 @@ void addFrames(
     width = std::max(width, where(frame).size());
   }
   for (const Frame* frame : frames) {
-    const std::string line = cat(padded(where(frame), width), "   ", printable(frame->text, 100));
+    const std::string line = cat(padded(where(frame), width), "   ", clipped(frame->text, 100));
     lines.push_back(std::string(indent, ' ') + std::string(trim(line)));
   }
 }

@@ -19,7 +19,7 @@ Json quoted(std::string_view text) {
   Json json = "\"";
   for (const std::string_view line : split(text, '\n')) {
     json += line.data() == text.data() ? "" : "\\n";
-    for (const char letter : printable(line, line.size())) {
+    for (const char letter : clipped(line, line.size())) {
       json += letter == '"' || letter == '\\' ? "\\" : "";
       json += letter;
     }

@@ -109,7 +109,7 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   Lines opening{headline};
   Lines closing;
   for (size_t at = 0; at < clues.size(); ++at) {
-    clues[at].text = printable(clues[at].text, 600);
+    clues[at].text = clipped(clues[at].text, 600);
     (at < ofSlips && opening.size() < kMostOpening ? opening : closing).push_back(clues[at].text);
   }
   std::vector<std::string> hosts = suspectHosts(job, finding);
@@ -132,7 +132,7 @@ Report composeReport(const Job& job, const Finding& finding, const std::string& 
   }
   lines.insert(lines.end(), closing.begin(), closing.end());
   for (std::string& line : lines) {
-    line = printable(line, 600); // all of it has come from other processes
+    line = clipped(line, 600); // all of it has come from other processes
   }
 
   Report report{
@@ -161,7 +161,7 @@ void addPath(const std::string& folder, const std::string& host, uint64_t number
     report.path = cat(folder, "/hang-", report.unixTime, '-', number % 1'000'000, ".json");
   }
   if (!report.path.empty()) {
-    report.message += '\n' + printable(cat("Full report: ", report.path, " on ", host), 4096);
+    report.message += '\n' + clipped(cat("Full report: ", report.path, " on ", host), 4096);
   }
 }
 

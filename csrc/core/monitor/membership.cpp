@@ -4,7 +4,6 @@
 
 #include "core/base/fault.h"
 #include "core/base/process.h"
-#include "core/deliver/webhook.h"
 #include "core/explain/explain.h"
 #include "core/sample/world_view.h"
 
@@ -52,9 +51,6 @@ void Membership::report(Status status) {
   status.wantsReceipt = wantsReceipt_;
   if (status.snapshot.life != Life::Running) {
     lifeline.reset();
-  }
-  if (const auto& webhook = local_.sampler.standing().settings.webhook) {
-    hideUrl(*webhook, status.snapshot);
   }
   channel.report(Message(std::move(status)));
 }

@@ -48,7 +48,7 @@ void addSourceLines(Stack& stack, Sources& sources) {
     if ((isProgram(frame) || &frame == stack.data()) && frame.text.empty() && frame.line > 0) {
       const auto& lines = sources.linesOf(frame.file);
       frame.text = frame.line <= std::ssize(lines)
-                       ? printable(trim(lines[frame.line - 1]), kLongestLine)
+                       ? printable(trim(lines[frame.line - 1]), kLongestLine, TextKind::Source)
                        : "";
     }
   }
@@ -90,7 +90,7 @@ void addCachedLines(Host& host, Snapshot& snapshot) {
   const auto lines =
       python.ask("watchdog-gil", 100, [&host, asked] { return host.cachedLines(asked); });
   for (size_t at = 0; lines && at < std::min(lines->size(), lacking.size()); ++at) {
-    lacking[at]->text = printable(trim((*lines)[at]), kLongestLine);
+    lacking[at]->text = printable(trim((*lines)[at]), kLongestLine, TextKind::Source);
   }
 }
 

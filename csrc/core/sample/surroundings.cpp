@@ -39,7 +39,7 @@ size_t above(Lines lines, size_t from, size_t limit) {
 }
 
 NearbyLine nearby(Lines lines, size_t at) {
-  return {static_cast<int32_t>(at + 1), printable(trim(lines[at]), 120)};
+  return {static_cast<int32_t>(at + 1), printable(trim(lines[at]), 120, TextKind::Source)};
 }
 
 // The `if` or `elif` that this line is, or whose `else` it is; else kNone.

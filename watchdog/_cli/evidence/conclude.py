@@ -13,6 +13,7 @@ from ..schema import NO_CAUSE, Report
 from ..terminal import CommandError, printable
 from .model import Evidence
 from .rebuild import rebuild, world_size_of
+from .secrets import masked
 
 _MOST_GAPS = 4
 _NEXT_TIME = (
@@ -99,9 +100,8 @@ def _notes(evidence: Evidence, has_trouble: bool) -> list[str]:
         notes.append(evidence.unplaced_trouble)
     elif evidence.unplaced_errors and not any(it.crash for it in evidence.ranks.values()):
         where, error = evidence.unplaced_errors[0]
-        notes.append(
-            f"An error that may have been caught is in {where}: {error.type}: {error.text[:200]}"
-        )
+        text = masked(error.text)[:200]
+        notes.append(f"An error that may have been caught is in {where}: {error.type}: {text}")
     gaps = list(dict.fromkeys(evidence.gaps))[:_MOST_GAPS]
     is_sized = evidence.world_size or any(
         it.members for own in evidence.ranks.values() for it in own.groups

@@ -20,6 +20,7 @@ from .launcher_log import Exit
 from .log_events import Events, LogEvents, TimedOutWork
 from .log_ranks import WriterRanks, ranks_of_files, without_earlier_attempts
 from .model import Crash, Evidence, LooseWait, RankEvidence, Thread
+from .secrets import masked
 from .stacks import failed_wait_in, wait_in
 
 # Errors that only say that a wait for other ranks has failed.
@@ -112,7 +113,8 @@ def _note_unplaced_trouble(error: Crash | None, evidence: Evidence) -> None:
         evidence.unplaced_trouble = "Gloo has ended a rank for a message that was too large."
     elif error is not None:
         evidence.unplaced_trouble = (
-            f"A rank that the log does not name has failed with {error.type}: {error.text[:200]}"
+            f"A rank that the log does not name has failed with {error.type}: "
+            f"{masked(error.text)[:200]}"
         )
     elif evidence.was_stopped and not any(it.says_something for it in evidence.ranks.values()):
         evidence.unplaced_trouble = evidence.unplaced_trouble or (
@@ -139,7 +141,7 @@ def _note_unplaced(events: Events, path: str, evidence: Evidence) -> None:
 
 def _note_nccl_warning(warning: str, evidence: Evidence) -> None:
     if not any(each.startswith("NCCL warned") for each in evidence.findings):
-        evidence.findings.append(f"NCCL warned: {warning[:300]}")
+        evidence.findings.append(f"NCCL warned: {masked(warning)[:300]}")
 
 
 def _add_events(events: Events, own: RankEvidence, evidence: Evidence) -> None:
@@ -192,7 +194,7 @@ def _add_work(work: TimedOutWork, own: RankEvidence) -> None:
 def _add_echo(error: Crash, own: RankEvidence, evidence: Evidence) -> bool:
     """Returns False for an error that is the rank's own."""
     if _OUR_ERRORS.fullmatch(error.type):
-        evidence.own_verdict = evidence.own_verdict or f"{error.type}: {error.text}"
+        evidence.own_verdict = evidence.own_verdict or f"{error.type}: {masked(error.text)}"
         return True
     if error.type.endswith(_INTERRUPTS):
         own.wait = own.wait or wait_in(error.stack)

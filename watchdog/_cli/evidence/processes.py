@@ -6,6 +6,7 @@ from ..._flight_recorder import Frame, Stack
 from .. import schema
 from ..terminal import CommandError
 from .model import MOST_RANKS, Evidence, LooseWait, Thread
+from .secrets import masked
 
 
 def saved_thread(thread: Thread, *, is_main: bool) -> schema.Thread:
@@ -15,7 +16,7 @@ def saved_thread(thread: Thread, *, is_main: bool) -> schema.Thread:
             "line": it.line,
             "function": it.function,
             "user": it.is_users,
-            "text": it.text or None,
+            "text": masked(it.text, is_source=True) or None,
         }
         for it in thread.stack
     ]

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace watchdog {
+
+// In Python source, `token=name` passes a variable, so only string literals and comments can hold a
+// credential. In prose, such as the text of an exception, the same words give the token away.
+enum class TextKind : uint8_t { Prose, Source };
+
+// Replaces each credential with "***", in time linear in the text. docs/embedding.md lists what
+// counts as one. printable() calls this for all text that comes from outside.
+std::string maskSecrets(std::string_view text, TextKind kind = TextKind::Prose);
+
+// Whether the name of a variable says that its value is a password or the like.
+bool isSecretName(std::string_view name);
+
+// From now on, maskSecrets() also masks this environment variable's value wherever it stands, if
+// the name says that it is secret. So it does a credential within the value, as in a database URL.
+void noteVariable(std::string_view name, std::string_view value);
+
+} // namespace watchdog

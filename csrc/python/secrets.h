@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace watchdog {
+
+void bindSecrets(pybind11::module_& module);
+
+} // namespace watchdog

@@ -1,0 +1,88 @@
+"""Credentials stay in their process, and reports in a private folder. All secrets are made up."""
+
+import json
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import watchdog
+from harness import assert_healthy, assert_verdict, check_sum, warm_up
+from harness.order import meet, wait_for_log
+from harness.webhook import Webhook
+
+
+def all_output(ranks, folder):
+    files = [path.read_text() for path in (folder / "reports").glob("*")]
+    return "".join([*files, *(rank.log + rank.message for rank in ranks)])
+
+
+def test_a_warning_quotes_no_credential(run_gloo):
+    def job(rank):
+        warm_up()
+        os.environ["LATE_API_KEY"] = "late_" + "MADE_UP"
+        if rank == 1:
+            try:
+                raise OSError(f"{os.environ['DB_PASSWORD']} or {os.environ['LATE_API_KEY']} failed")
+            except OSError:
+                wait_for_log("rank 1 is still", len(["https://hub/data?token=url_MADE_UP"]))
+        check_sum()
+
+    with Webhook() as hook:
+        enable = {"warn_after": 0.5, "webhook": hook.url}
+        ranks = run_gloo(job, 2, enable=enable, env={"DB_PASSWORD": "env_MADE_UP"})
+        assert hook.events(1)[0] == "warning"
+    assert_healthy(ranks)
+    output = all_output(ranks, run_gloo.folder) + json.dumps(hook.posts)
+    assert "*** or *** failed" in output
+    assert "?token=***" in output
+    assert "MADE_UP" not in output
+
+
+def test_a_crash_and_a_failed_rescue_quote_no_credential(run_gloo):
+    def job(rank):
+        def upload():
+            raise OSError("https://me:rescue_MADE_UP@hub is down")
+
+        watchdog.enable(on_hang=upload)
+        warm_up()
+        meet()
+        if rank == 1:
+            raise OSError("." * 100 + " https://me:crash_MADE_UP_and_cut_in_half@hub is down")
+        check_sum()
+
+    waiter = run_gloo(job, 2)[:1]
+    assert_verdict(waiter, "PeerError", cause="crashed", says=["https://***@hub"])
+    assert "the on_hang callback failed\nTraceback" in waiter[0].log
+    assert "MADE" not in all_output(waiter, run_gloo.folder)
+
+
+@pytest.mark.parametrize("state", ["absent", "open", "a link", "a link after enable"])
+def test_the_default_report_folder_is_used_only_if_it_is_private(run_gloo, tmp_path, state):
+    def job(rank):
+        tempfile.tempdir = str(tmp_path)
+        watchdog.enable()
+        warm_up()
+        if rank == 1 and state == "a link after enable":
+            usual.symlink_to(other)
+        meet()
+        if rank == 0:
+            check_sum()
+
+    usual, other = tmp_path / f"collective-watchdog-{os.geteuid()}", tmp_path / "other"
+    other.mkdir(mode=0o700)
+    if state == "open":
+        usual.mkdir()
+        usual.chmod(0o777)
+    elif state == "a link":
+        usual.symlink_to(other)
+    waiter = run_gloo(job, 2, env={"COLLECTIVE_WATCHDOG_REPORT_DIR": ""})[0]
+    path = Path(assert_verdict([waiter], "PeerError")["path"])
+    assert bool(list(usual.iterdir())) == (state == "absent")
+    if state == "a link after enable":
+        assert f"could not write {path}" in waiter.log
+    else:
+        assert path.exists()
+        assert stat.S_IMODE(path.parent.lstat().st_mode) == 0o700
