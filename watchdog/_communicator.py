@@ -221,6 +221,7 @@ class Communicator:
 
     def _watch(self, *, late: bool) -> None:
         from ._join import Outside, World
+        from ._lent_store import must_be_lent
 
         _state.become_rank()
         leader = getattr(self._store, "only_leader", None)
@@ -234,7 +235,8 @@ class Communicator:
                 self._lanes.lose_count()
             self._begin = self._lanes.beginner()
             self._world = World.of(outside, self._rank, self._size, late=late)
-            self._world.join(functools.partial(_connect, weakref.ref(self)))
+            connect = functools.partial(_connect, weakref.ref(self))
+            self._world.join(connect() if must_be_lent(self._store) else connect)
 
     def _lose_count(self) -> None:
         self._has_missed_calls = True

@@ -61,6 +61,7 @@ def enable(
         prometheus: Whether to export metrics through prometheus_client.
         adapter: "native" sees every call, and is compiled for this torch. "basic" reads Flight
             Recorder, and promises less. "auto", the default, is "basic" where "native" fails.
+            If that fails too, "auto" logs an error and leaves the watchdog off; the others raise.
         nccl_profiler: Whether to warn of hangs in NCCL calls that bypass torch, through a plugin
             for NCCL's profiler. It must be on before the process makes its first communicator.
         webhook: A URL to which each warning, verdict and end of a wait is posted once, as JSON.
@@ -87,11 +88,17 @@ def enable(
         _metrics.export(_status_for_metrics)
     from ._build import load_for
 
-    # It imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
-    native, adapter_name = load_for(settings.adapter, _state.logger.warning)
-    from . import _lifecycle
-
-    with _switching:
+    try:
+        # It imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
+        native, adapter_name = load_for(settings.adapter, _state.logger.warning)
+        from . import _lifecycle
+        from ._hooks.patches import harmless
+    except Exception as error:
+        if settings.adapter != "auto":
+            raise
+        _state.logger.error("watchdog: THIS PROCESS IS NOT WATCHED. %s", error)
+        return
+    with _switching, harmless("enable"):
         _lifecycle.switch_on(native, dataclasses.replace(settings, adapter=adapter_name))
 
 

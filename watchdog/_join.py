@@ -20,11 +20,13 @@ from torch.distributed import PrefixStore, TCPStore
 
 from . import _state
 from ._address import LOOPBACK, choose_address
+from ._lent_store import LentStore, must_be_lent
 
 _KEY = "collective_watchdog/1"
 _MOST_ROUNDS = 4
 _MOST_DIALS = 3  # A few lost packets must not split the job for good.
 _JOIN_TIME = 0.5  # seconds for which the job waits; the join goes on without it
+_LENDING_TIME = 2.0  # seconds for which the job makes our calls to a store written in Python
 _WIND_UP_TIME = 3.0  # seconds; longer than one dial
 _LEADER_TIME = 8.0  # seconds from its claim to its invitation
 _HEAD_START = 2.0  # seconds for which the others leave the first claim to the store's server
@@ -138,10 +140,16 @@ class World:
 
     def join(self, store: Store | Callable[[], Store]) -> None:
         """A store that has yet to be connected comes as a function."""
-        if self.size > 1:
-            # A call to a frozen store never returns, so the thread has to be expendable. We wait a
-            # little because Gloo is about to block the store's one connection.
-            self._thread = self._start(self._join, store)
+        if self.size < 2:
+            return
+        # A call to a frozen store never returns, so the thread has to be expendable.
+        lent = LentStore(store) if must_be_lent(store) else None
+        self._thread = self._start(self._join, lent or store)
+        if self._thread is None:
+            self._warn("cannot start a thread to find the other ranks")
+        elif lent is not None:
+            lent.serve(self._thread, _LENDING_TIME)
+        else:  # We wait a little because Gloo is about to block the store's one connection.
             self.wait_for_join()
 
     def wait_for_join(self, seconds: float = _JOIN_TIME) -> None:
@@ -159,9 +167,14 @@ class World:
         finally:
             over.set()
 
-    def _start(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
+    def _start(self, work: Callable[..., None], *arguments: object) -> threading.Thread | None:
         thread = threading.Thread(target=work, args=arguments, name="watchdog-join", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except (
+            RuntimeError
+        ):  # The process has too many, or is Python 3.12.1 after main has returned.
+            return None
         _joining[thread] = weakref.ref(self)
         atexit.unregister(_wind_up)  # It must run before the hooks that were there by now.
         atexit.register(_wind_up)
@@ -195,7 +208,11 @@ class World:
         except Exception as error:
             reason = _state.masked(str(error)).partition("\n")[0]
             problem = f"cannot use the job's store ({reason})"
-        if problem and not self._cancelled and _state.native.is_in_world(self.id):
+        if problem:
+            self._warn(problem)
+
+    def _warn(self, problem: str) -> None:
+        if not self._cancelled and _state.native.is_in_world(self.id):
             of = f" of {self._outside.name!r}" if self._outside else ""
             _state.logger.warning(
                 "watchdog: rank %d%s %s, so it has only its own timeouts", self.rank, of, problem

@@ -375,11 +375,12 @@ def test_a_dump_that_fails_does_not_cost_the_exception(run_nccl, trouble):
         watchdog.enable(timeout=2)
         if trouble == "a fault of ours":
             _state.native.inject_fault("watchdog-dump")
+        else:  # Only now: the watchdog's own cache is in the home too.
+            os.environ.update(HOME="/dev/null", XDG_CACHE_HOME="/dev/null/cache")
         time.sleep(600 * rank)
         check_sum()
 
-    env = {"HOME": "/dev/null", "XDG_CACHE_HOME": "/dev/null/cache"} if trouble == "no home" else {}
-    ranks = run_nccl(job, ranks=2, env=env)
+    ranks = run_nccl(job, ranks=2)
     assert [rank.error for rank in ranks] == ["StallError"] * 2
 
 

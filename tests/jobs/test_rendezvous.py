@@ -113,7 +113,7 @@ class FolderStore(dist.Store):
         return folder() / f"{key.encode().hex()}.key"
 
     def set(self, key, value):
-        draft = folder() / f"{threading.get_native_id()}.draft"  # The watchdog's thread sets too.
+        draft = folder() / f"{threading.get_native_id()}.draft"
         draft.write_bytes(value.encode() if isinstance(value, str) else value)
         draft.rename(self._path(key))
 

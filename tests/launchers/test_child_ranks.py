@@ -25,8 +25,11 @@ def healthy_rank(rank):
     dist.destroy_process_group()
 
 
-def crashing_rank(rank, enables=False):
-    if enables:
+def crashing_rank(rank, enabled_in):
+    if enabled_in != "parent":
+        watchdog.enable()
+    if enabled_in == "child, twice":
+        watchdog.disable()
         watchdog.enable()
     try:
         join_group(rank)  # The verdict may find a slow rank still in here.
@@ -55,11 +58,11 @@ def test_ranks_forked_from_an_enabled_parent_finish(run_gloo):
     assert (parent.value, "watchdog" in parent.log) == (None, False)
 
 
-@pytest.mark.parametrize("enabled_in", ["parent", "child"])
+@pytest.mark.parametrize("enabled_in", ["parent", "child", "child, twice"])
 def test_a_forked_ranks_crash_reaches_the_others(run_gloo, enabled_in):
     def job(_):
         fork = multiprocessing.get_context("fork")
-        arguments = [(rank, enabled_in == "child") for rank in range(3)]
+        arguments = [(rank, enabled_in) for rank in range(3)]
         children = [fork.Process(target=crashing_rank, args=each) for each in arguments]
         for child in children:
             child.start()
@@ -94,6 +97,8 @@ def test_a_spawned_ranks_crash_reaches_the_others(shell):
         watchdog.enable()
 
         def train(rank, store):
+            watchdog.disable()
+            watchdog.enable()
             dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=3)
             try:
                 dist.barrier()
@@ -113,7 +118,7 @@ def test_a_spawned_ranks_crash_reaches_the_others(shell):
     code, log = shell.python("train.py", shell.folder / "store")
     assert code == 1
     assert "no such shard" in log.partition("ProcessRaisedException")[2]
-    assert_both_heard_of_the_crash(shell.folder, "train.py:12")
+    assert_both_heard_of_the_crash(shell.folder, "train.py:14")
 
 
 def test_a_fork_straight_after_enable_leaves_the_child_a_working_watchdog(run_gloo):

@@ -87,6 +87,15 @@ def test_the_default_cache_is_the_xdg_one(built, tmp_path):
     assert result.stdout == "42\n"
 
 
+def test_without_a_usable_home_the_accounts_own_cache_serves(built, tmp_path):
+    (tmp_path / ".cache").mkdir()
+    built.cache.rename(tmp_path / ".cache" / "collective-watchdog")
+    entry = f"types.SimpleNamespace(pw_dir='{tmp_path}')"
+    account = f"import pwd, types; pwd.getpwuid = lambda _: {entry}"
+    homeless = {"COLLECTIVE_WATCHDOG_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": "/dev/null"}
+    assert built.run(f"{account}\n{LOAD}", **homeless, **NO_COMPILER).stdout == "42\n"
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda data: b"", lambda data: data[:-2000], lambda data: bytes(64) + data[64:]],

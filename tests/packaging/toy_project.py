@@ -62,7 +62,8 @@ class ToyProject:
         package = root / "watchdog"
         for part in ("_build", "_cli"):
             shutil.copytree(CHECKOUT / "watchdog" / part, package / part)
-        shutil.copy(CHECKOUT / "watchdog/_settings.py", package)
+        for module in ("_folders.py", "_settings.py"):
+            shutil.copy(CHECKOUT / "watchdog" / module, package)
         (package / "__init__.py").touch()
         (root / "CMakeLists.txt").write_text(CMAKE)
         (root / "csrc").mkdir()

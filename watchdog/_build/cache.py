@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import pwd
 
 from . import library_file
 from .sources import PACKAGE, source_hash
@@ -23,7 +24,21 @@ def cache_dir() -> str:
     base = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(base):  # The XDG specification says to ignore a relative path.
         base = os.path.abspath(os.path.expanduser("~/.cache"))
-    return os.path.join(base, "collective-watchdog")
+    folder = os.path.join(base, "collective-watchdog")
+    # Schedulers may point HOME at nothing, while the account's own home has a filled cache.
+    with contextlib.suppress(KeyError):
+        home = pwd.getpwuid(os.geteuid()).pw_dir
+        own = os.path.join(home, ".cache", "collective-watchdog")
+        if not _exists_or_can_be_made(folder) and os.path.isdir(own):
+            return own
+    return folder
+
+
+def _exists_or_can_be_made(folder: str) -> bool:
+    nearest = folder
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    return os.path.isdir(nearest) and (nearest == folder or os.access(nearest, os.W_OK))
 
 
 def prebuilt_name(target: Target) -> str:

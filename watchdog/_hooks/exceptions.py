@@ -15,6 +15,7 @@ import torch
 
 from .. import _state
 from .._exceptions import Fate, describe, frames_of
+from .monitoring import watch_handlers
 from .patches import Patches
 
 _NOTE = "_collective_watchdog_note"
@@ -26,25 +27,12 @@ def install(patches: Patches) -> None:
     patches.wrap(Future, "set_exception", _set_exception)
     patches.wrap(Future, "exception", _get_exception)
     patches.wrap(torch.OutOfMemoryError, "__init__", _ran_out_of_memory)
-    _watch_handlers(patches)
+    watch_handlers(patches, _state.native.on_exception_handled)
 
 
 def withdraw_read_futures() -> None:
     for each in list(_unread):
         each.withdraw_if_read()
-
-
-def _watch_handlers(patches: Patches) -> None:
-    if sys.version_info >= (3, 12):
-        monitoring, event = sys.monitoring, sys.monitoring.events.EXCEPTION_HANDLED
-        # Python has set the other ids aside for debuggers, coverage, profilers and optimizers.
-        tool = next((each for each in (4, 3) if monitoring.get_tool(each) is None), None)
-        if tool is not None:
-            monitoring.use_tool_id(tool, "collective-watchdog")
-            monitoring.register_callback(tool, event, _state.native.on_exception_handled)
-            monitoring.set_events(tool, event)
-            patches.on_undo(lambda: monitoring.free_tool_id(tool))
-            patches.on_undo(lambda: monitoring.set_events(tool, 0))
 
 
 def _thread_died(original: Callable[..., Any], death: threading.ExceptHookArgs, /) -> None:

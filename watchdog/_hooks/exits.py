@@ -43,8 +43,14 @@ def watch_child_process(patches: Patches) -> None:
         _watched_child = os.getpid()
         patches.wrap(sys, "exit", _exit)  # mp.spawn calls it as it handles the exception.
         # Newer Pythons run finalizers only when the exception is over, but all of them print it.
-        Finalize(None, _note_fatal, exitpriority=sys.maxsize)
+        patches.on_undo(Finalize(None, _note_fatal, exitpriority=sys.maxsize).cancel)
         patches.wrap(traceback, "print_exc", _print_exc)
+        patches.on_undo(_forget_child_process)
+
+
+def _forget_child_process() -> None:
+    global _watched_child
+    _watched_child = 0
 
 
 def note_crash(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ from .. import _state
 from .. import _torch_private as private
 from .._folders import in_temporary_folder, is_private
 from .._join import Outside, Store, World
+from .._lent_store import must_be_lent
 
 _VARIABLE = "NCCL_PROFILER_PLUGIN"
 # The loader finds the core by this name once it is loaded, so a child process is not affected.
@@ -71,4 +72,6 @@ def _store_for(key: str, size: int, hosts: int) -> Store:
         return dist.FileStore(str(folder / key), size)
     if not (private.GROUPS and dist.is_initialized()):
         raise RuntimeError("across hosts that is the default group's, and there is none")
-    return dist.PrefixStore(key, private.DEFAULT_STORE.get()())
+    if must_be_lent(store := private.DEFAULT_STORE.get()()):
+        raise RuntimeError("it is written in Python, and may not be safe to call from our thread")
+    return dist.PrefixStore(key, store)

@@ -6,6 +6,5 @@ from ..._build import load_core
 
 
 def masked(text: str, *, is_source: bool = False) -> str:
-    return (
-        load_core().mask_secrets(text.encode(errors="replace"), is_source).decode(errors="replace")
-    )
+    result: bytes = load_core().mask_secrets(text.encode(errors="replace"), is_source)
+    return result.decode(errors="replace")

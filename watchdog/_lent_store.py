@@ -1,0 +1,70 @@
+"""Lets our thread use a store that is written in Python, and so may not be thread-safe."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed import FileStore, HashStore, PrefixStore, Store, TCPStore
+
+_PAUSE = 0.005  # seconds
+
+
+def must_be_lent(store: object) -> bool:
+    """Whether it is, or wraps, a torch.distributed.Store other than torch's thread-safe ones."""
+    while type(store) is PrefixStore or not isinstance(store, Store):
+        if (store := getattr(store, "underlying_store", None)) is None:
+            return False
+    return type(store) not in (TCPStore, FileStore, HashStore)
+
+
+class LentStore:
+    """Our thread asks for each call, and the job's own thread makes it, inside `serve`."""
+
+    def __init__(self, store: Any) -> None:
+        self.underlying_store = store
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._is_returned = False
+
+    def add(self, key: str, amount: int, /) -> int:
+        return int(self._ask(lambda: self.underlying_store.add(key, amount)))
+
+    def get(self, key: str, /) -> bytes:
+        return bytes(self._ask(lambda: self.underlying_store.get(key)))
+
+    def set(self, key: str, value: str, /) -> None:
+        self._ask(lambda: self.underlying_store.set(key, value))
+
+    def serve(self, borrower: threading.Thread, seconds: float) -> None:
+        """Makes the borrower's calls until it ends or the time is up. Later calls fail."""
+        deadline = time.monotonic() + seconds
+        try:
+            while borrower.is_alive() and time.monotonic() < deadline:
+                with contextlib.suppress(queue.Empty):
+                    self._results.put(_result_of(self._calls.get(timeout=_PAUSE)))
+        finally:
+            self._is_returned = True
+
+    def _ask(self, call: Callable[[], object]) -> Any:
+        self._calls.put(call)
+        while not self._is_returned or not self._results.empty():
+            try:
+                result = self._results.get(timeout=_PAUSE)
+            except queue.Empty:
+                continue
+            if isinstance(result, Exception):
+                raise result
+            return result
+        raise TimeoutError("it is written in Python, and the job needs it back")
+
+
+def _result_of(call: Callable[[], object]) -> object:
+    try:
+        return call()
+    except Exception as error:
+        return error
