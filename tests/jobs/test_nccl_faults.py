@@ -201,6 +201,30 @@ def test_an_nccl_error_without_a_known_cause_is_quoted_and_can_be_survived(run_n
     assert_verdict([ranks[0], ranks[2]], "TransportError", tainted=True, says=says)
 
 
+@pytest.mark.standin
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_job_that_survives_an_nccl_error_ends_without_torchs_long_countdown(run_nccl, destroys):
+    def job(rank):
+        group = dist.new_group([0, 1])
+        warm_up()
+        if rank < 2:
+            warm_up(group)
+        meet("warm")
+        if rank == 1:
+            os._exit(0)
+        if rank == 0:
+            with contextlib.suppress(watchdog.HangError):
+                check_sum(group)
+            post("caught")
+        wait_for("caught")
+        time.sleep(1)  # The error reaches rank 2 through the store.
+        if destroys:
+            dist.destroy_process_group()
+
+    env = HASTY_TORCH | {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "480", "FAKE_REMOTE_ERROR": "1"}
+    assert_healthy(run_nccl(job, env=env))
+
+
 @pytest.mark.parametrize("late", [False, True])
 def test_torch_does_not_kill_a_rank_that_is_handling_the_error(run_nccl, late):
     def job(rank):

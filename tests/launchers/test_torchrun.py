@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from harness import free_port
-from harness.launch import ROOT
+from harness.launch import ROOT, standin_variables
 
 START = """
     import ctypes, os, sys, time
@@ -108,3 +108,30 @@ def test_a_crash_on_one_node_is_in_the_summary_of_the_other(shell):
     assert (first_code, second_code) == (1, 1)
     assert "watchdog.PeerError" in failure_summary(log)
     assert "no such shard" in failure_summary(log)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("peer_waits", [True, False])
+def test_a_gpu_fault_is_reported_though_its_rank_is_aborted(nccl, shell, tmp_path, peer_waits):
+    script = f"""
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        values = torch.ones(4).cuda()
+        dist.all_reduce(values)
+        values.tolist()
+        if rank == 1:
+            time.sleep(0.3)
+            ctypes.CDLL(None).standinFailDevice(710)
+            os.abort()
+        time.sleep({0 if peer_waits else 100})
+        dist.all_reduce(values)
+        values.tolist()
+    """
+    shell.environment |= standin_variables() | {"FAKE_DIR": str(tmp_path)}
+    del shell.environment["CUDA_VISIBLE_DEVICES"]
+    shell.write("train.py", START, script)
+    _, log = shell.torchrun(2, "--monitor-interval=0.01", "train.py")
+    (report,) = (json.loads(path.read_text()) for path in (tmp_path / "reports").iterdir())
+    assert (report["cause"], report["suspects"]) == ("crashed", [1])
+    assert report["op"] == ("all_reduce" if peer_waits else None)
+    assert "device-side assert triggered, on GPU 1" in failure_summary(log)

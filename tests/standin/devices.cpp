@@ -84,7 +84,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDevice(int* device) {
   *device = threadDevice;
-  return cudaSuccess;
+  return deviceFault();
 }
 
 cudaError_t cudaSetDevice(int device) {

@@ -102,7 +102,7 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t onto) {
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
   return runtimeCall([&](Lock& lock) {
     if (faults().queryBlocks) {
-      progress().wait(lock, [] { return !anyThreadSynchronizes(); });
+      waitOnHost(lock, [] { return !anyThreadSynchronizes(); });
     }
     require(markerForHost(handle).reached(), cudaErrorNotReady);
   });

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <csignal>
 #include <thread>
 #include <utility>
@@ -10,6 +11,7 @@ namespace standin {
 namespace {
 
 thread_local cudaError_t lastCudaError = cudaSuccess;
+std::atomic<cudaError_t> stickyError{cudaSuccess};
 
 } // namespace
 
@@ -21,9 +23,19 @@ std::condition_variable& progress() {
   return immortal<std::condition_variable>();
 }
 
+cudaError_t deviceFault() {
+  return stickyError;
+}
+
+void waitOnHost(Lock& lock, const std::function<bool()>& isOver) {
+  progress().wait(lock, [&] { return deviceFault() != cudaSuccess || isOver(); });
+  require(deviceFault() == cudaSuccess, deviceFault());
+}
+
 cudaError_t runtimeCall(const std::function<void(Lock&)>& body) {
   try {
     Lock lock = lockRuntime();
+    require(deviceFault() == cudaSuccess, deviceFault());
     body(lock);
     return cudaSuccess;
   } catch (const CudaError& error) {
@@ -48,10 +60,19 @@ void startThread(const char* name, std::function<void()> body) {
 
 } // namespace standin
 
+// For tests, through ctypes: the GPU fails, as after an illegal address.
+extern "C" void standinFailDevice(int error) {
+  const standin::Lock lock = standin::lockRuntime();
+  standin::stickyError = static_cast<cudaError_t>(error);
+  standin::progress().notify_all();
+}
+
 cudaError_t cudaGetLastError() {
-  return std::exchange(standin::lastCudaError, cudaSuccess);
+  const cudaError_t error = cudaPeekAtLastError();
+  standin::lastCudaError = cudaSuccess;
+  return error;
 }
 
 cudaError_t cudaPeekAtLastError() {
-  return standin::lastCudaError;
+  return standin::deviceFault() != cudaSuccess ? standin::deviceFault() : standin::lastCudaError;
 }

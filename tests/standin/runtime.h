@@ -29,6 +29,12 @@ inline void require(bool condition, cudaError_t otherwise) {
   }
 }
 
+// What standinFailDevice has set, which every call returns from then on.
+cudaError_t deviceFault();
+
+// Waits until `isOver` holds, or throws the device's fault.
+void waitOnHost(Lock& lock, const std::function<bool()>& isOver);
+
 // Runs `body` under the lock. A CudaError becomes the result and the thread's last error.
 cudaError_t runtimeCall(const std::function<void(Lock&)>& body);
 

@@ -27,7 +27,7 @@ StreamTable& streamTable() {
 }
 
 bool mayStart(const Operation& operation) {
-  return std::ranges::all_of(operation.after, &Marker::reached) &&
+  return deviceFault() == cudaSuccess && std::ranges::all_of(operation.after, &Marker::reached) &&
          (!operation.order || operation.order->finished == operation.turn);
 }
 
@@ -121,7 +121,7 @@ void launch(Lock& lock, const std::shared_ptr<Stream>& stream, std::vector<Opera
     stream->capture->add(*stream, std::move(operations));
     return;
   }
-  progress().wait(lock, [&] { return stream->queue.size() < kLaunchQueueDepth; });
+  waitOnHost(lock, [&] { return stream->queue.size() < kLaunchQueueDepth; });
   for (Operation& operation : operations) {
     enqueue(stream, std::move(operation));
   }
@@ -137,7 +137,7 @@ Marker tailOf(const std::shared_ptr<Stream>& stream) {
 
 void synchronize(Lock& lock, const Marker& marker) {
   ++streamTable().synchronizingThreads;
-  progress().wait(lock, [&] { return marker.reached(); });
+  waitOnHost(lock, [&] { return marker.reached(); }); // after a fault, nobody reads the count
   --streamTable().synchronizingThreads;
   progress().notify_all();
 }

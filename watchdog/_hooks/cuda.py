@@ -14,7 +14,10 @@ from .. import _state
 from .. import _torch_private as private
 from .patches import Patches, harmless
 
+# The attribute of a graph that holds its collectives. A graph that was captured while the watchdog
+# was off lacks it.
 _PLAN = "_collective_watchdog_plan"
+_NO_CALLS = False
 
 
 def install(patches: Patches) -> None:
@@ -77,7 +80,7 @@ def _capture_begin(original: Callable[..., Any], graph: object, /, *rest: Any, *
         with harmless("a graph capture"):
             _state.native.prepare_capture()
     result = original(graph, *rest, **named)
-    vars(graph).pop(_PLAN, None)
+    setattr(graph, _PLAN, _NO_CALLS)
     if watches:
         with harmless("a graph capture"):
             _state.native.begin_capture()
@@ -93,7 +96,7 @@ def _capture_end(original: Callable[..., Any], graph: object, /) -> Any:
 
 
 def _replay(original: Callable[..., Any], graph: object, /) -> None:
-    if (plan := getattr(graph, _PLAN, None)) is None:
+    if (plan := getattr(graph, _PLAN, None)) is _NO_CALLS:
         original(graph)
     else:
         _state.native.replay(plan, functools.partial(original, graph))

@@ -57,10 +57,32 @@ bool hasOutlastedTheLiving(const Job& job, const Meeting& meeting) {
   return std::all_of(members.begin(), members.end(), arrivedLongAgo);
 }
 
+// Whether the call could be waiting for a live rank, or for earlier work on its own GPU.
+bool mayJustBeSlow(const Job& job, const Meeting& meeting) {
+  const auto isLive = [&](Rank other) {
+    return !job[other].hasDeparted() && !hasClosed(job[other], meeting.wait().lane) &&
+           !job[other].hasLostGpuOf(meeting.lane);
+  };
+  return !meeting.unknown.empty() || !meeting.wait().started ||
+         std::any_of(meeting.missing.begin(), meeting.missing.end(), isLive);
+}
+
+// The GPU may have done its part just before the fault, unseen. That takes a call which can end on
+// one rank long before the others, or counts that cannot be compared.
+bool needsFailedGpu(const Job& job, const Meeting& meeting, bool missing) {
+  const bool mayHaveDoneItsPart =
+      !meeting.exact ||
+      (!missing && (meeting.partial || meeting.wait().kind == WaitKind::Transfer));
+  return !mayHaveDoneItsPart || (!mayJustBeSlow(job, meeting) && meeting.age() >= kDevicePatience);
+}
+
 bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool missing) {
   const Member& member = job[rank];
   const Wait& wait = meeting.wait();
   const bool didItsPart = !missing && finishedItsPart(member, meeting.waiters.front());
+  if (member.hasLostGpuOf(meeting.lane)) {
+    return !(didItsPart && meeting.exact) && needsFailedGpu(job, meeting, missing);
+  }
   if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {
     return true;
   }
@@ -78,13 +100,8 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
       (member.snapshot.hasLeft() && !meeting.exact)) {
     return false;
   }
-  const auto isLive = [&](Rank other) {
-    return !job[other].hasDeparted() && !hasClosed(job[other], wait.lane);
-  };
-  const bool mayJustBeSlow = !meeting.unknown.empty() || !wait.started ||
-                             std::any_of(meeting.missing.begin(), meeting.missing.end(), isLive);
   const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
-  return !(mayHaveDoneItsPart && mayJustBeSlow) &&
+  return !(mayHaveDoneItsPart && mayJustBeSlow(job, meeting)) &&
          std::min(member.absentFor, meeting.age()) >=
              (meeting.lacks(Trait::NoticesLostPeer) ? kDevicePatience : kGlooPatience);
 }
@@ -128,6 +145,10 @@ int abruptness(const Member& member, LaneId lane) {
   if (member.snapshot.verdict != 0) {
     return 0;
   }
+  // The launcher, or an error of NCCL's, ends the other ranks because of a failed GPU.
+  if (!member.snapshot.gpuFault.empty()) {
+    return 4;
+  }
   const Cause cause = causeOfLeaving(member, lane);
   return cause == Cause::Finished ? 1 : 2 + int{cause == Cause::Lost};
 }
@@ -152,7 +173,7 @@ void blameTheKilled(const Job& job, std::map<Rank, LaneId>& suspects) {
 } // namespace
 
 Cause causeOfLeaving(const Member& member, LaneId lane) {
-  if (member.snapshot.life == Life::Crashed) {
+  if (member.snapshot.life == Life::Crashed || !member.snapshot.gpuFault.empty()) {
     return Cause::Crashed;
   }
   const bool saidSo = member.snapshot.life != Life::Running || hasClosed(member, lane);

@@ -14,7 +14,13 @@ std::string wordFinished(const HeadlineParts& parts) {
 }
 
 std::string wordCrashed(const HeadlineParts& parts) {
-  const Crash& crash = parts.firstSuspect().snapshot.crash;
+  const Member& first = parts.firstSuspect();
+  if (!first.snapshot.gpuFault.empty()) {
+    return cat(
+        parts.suspects.describe(), " crashed with ",
+        describeGpuFault(first.identity, first.snapshot.gpuFault), parts.meanwhile());
+  }
+  const Crash& crash = first.snapshot.crash;
   const std::string place = placeOf(crash.stack);
   return cat(
       parts.suspects.describe(), " crashed with ", crash.type, crash.text.empty() ? "" : ": ",

@@ -48,6 +48,7 @@ enum class Variant : uint8_t {
 enum class Mistake : uint8_t {
   Unknown,
   InDebugger,
+  GpuFault,
   UnknownMembers,
   IdleActor,
   NamesDiffer,

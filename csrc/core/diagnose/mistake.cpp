@@ -156,6 +156,8 @@ Mistake mistakeIn(const Job& job, const Finding& finding) {
       return inStall(job, suspect, finding);
     case Cause::Finished:
       return inFinish(suspect, finding, lane);
+    case Cause::Crashed:
+      return suspect.gpuFault.empty() ? Mistake::Unknown : Mistake::GpuFault;
     case Cause::Deadlock:
       return inCycle(finding.cycle);
     case Cause::Rendezvous:

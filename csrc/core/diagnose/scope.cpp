@@ -225,10 +225,12 @@ void setScope(const WaitGraph& graph, Finding& finding) {
         const LaneState* lane = laneOf(graph.job, each);
         return lanes.contains(each.lane) && lane != nullptr && lane->has(Trait::DumpsAtTimeout);
       });
-  // A rank that left has nothing to raise. One that is frozen raises if it ever wakes.
+  // A rank that left has nothing to raise, and one whose GPU failed has CUDA's own error. One that
+  // is frozen raises if it ever wakes.
   const auto hasLeft = [&](Rank rank) {
     const bool suspect = std::binary_search(finding.suspects.begin(), finding.suspects.end(), rank);
-    return graph.job[rank].hasDeparted() || (suspect && finding.cause == Cause::Finished);
+    return graph.job[rank].hasDeparted() ||
+           (suspect && (finding.cause == Cause::Finished || finding.cause == Cause::Crashed));
   };
   std::erase_if(scope, hasLeft);
   // With every caller gone, the members that have yet to arrive are all who can be told.

@@ -263,6 +263,9 @@ void WaitGraph::gather(Rank rank, const Wait& wait) {
     return;
   }
   const LaneState* lane = job[rank].snapshot.lane(wait.lane);
+  if (job[rank].hasLostGpuOf(lane)) {
+    return;
+  }
   const Signature& call = wait.call.signature;
   bool exact = true;
   uint64_t key = mix(static_cast<uint64_t>(wait.kind), wait.lane);
@@ -349,7 +352,7 @@ void WaitGraph::findMissing(Meeting& meeting, const std::vector<Rank>* senders) 
       meeting.unknown.push_back(rank);
     } else if (arrival == Arrival::Missing) {
       meeting.missing.push_back(rank);
-    } else if (!member.isActive()) {
+    } else if (!member.isActive() || member.hasLostGpuOf(meeting.lane)) {
       meeting.absent.push_back(rank);
     }
   }

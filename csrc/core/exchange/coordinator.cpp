@@ -47,7 +47,7 @@ bool mayShowSomething(const Snapshot& snapshot) {
 
 bool isAlarming(const Snapshot& snapshot) {
   const auto isInTrouble = [](const Wait& wait) { return !wait.error.empty() || wait.isOverdue(); };
-  return snapshot.life != Life::Running ||
+  return snapshot.life != Life::Running || !snapshot.gpuFault.empty() ||
          std::any_of(snapshot.waits.begin(), snapshot.waits.end(), isInTrouble);
 }
 

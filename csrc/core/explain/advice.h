@@ -7,6 +7,10 @@
 
 namespace watchdog {
 
+constexpr std::string_view kGpuFaultRemedy =
+    "Rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel. If the error stays with this GPU, look "
+    "for Xid errors in that host's dmesg.";
+
 // The closing lines: what else is known, then what to do.
 std::vector<std::string> advice(
     const Job& job,

@@ -25,6 +25,11 @@ std::string describeDeath(const Death& death);
 // For a neighbour of that rank, who has no time to ask the others.
 Report reportOfDeath(const Identity& dead, const Death& death);
 
+// "CUDA error: ..., on GPU 1 (0000:02:00.0) of node7"
+std::string describeGpuFault(const Identity& rank, const std::string& fault);
+// For that rank itself, which is being aborted and has no time to ask the others.
+Report reportOfGpuFault(const Identity& self, const std::string& fault);
+
 // Names its file, for a rank on `host` to write. It has none without a folder.
 void addPath(const std::string& folder, const std::string& host, uint64_t number, Report& report);
 

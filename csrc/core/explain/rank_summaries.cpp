@@ -138,6 +138,8 @@ void describeRank(const Member& member, LaneId lane, RankSummary& summary) {
   };
   if (member.presence == Presence::Unknown) {
     set("unknown", "not heard from: never started, or without the watchdog");
+  } else if (!own.gpuFault.empty()) {
+    set("crashed", cat("crashed: ", own.gpuFault));
   } else if (own.life == Life::Crashed) {
     set("crashed",
         cat("crashed: ", own.crash.type, own.crash.text.empty() ? "" : ": ", own.crash.text));

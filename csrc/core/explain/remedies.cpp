@@ -11,6 +11,7 @@ constexpr std::string_view kSameGroupCalls =
 
 constexpr auto kByMistake = std::to_array<std::pair<Mistake, std::string_view>>({
     {Mistake::InDebugger, "Nothing times out while a rank is in a debugger."},
+    {Mistake::GpuFault, kGpuFaultRemedy},
     {Mistake::UnknownMembers,
      "The members of this group are unknown, so the watchdog can only warn. Call watchdog.enable() "
      "before the group is made."},

@@ -72,6 +72,10 @@ struct Member {
   bool hasDeparted() const {
     return presence == Presence::Dead || (presence != Presence::Unknown && snapshot.hasLeft());
   }
+  // Whether a fault of its GPU keeps it from ever ending another call on this lane.
+  bool hasLostGpuOf(const LaneState* lane) const {
+    return !snapshot.gpuFault.empty() && lane != nullptr && lane->has(Trait::OrderedByStream);
+  }
   // Whether its waits are current and it can be told about them.
   bool isActive() const {
     return presence == Presence::Live && !snapshot.hasLeft();

@@ -59,7 +59,7 @@ struct LaneState {
   bool failed = false; // a verdict has dealt with its collectives
   bool met = false; // one of its collectives has finished
   bool drifted = false; // our count has left the backend's
-  bool uncounted = false; // a call has failed, and may or may not have met the others'
+  bool uncounted = false; // a call passed us by, or failed and may or may not have met the others'
   bool streamsExact = true; // every transfer was counted
   uint64_t base = 0; // the backend's count when watching began
   uint64_t issued = 0; // the highest slot
@@ -277,6 +277,7 @@ struct Snapshot {
   std::string reportDir;
   std::string gpu; // the bus id of its device
   std::string otherGpu; // that of its latest call on another one
+  std::string gpuFault; // CUDA's error and the GPU, once no call can end there; Gloo still works
   uint64_t gpuClaim = 0; // NCCL refuses two ranks of one host with the same claim; 0 is none
   std::vector<LaneState> lanes;
   std::vector<Wait> waits;
@@ -321,6 +322,7 @@ struct Snapshot {
       reportDir,
       gpu,
       otherGpu,
+      gpuFault,
       gpuClaim,
       lanes,
       waits,

@@ -1,6 +1,12 @@
 #include "core/monitor/monitor.h"
 
+#include <algorithm>
+#include <system_error>
+
 #include "core/base/detached.h"
+#include "core/base/process.h"
+#include "core/deliver/output.h"
+#include "core/explain/explain.h"
 #include "core/monitor/monitor_loop.h"
 
 namespace watchdog {
@@ -8,6 +14,9 @@ namespace {
 
 constexpr Millis kTaskTime = 3000;
 constexpr Millis kFarewellTime = 600;
+constexpr Millis kBackendCheckTime = 250;
+// A launcher ends all ranks when one aborts, so those that wait for it must have a verdict first.
+constexpr Millis kAbortDelay = 500;
 
 } // namespace
 
@@ -34,7 +43,55 @@ void Monitor::awaitRescues(Millis patience) {
   }
 }
 
+void Monitor::checkBackends() {
+  Lanes lanes = loop_->local.recorder->lanes();
+  std::erase_if(lanes, [](const auto& lane) { return !lane->has(Trait::OrderedByStream); });
+  if (lanes.empty()) {
+    return;
+  }
+  try {
+    runBounded("watchdog-look", kBackendCheckTime, [lanes] {
+      std::ranges::for_each(lanes, &Lane::checkBackend);
+    });
+  } catch (const std::system_error&) {
+    return; // no thread is to be had, and the check may block this one for good
+  }
+}
+
+void Monitor::announceAbort(Millis faultAt) {
+  Recorder& recorder = *loop_->local.recorder;
+  const auto hasVerdict = [&recorder] { return recorder.hasJustNotedFault(); };
+  loop_->tasks.run(
+      std::max<Millis>(faultAt + kAbortDelay - steadyMillis(), 0),
+      [&loop = *loop_, hasVerdict] { return hasVerdict() || !loop.worlds().hasPeers(); });
+  awaitRescues(kTaskTime);
+  const auto report = std::make_shared<Report>();
+  const bool isWorded = loop_->tasks.run(kFarewellTime, [&loop = *loop_, hasVerdict, report] {
+    const Identity& self = loop.worlds().home().channel.self();
+    const Recorder::Standing standing = loop.local.recorder->standing();
+    *report = reportOfGpuFault(self, standing.gpuFault);
+    report->endsJob = true;
+    // Torchrun ends the other ranks before they can miss this one.
+    if (standing.settings.isUnderTorchrun && !hasVerdict()) {
+      addPath(standing.settings.reportDir, self.host, randomNumber(), *report);
+      loop.local.delivery.announcer.announce(
+          standing.settings, {.text = report->message,
+                              .event = Event::Verdict,
+                              .posts = true,
+                              .writes = true,
+                              .report = *report});
+    }
+    return true;
+  });
+  if (isWorded) {
+    writeLauncherError(*report);
+  }
+  recorder.endLife(Life::Crashed);
+  flush();
+}
+
 void Monitor::flush() {
+  checkBackends();
   // Only once: a rank says several farewells, and its coordinator may be frozen.
   const auto incident = delivery().latest();
   const uint64_t verdict = incident ? incident->verdict.id : 0;

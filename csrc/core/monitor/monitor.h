@@ -34,11 +34,17 @@ class Monitor {
   void leaveWorld(WorldId world);
   bool isIn(WorldId world);
 
+  // Before this rank leaves a group: its last words must not lack a fault of its GPU, or a call
+  // that we did not see.
+  void checkBackends();
   // Returns once every coordinator has this rank's present state.
   void flush();
   // A launcher kills all ranks when one fails, so that one stays while the others run on_hang. They
   // get `patience` to miss it.
   void awaitRescues(Millis patience);
+  // The process is being aborted after its GPU failed at the steady time `faultAt`. This returns
+  // once the ranks that wait for it have their verdict, or it has left a report of its own.
+  void announceAbort(Millis faultAt);
   std::optional<std::string> status(bool withStacks);
 
   // Only for its methods that any thread may call.

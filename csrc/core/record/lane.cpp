@@ -54,7 +54,9 @@ void Lane::withdraw(Batch batch) {
   const std::lock_guard lock(issuing_);
   if (ring.newest() == batch.at(batch.size - 1).index()) {
     issued_ -= batch.size;
-    --*info.seq;
+    // The group's other lane may have taken the next number, which must not be given out twice.
+    uint64_t seq = read(batch.first).value_or(Record{}).seq;
+    info.seq->compare_exchange_strong(seq, seq - 1);
   }
 }
 

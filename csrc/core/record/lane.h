@@ -50,6 +50,9 @@ class Lane {
   virtual bool refresh() {
     return true;
   }
+  // Looks for what no call announces: a fault of the GPU, and calls that passed us by. It may
+  // block.
+  virtual void checkBackend() {}
   // Leaves the trace that the backend would at its own timeout, which our verdict forestalls. It
   // may block, and with `withStacks` it takes the GIL. Returns whether there is such a trace.
   virtual bool dumpAsAtTimeout(bool /*withStacks*/) {
@@ -72,9 +75,7 @@ class Lane {
   Batch beginCollective(uint64_t backendCount, uint32_t size, const Next& next) {
     const std::lock_guard lock(issuing_); // only ever contended by another caller
     uint64_t slot = alignedSlot(backendCount);
-    // Only ever written under a lock of this group, and a locked increment would cost more.
-    const uint64_t seq = info.seq->load(std::memory_order_relaxed) + 1;
-    info.seq->store(seq, std::memory_order_relaxed);
+    const uint64_t seq = nextSeq();
     uint64_t index = 0;
     for (uint32_t part = 0; part < size; ++part) {
       Record record = next(part);
@@ -158,6 +159,7 @@ class Lane {
   WaitedTime waited;
   std::shared_ptr<AlarmClock> alarmClock; // set before the lane is shared
   std::atomic<Millis> torchTimeout{kNever};
+  std::atomic<Millis> lingersAfterTimeout{0}; // how long torch then lets the process live
   std::optional<Millis> transferTimeout; // if it is another; set before the lane is shared
   std::atomic<Millis> granted{0}; // the longest that a section has allowed one of its waits
   std::atomic<int> workerThreads{INT32_MAX};
@@ -188,6 +190,16 @@ class Lane {
   };
 
   uint64_t alignedSlot(uint64_t backendCount);
+  // The lanes of one group share `seq` but not `issuing_`. Most groups have one lane, which can
+  // spare itself the locked instruction.
+  uint64_t nextSeq() const {
+    if (info.seq.use_count() > 1) {
+      return info.seq->fetch_add(1, std::memory_order_relaxed) + 1;
+    }
+    const uint64_t seq = info.seq->load(std::memory_order_relaxed) + 1;
+    info.seq->store(seq, std::memory_order_relaxed);
+    return seq;
+  }
 
   SpinLock issuing_; // a leaf, for appending to the ring
   std::atomic<uint64_t> issued_;

@@ -166,6 +166,7 @@ void Recorder::clearWorld() {
   standing_.closedNumbered = false;
   standing_.life = Life::Running;
   standing_.crash = {};
+  standing_.gpuFault.clear();
   standing_.late = false;
   standing_.countsSplits = true;
   hasHadVerdict = false;

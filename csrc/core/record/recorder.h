@@ -29,6 +29,7 @@ class Recorder {
     bool countsSplits = true;
     std::string gpu;
     std::string otherGpu;
+    std::string gpuFault;
     uint64_t gpuClaim = 0;
     int device = -1;
     std::vector<FormedGroup> formed;

@@ -158,6 +158,7 @@ Snapshot Sampler::snapshot(const Inquiry* inquiry, bool isWitness, WorldId world
       .awakeFor = awakeFor_,
       .warnAfter = settings.warnAfter,
       .rescueTime = settings.rescueTime,
+      .gpuFault = standing_.gpuFault,
       .gpuClaim = standing_.gpuClaim,
       .formed = standing_.formed,
       .forgotten = standing_.forgotten,

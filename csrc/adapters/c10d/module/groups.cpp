@@ -6,6 +6,7 @@
 #include "adapters/c10d/gloo/gloo_lane.h"
 #include "core/base/text.h"
 #ifdef WATCHDOG_NCCL
+#include "adapters/c10d/nccl/lookout.h"
 #include "adapters/c10d/nccl/nccl_lane.h"
 #endif
 
@@ -136,6 +137,11 @@ void Groups::add(c10d::ProcessGroup& group, const Place& place) {
       *seq += entry.lane->info.base;
       recorder_->add(entry.lane);
     }
+#ifdef WATCHDOG_NCCL
+    if (entry.lane && entry.lane->has(Trait::OrderedByStream)) {
+      startLookout();
+    }
+#endif
   }
   ++generation;
 }

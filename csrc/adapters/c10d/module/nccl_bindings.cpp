@@ -7,6 +7,7 @@
 #include "adapters/c10d/common/torch_private.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/nccl/graphs.h"
+#include "adapters/c10d/nccl/lookout.h"
 #include "adapters/c10d/nccl/nccl_lane.h"
 #include "adapters/c10d/nccl/torch_stream_events.h"
 #include "core/base/detached.h"
@@ -16,6 +17,29 @@
 namespace watchdog {
 namespace {
 
+// Starts and stops the lookout with the watchdog.
+class LookoutAdapter final : public Adapter {
+ public:
+  void start(std::shared_ptr<Recorder> recorder, Notify notify) override {
+    const auto announceAbort = [monitor = Runtime::current().monitor](Millis faultAt) {
+      if (monitor) {
+        monitor->announceAbort(faultAt);
+      }
+    };
+    setLookoutPost({std::move(recorder), std::move(notify), announceAbort});
+  }
+  void stopRaising() override {
+    removeAbortHandler();
+  }
+  void stop() override {
+    removeAbortHandler();
+    setLookoutPost({});
+  }
+  void abandon() override {
+    abandonLookout();
+  }
+};
+
 NcclLane* ncclLaneOf(py::handle group) {
   BackendLane* lane = laneFor(group.cast<c10d::ProcessGroup&>(), c10::kCUDA);
   return lane != nullptr && lane->has(Trait::OrderedByStream) ? static_cast<NcclLane*>(lane)
@@ -24,7 +48,15 @@ NcclLane* ncclLaneOf(py::handle group) {
 
 // Returns false for a group that is not ours to shut down. A closed lane is found here too.
 bool shutDown(py::handle group) {
-  const auto recorder = Runtime::current().recorder;
+  const auto [recorder, monitor] = Runtime::current();
+  if (monitor) {
+    const GilReleased released;
+    monitor->checkBackends();
+    if (hasGpuFailed()) {
+      monitor->flush(); // torch's shutdown may not survive the fault
+      return false;
+    }
+  }
   for (const auto& lane : recorder && recorder->raises
                               ? lanesOfGroup(group.cast<c10d::ProcessGroup&>())
                               : std::vector<std::shared_ptr<Lane>>{}) {
@@ -73,10 +105,19 @@ py::object endCapture() {
       new Plan(std::move(plan)), [](void* held) { delete static_cast<Plan*>(held); });
 }
 
-void replay(const py::capsule& plan, py::handle launch) {
-  const GraphPlan& graph = **plan.get_pointer<Plan>();
+// The plan is None for a graph that was captured while the watchdog was off.
+void replay(py::handle plan, py::handle launch) {
+  const GraphPlan* graph =
+      plan.is_none() ? nullptr : plan.cast<py::capsule>().get_pointer<Plan>()->get();
+  if (graph == nullptr || graph->isStale()) {
+    if (const auto recorder = Runtime::current().recorder) {
+      NcclLane::noteUnseenReplay(*recorder);
+    }
+    launch();
+    return;
+  }
   const GilReleased released;
-  graph.replay([&] {
+  graph->replay([&] {
     const py::gil_scoped_acquire acquire;
     launch();
   });
@@ -138,6 +179,8 @@ std::optional<size_t> recordedTransfers([[maybe_unused]] py::handle hook) {
 
 void bindNccl(py::module_& module) {
   setStreamEvents(torchStreamEvents());
+  static LookoutAdapter lookout;
+  Runtime::add(lookout);
   module.def("shut_down_nccl", shutDown);
   module.def("open_block", openBlock);
   module.def("close_block", closeBlock);

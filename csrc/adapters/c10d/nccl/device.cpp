@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/base/hash.h"
+#include "core/base/text.h"
 #include "core/record/ring.h"
 
 namespace watchdog {
@@ -19,6 +20,7 @@ namespace {
 struct EventPool {
   std::mutex mutex; // a leaf
   std::map<c10::DeviceIndex, std::vector<cudaEvent_t>> free;
+  std::map<c10::DeviceIndex, cudaEvent_t> probes; // never recorded
 };
 
 EventPool& eventPool() {
@@ -35,6 +37,47 @@ std::array<LastCall, 256> lastCalls;
 
 uint64_t keyOf(const c10::cuda::CUDAStream& stream) {
   return mix(mix(0, stream.device_index()), stream.id());
+}
+
+std::atomic<cudaError_t> gpuFault{cudaSuccess};
+
+// A query can fail for few reasons of its own. Any other error is one that CUDA repeats from an
+// earlier kernel, or from the hardware.
+void noteQuery(cudaError_t result) {
+  const bool isAboutCapture =
+      result >= cudaErrorStreamCaptureUnsupported && result <= cudaErrorStreamCaptureWrongThread;
+  if (!succeeded(result) && !isAboutCapture && result != cudaErrorNotReady &&
+      result != cudaErrorInvalidValue && result != cudaErrorInvalidResourceHandle &&
+      result != cudaErrorContextIsDestroyed && result != cudaErrorCudartUnloading &&
+      result != cudaErrorMemoryAllocation && result != cudaErrorInitializationError) {
+    cudaError_t none = cudaSuccess;
+    gpuFault.compare_exchange_strong(none, result);
+  }
+}
+
+bool hasContext(c10::DeviceIndex device) {
+  try {
+    return c10::cuda::hasPrimaryContext(device);
+  } catch (const c10::Error&) {
+    return true; // only a context that has failed makes the driver refuse this question
+  }
+}
+
+// The device must be the current one.
+cudaError_t queryProbe(c10::DeviceIndex device) {
+  const RelaxedCapture relaxed;
+  std::unique_lock lock(eventPool().mutex);
+  cudaEvent_t probe = eventPool().probes[device];
+  lock.unlock();
+  if (probe == nullptr) {
+    const cudaError_t result = cudaEventCreateWithFlags(&probe, cudaEventDisableTiming);
+    if (result != cudaSuccess) {
+      return result;
+    }
+    const std::lock_guard relocked(eventPool().mutex);
+    eventPool().probes[device] = probe;
+  }
+  return cudaEventQuery(probe);
 }
 
 } // namespace
@@ -79,7 +122,31 @@ RelaxedCapture::~RelaxedCapture() {
 
 bool hasHappened(cudaEvent_t event) {
   const cudaError_t result = event != nullptr ? cudaEventQuery(event) : cudaSuccess;
-  return succeeded(result) || result != cudaErrorNotReady;
+  noteQuery(result);
+  return result != cudaErrorNotReady && !hasGpuFailed();
+}
+
+bool hasGpuFailed() {
+  return gpuFault != cudaSuccess;
+}
+
+std::string describeGpuFault() {
+  return cat("CUDA error: ", cudaGetErrorString(gpuFault));
+}
+
+void probeGpu(c10::DeviceIndex device) {
+  // A context would take memory on a GPU that the job may never use.
+  if (hasGpuFailed() || !hasContext(device)) {
+    return;
+  }
+  // Torch's device guard would throw on a failed GPU.
+  c10::DeviceIndex before = device;
+  succeeded(c10::cuda::GetDevice(&before));
+  const cudaError_t result = cudaSetDevice(device);
+  noteQuery(result == cudaSuccess ? queryProbe(device) : result);
+  if (before != device && hasContext(before)) {
+    succeeded(cudaSetDevice(before));
+  }
 }
 
 uint64_t captureOf(const c10::cuda::CUDAStream& stream) {

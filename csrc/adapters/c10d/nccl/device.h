@@ -45,8 +45,16 @@ class RelaxedCapture {
 // Returns whether the call succeeded, and clears its error if not.
 bool succeeded(cudaError_t result);
 
-// Also true for a null event and after a CUDA error: there is then nothing to wait for.
+// Never true on a failed GPU. Otherwise it is also true for a null event and for one that CUDA
+// refuses, since there is then nothing to wait for.
 bool hasHappened(cudaEvent_t event);
+
+// Whether a query has met an error that ruins CUDA for the whole process, such as an illegal
+// address, a device assert or an ECC error. These two make no call on the GPU.
+bool hasGpuFailed();
+std::string describeGpuFault();
+// Makes a query for the sake of hasGpuFailed(). It can block.
+void probeGpu(c10::DeviceIndex device);
 
 // 0 unless the stream is being captured.
 uint64_t captureOf(const c10::cuda::CUDAStream& stream);

@@ -205,6 +205,11 @@ void GraphPlan::markEnd(const std::vector<size_t>& calls, const c10::cuda::CUDAS
   branches_[stream.id()].lastAwaited = calls.back();
 }
 
+bool GraphPlan::isStale() const {
+  const auto lane = calls_.front().lane.lock();
+  return !lane || !lane->recorder->active;
+}
+
 void GraphPlan::replay(const std::function<void()>& launch) const {
   const auto stream = c10::cuda::getCurrentCUDAStream(device_);
   const auto flight = std::make_shared<Flight>();

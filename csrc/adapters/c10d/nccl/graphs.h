@@ -35,6 +35,8 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   WorkPtr launched(const NcclLane& lane, WorkPtr work, const c10::cuda::CUDAStream& stream);
   // From here on, the stream waits for these calls.
   void markEnd(const std::vector<size_t>& calls, const c10::cuda::CUDAStream& stream);
+  // Whether it was captured before the last disable(), and so belongs to lanes that are gone.
+  bool isStale() const;
   void replay(const std::function<void()>& launch) const;
 
  private:

@@ -29,10 +29,14 @@ class LegacyBackend final : public NcclBackend {
         .isNonBlocking = config.blocking != NCCL_CONFIG_UNDEF_INT
                              ? config.blocking == 0
                              : c10d::getCvarBool({"TORCH_NCCL_USE_COMM_NONBLOCKING"}, false),
-        .sharesWithChildren = sharesResources(config.splitShare)};
+        .sharesWithChildren = sharesResources(config.splitShare),
+        .lingersAfterTimeout = Millis{4} * original_.dumpTime};
   }
   uint64_t collectiveCount() const override {
     return legacy::collectiveCount(backend_);
+  }
+  uint64_t callCount() const override {
+    return legacy::collectiveCount(backend_) + legacy::transferCount(backend_);
   }
   std::optional<bool> hasMadeTransfers() const override {
     return legacy::transferCount(backend_) > 0;
@@ -93,6 +97,10 @@ class LegacyBackend final : public NcclBackend {
     if (legacy::number(backend_) == 0) {
       legacy::monitorKills(backend_) = false;
     }
+  }
+
+  bool isCountingDown() const override {
+    return legacy::number(backend_) == 0 && legacy::dumpIsSignalled(backend_);
   }
 
   std::optional<Millis> visitCalls(bool renew) override {

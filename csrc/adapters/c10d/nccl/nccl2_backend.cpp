@@ -35,9 +35,13 @@ class Nccl2Backend final : public NcclBackend {
         .timesLaunches = true,
         .refusesOtherGpu = true,
         .shutdownTimesOut = true,
-        .sharesWithChildren = sharesResources(config.splitShare)};
+        .sharesWithChildren = sharesResources(config.splitShare),
+        .lingersAfterTimeout = 1000};
   }
   uint64_t collectiveCount() const override {
+    return nccl2::collectiveCount(backend_);
+  }
+  uint64_t callCount() const override {
     return nccl2::collectiveCount(backend_);
   }
   std::optional<bool> hasMadeTransfers() const override {

@@ -36,9 +36,12 @@ class NcclBackend {
     bool refusesOtherGpu = false; // or else it sets up another communicator there
     bool shutdownTimesOut = false; // it gives up on a stuck call, and raises nothing
     bool sharesWithChildren = false; // its splits share its resources, and so its abort
+    Millis lingersAfterTimeout = 0; // how long torch then lets the process live
   };
   virtual Quirks quirks() const = 0;
   virtual uint64_t collectiveCount() const = 0;
+  // Of collectives and transfers together. The lookout reads it too.
+  virtual uint64_t callCount() const = 0;
   // Nothing if the backend keeps no count.
   virtual std::optional<bool> hasMadeTransfers() const = 0;
   virtual bool isCoalescing() const = 0;
@@ -66,8 +69,13 @@ class NcclBackend {
   // Torch's own watchdog would kill a rank that is handling our error.
   virtual void silence() = 0;
   virtual void restore() = 0;
-  // Another group is about to be aborted, and this one must not end the process for that.
+  // Another group has failed, and this one must not end the process for that.
   virtual void surviveOthersAbort() {}
+  // Whether an NCCL error on some rank has started torch's countdown to killing this process. The
+  // backend's destructor waits for that countdown, which takes minutes.
+  virtual bool isCountingDown() const {
+    return false;
+  }
   // Returns the age of torch's oldest call, if it has one. `renew` puts off their deadlines. That
   // is a lease: they return by themselves when it is not renewed.
   virtual std::optional<Millis> visitCalls(bool renew) = 0;

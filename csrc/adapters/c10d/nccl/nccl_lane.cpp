@@ -23,6 +23,18 @@ bool sharesAbort(const BackendLane::Origin& origin, const NcclBackend& backend) 
          (backend.quirks().sharesWithChildren || std::any_of(lanes.begin(), lanes.end(), shares));
 }
 
+// NCCL launches nothing for such a call, so no other rank has to make it.
+bool isDiscarded(const Signature& call) {
+  return call.bytes == 0 &&
+         (call.op == Op::AllReduce || call.op == Op::AllGather || call.op == Op::ReduceScatter ||
+          call.op == Op::Broadcast || call.op == Op::Reduce);
+}
+
+// Whether an empty call of this kind meets the other ranks' depends on how torch builds it.
+bool mayBeDiscarded(const Signature& call) {
+  return call.bytes == 0 && (call.op == Op::Gather || call.op == Op::Scatter);
+}
+
 } // namespace
 
 std::shared_ptr<NcclLane> NcclLane::make(Origin origin, std::unique_ptr<NcclBackend> backend) {
@@ -42,8 +54,11 @@ NcclLane::NcclLane(Origin origin, std::unique_ptr<NcclBackend> backend)
     : BackendLane(std::move(origin)),
       poller(Poller::of(recorder)),
       quirks(backend->quirks()),
-      backend_(std::move(backend)) {
+      backend_(std::move(backend)),
+      wasUsedUnwatched_(backend_->callCount() > 0),
+      seenCalls_(backend_->callCount()) {
   torchTimeout = backend_->timeout(kNoOwnTimeout);
+  lingersAfterTimeout = quirks.lingersAfterTimeout;
   const auto devices = backend_->devices();
   queues_[kSharedQueue].connected = !devices.empty();
   if (!devices.empty() && recorder->standing().device < 0) {
@@ -96,6 +111,7 @@ template <typename Launch>
 WorkPtr NcclLane::launch(const Launch& inBackend) {
   ++launches_;
   const auto leave = c10::make_scope_exit([&] {
+    seenCalls_.store(backend_->callCount(), std::memory_order_release);
     --launches_;
     // A communicator that is made after the abort still launches its kernel, and exit waits for it.
     if (ending_ == Ending::Abort) [[unlikely]] {
@@ -105,12 +121,19 @@ WorkPtr NcclLane::launch(const Launch& inBackend) {
   return inBackend();
 }
 
+WorkPtr NcclLane::passOn(Invocation& call) {
+  return launch([&] { return call.proceed(); });
+}
+
 WorkPtr NcclLane::enter(Invocation& call, Batch batch) {
   const Signature& signature = call.request.signature;
   // Set-up, a barrier and a full launch queue all block the host in here.
   const Blocked blocked(*call.thread, batch.first, false);
   try {
-    WorkPtr work = launch([&] { return call.proceed(); });
+    WorkPtr work = passOn(call);
+    if (signature.bytes == Signature::kIncomparable) [[unlikely]] {
+      withdraw(batch); // an empty call, which has only set up the communicator
+    }
     mark(batch, kEntered);
     return work;
   } catch (const std::exception& raised) {
@@ -173,10 +196,25 @@ WorkPtr NcclLane::land(
 WorkPtr NcclLane::runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream) {
   const auto plan = GraphPlan::on(stream);
   if (!plan) {
-    return call.proceed();
+    loseCount(); // the graph is not torch's Python one, so its replays pass us by
+    return passOn(call);
   }
   plan->add(self(), call, stream);
-  return backend_->isCoalescing() ? call.proceed() : plan->launched(*this, call.proceed(), stream);
+  return backend_->isCoalescing() ? passOn(call) : plan->launched(*this, passOn(call), stream);
+}
+
+// Even an empty call waits for the other ranks if it is the first, because that sets up the
+// communicator. It then has a number for so long, and fits whichever call they make.
+bool NcclLane::takesNumber(Request& request) {
+  if (mayBeDiscarded(request.signature)) {
+    loseCount();
+  }
+  if (!isDiscarded(request.signature)) {
+    return true;
+  }
+  request.signature.bytes = Signature::kIncomparable;
+  const std::lock_guard lock(callersMutex_);
+  return !queues_[kSharedQueue].connected;
 }
 
 WorkPtr NcclLane::run(Invocation& call) {
@@ -189,8 +227,13 @@ WorkPtr NcclLane::run(Invocation& call) {
   request.signature.timed = false; // a call's own timeout is ours to keep, like the group's
   const bool isOnOwnGpu = place(request, hasPairCommunicator);
   admit(signature, call.site);
-  if (isEstimating) [[unlikely]] {
-    return call.proceed();
+  checkCount();
+  if (isEstimating || (signature.bytes == 0 && !takesNumber(request))) [[unlikely]] {
+    return passOn(call);
+  }
+  if (!request.parts.empty()) {
+    const auto kept = std::remove_if(request.parts.begin(), request.parts.end(), isDiscarded);
+    request.parts.erase(kept, request.parts.end());
   }
   const auto stream = c10::cuda::getCurrentCUDAStream(request.device);
   if (captureOf(stream) != 0) {
@@ -249,13 +292,14 @@ WorkPtr NcclLane::closeBlock(const std::function<WorkPtr()>& endCoalescing) {
   std::unique_lock lock(callersMutex_);
   Block block = std::exchange(block_, {});
   lock.unlock();
+  checkCount();
   if (device_ < 0) {
-    return endCoalescing();
+    return launch(endCoalescing);
   }
   const auto stream = c10::cuda::getCurrentCUDAStream(device_);
   if (block.calls.empty()) {
     const auto plan = GraphPlan::on(stream);
-    return plan ? plan->launched(*this, endCoalescing(), stream) : endCoalescing();
+    return plan ? plan->launched(*this, launch(endCoalescing), stream) : launch(endCoalescing);
   }
   const Ticket last = block.calls.back().batch.first;
   const Record record = read(last).value_or(Record{});
@@ -275,6 +319,7 @@ WorkPtr NcclLane::closeBlock(const std::function<WorkPtr()>& endCoalescing) {
 
 Batch NcclLane::beginReplayed(Request request, const Record& base, c10::DeviceIndex device) {
   useDevice(device);
+  checkCount();
   // Torch does not count replays, so our count leaves its count here.
   return begin(request, base, UINT64_MAX, true);
 }

@@ -21,6 +21,12 @@ class NcclLane final : public BackendLane {
   static std::shared_ptr<NcclLane> make(Origin origin, std::unique_ptr<NcclBackend> backend);
   NcclLane(Origin origin, std::unique_ptr<NcclBackend> backend);
 
+  static std::vector<std::shared_ptr<NcclLane>> openIn(const Recorder& recorder);
+  // A graph is being replayed that was captured while the watchdog was off. It may hold calls of
+  // any group that was in use by then.
+  static void noteUnseenReplay(const Recorder& recorder);
+
+  void checkBackend() override;
   void release() override;
   void retire() override;
   void standDown() override;
@@ -76,7 +82,18 @@ class NcclLane final : public BackendLane {
   enum class Ending : uint8_t { None, Abort, Shutdown };
 
   WorkPtr run(Invocation& call) override;
+  bool mayBeAPeersFault(const std::exception_ptr& error) const override;
+  // This rank has made a call that we have no record of, so its numbers fit no other rank's.
+  void loseCount();
+  // Loses the count if the backend has counted a call that did not come through launch().
+  void checkCount();
+  // Returns false if the GPU has failed, which closes every NCCL lane. It can block.
+  bool checkGpu() const;
   WorkPtr runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream);
+  // For a call of no bytes.
+  bool takesNumber(Request& request);
+  // Hands the call to the backend, and leaves no record.
+  WorkPtr passOn(Invocation& call);
   WorkPtr enter(Invocation& call, Batch batch);
   // Returns false for a call on another GPU than that of the group's communicator.
   bool place(Request& request, bool hasPairCommunicator);
@@ -96,7 +113,7 @@ class NcclLane final : public BackendLane {
   // Whether torch's deadlines may be moved: we have one, and our monitor is there to keep it.
   bool replacesDeadline() const;
   bool isMonitorLost() const;
-  // Runs a function of the backend's that may wait for NCCL on the host.
+  // Runs a function of the backend's that may count calls, or wait for NCCL on the host.
   template <typename Launch>
   WorkPtr launch(const Launch& inBackend);
   void abort();
@@ -108,9 +125,12 @@ class NcclLane final : public BackendLane {
   Ticket oldestPending() const;
 
   const std::unique_ptr<NcclBackend> backend_; // for use during a call, or with lockBackend()
+  const bool wasUsedUnwatched_;
+  std::atomic<uint64_t> seenCalls_; // the backend's count at the end of the last launch
   std::atomic<c10::DeviceIndex> device_{-1};
   std::atomic<Ending> ending_{Ending::None};
   std::atomic<bool> aborted_{false};
+  std::atomic<bool> isLeaked_{false};
   std::atomic<int> launches_{0}; // under way
   Millis launchSeenAt_ = kNever; // the poller's
   // None of these three is taken under another. Each comes before the leaves and torch's locks.

@@ -28,10 +28,10 @@ bool NcclLane::isMonitorLost() const {
          std::max(kShortestLoss, recorder->lastGrant(*this, false) - NcclBackend::kLease);
 }
 
-// A failed backend stays silent for good.
+// A failed backend stays silent for good. A rank whose GPU has failed is left to torch.
 void NcclLane::setSilent(bool silent) {
   const std::lock_guard lock(silenceMutex_);
-  silent || hasFailed() ? backend_->silence() : backend_->restore();
+  (silent || hasFailed()) && !hasGpuFailed() ? backend_->silence() : backend_->restore();
 }
 
 void NcclLane::setDeviceOfThread() const {
@@ -59,7 +59,8 @@ void NcclLane::abort() {
 void NcclLane::release() {
   const auto alive = lockBackend();
   Ending none = Ending::None;
-  const Ending ending = alive && !backend_->hasEnded() ? Ending::Abort : Ending::Shutdown;
+  const Ending ending =
+      alive && !backend_->hasEnded() && !hasGpuFailed() ? Ending::Abort : Ending::Shutdown;
   if (!ending_.compare_exchange_strong(none, ending) || ending != Ending::Abort) {
     return;
   }
@@ -119,6 +120,9 @@ void NcclLane::shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
 }
 
 bool NcclLane::refresh() {
+  if (const auto alive = lockBackend()) {
+    checkCount();
+  }
   if (closed) {
     // A block that an exception left open launches nothing more. Its calls own this lane.
     const std::lock_guard lock(callersMutex_);
@@ -237,7 +241,7 @@ bool NcclLane::tend() {
     backend_->excuseLaunch(now - before);
   }
   if (const std::string error = oldest && !hasFailed() ? backend_->asyncError() : "";
-      !error.empty()) {
+      !error.empty() && checkGpu()) {
     setError(oldest, error);
   }
   return true;

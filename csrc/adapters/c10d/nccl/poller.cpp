@@ -55,6 +55,9 @@ bool Poller::advance(Flight& flight, std::vector<uint64_t>& busyQueues) {
   }
   recorder_->queryingSince = steadyMillis();
   const bool launched = flight.launched.load(std::memory_order_acquire);
+  if (launched && flight.end == nullptr) {
+    probeGpu(flight.device); // a fault may be why the end could not be recorded
+  }
   if (launched && hasHappened(flight.end)) {
     for (const Flight::Call& call : flight.calls) {
       call.lane->finish(call.batch, flight.startedNanos != 0 ? flight.startedNanos : INT64_MAX);
@@ -74,6 +77,33 @@ bool Poller::advance(Flight& flight, std::vector<uint64_t>& busyQueues) {
     }
   }
   return false;
+}
+
+void Poller::advanceAll() {
+  std::optional<c10::cuda::CUDAGuard> guard;
+  const c10::DeviceIndex device = flights_.front()->device;
+  try {
+    guard.emplace(device);
+  } catch (const c10::Error&) {
+    probeGpu(device);
+    if (hasGpuFailed()) {
+      return;
+    }
+    throw;
+  }
+  const RelaxedCapture relaxed;
+  std::vector<uint64_t> busyQueues;
+  std::erase_if(flights_, [&](const auto& flight) { return advance(*flight, busyQueues); });
+}
+
+// The calls on a failed GPU never end, and must not pass for finished.
+void Poller::voidFlights() {
+  for (const auto& flight : std::exchange(flights_, {})) {
+    for (const Flight::Call& call : flight->calls) {
+      call.lane->checkBackend();
+      call.lane->mark(call.batch, kVoid);
+    }
+  }
 }
 
 bool Poller::poll() {
@@ -96,11 +126,13 @@ bool Poller::poll() {
     }
   }
   recorder_->queryingSince = steadyMillis();
-  const c10::cuda::CUDAGuard guard(flights_.front()->device);
-  const RelaxedCapture relaxed;
-  std::vector<uint64_t> busyQueues;
-  std::erase_if(flights_, [&](const auto& flight) { return advance(*flight, busyQueues); });
+  if (!hasGpuFailed()) {
+    advanceAll();
+  }
   recorder_->queryingSince = kNever;
+  if (hasGpuFailed()) {
+    voidFlights();
+  }
   return true;
 }
 

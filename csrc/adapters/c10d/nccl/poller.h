@@ -24,6 +24,8 @@ class Poller : public std::enable_shared_from_this<Poller> {
  private:
   void run();
   void dropFlights();
+  void voidFlights();
+  void advanceAll();
   bool advance(Flight& flight, std::vector<uint64_t>& busyQueues);
   // Returns false when no lane is left.
   bool tendLanes();

@@ -1,0 +1,166 @@
+#include "adapters/c10d/nccl/lookout.h"
+
+#include <semaphore.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <ctime>
+
+#include "adapters/c10d/nccl/nccl_lane.h"
+#include "core/base/detached.h"
+#include "core/base/fault.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+constexpr const char* kLookoutName = "watchdog-gpu";
+constexpr long kNanosPerMilli = 1'000'000;
+constexpr long kNanosPerSecond = 1000 * kNanosPerMilli;
+constexpr Millis kLookEvery = 100;
+// How long an abort is held for the GPU to be checked, and then for the news of a fault to spread.
+// The aborting thread may hold a lock that either needs, such as malloc's.
+constexpr Millis kCheckingTime = 500;
+constexpr Millis kTellingTime = 3000;
+
+// What the lookout shares with the signal handler, which can take no lock.
+struct Aborts {
+  Aborts() {
+    sem_init(&wake, 0, 0);
+  }
+
+  const int pid = getpid();
+  sem_t wake{};
+  std::atomic<int> lookouts{0}; // one from before disable() may still be ending
+  std::atomic<int> begun{0};
+  std::atomic<int> handled{0};
+  std::atomic<Millis> patience{kCheckingTime};
+};
+
+struct Lookout {
+  std::mutex mutex; // a leaf, for the next two and for changing the signal handler
+  LookoutPost post;
+  const Recorder* runsFor = nullptr;
+  Aborts aborts;
+};
+Lookout* lookout = new Lookout; // never freed: a process may abort during its exit
+
+// A forked child inherits the handler, so these two outlive `lookout`.
+struct sigaction earlierHandler;
+bool handlerIsInstalled = false;
+
+void onAbort(int number, siginfo_t* info, void* context) {
+  if (Aborts& aborts = lookout->aborts; aborts.pid == getpid()) {
+    const int turn = ++aborts.begun;
+    sem_post(&aborts.wake);
+    const Millis began = steadyMillis();
+    while (aborts.lookouts > 0 && aborts.handled < turn &&
+           steadyMillis() - began < aborts.patience) {
+      const timespec pause{.tv_nsec = kNanosPerMilli / 10};
+      nanosleep(&pause, nullptr);
+    }
+  }
+  if (earlierHandler.sa_handler == SIG_DFL) {
+    sigaction(number, &earlierHandler, nullptr);
+    raise(number);
+  } else if ((earlierHandler.sa_flags & SA_SIGINFO) != 0) {
+    earlierHandler.sa_sigaction(number, info, context);
+  } else if (earlierHandler.sa_handler != SIG_IGN) {
+    earlierHandler.sa_handler(number);
+  }
+}
+
+// The handler is installed only once: a later one may chain to ours, which must not chain back.
+void installHandler() {
+  if (!std::exchange(handlerIsInstalled, true)) {
+    struct sigaction own{};
+    own.sa_sigaction = onAbort;
+    own.sa_flags = SA_SIGINFO | SA_ONSTACK;
+    sigaction(SIGABRT, &own, &earlierHandler);
+  }
+}
+
+void sleepUntilNextLook(Aborts& aborts) {
+  timespec until{};
+  clock_gettime(CLOCK_REALTIME, &until);
+  until.tv_nsec += kLookEvery * kNanosPerMilli;
+  until.tv_sec += until.tv_nsec / kNanosPerSecond;
+  until.tv_nsec %= kNanosPerSecond;
+  sem_timedwait(&aborts.wake, &until);
+}
+
+// Returns whether the thread is still needed. A failed GPU closes its lanes, but its abort is yet
+// to come.
+bool goesOn(const Recorder& recorder) {
+  const std::lock_guard lock(lookout->mutex);
+  if (recorder.active && (hasGpuFailed() || !NcclLane::openIn(recorder).empty())) {
+    return true;
+  }
+  lookout->runsFor = lookout->runsFor == &recorder ? nullptr : lookout->runsFor;
+  return false;
+}
+
+void keepLookout(const LookoutPost& post) {
+  Aborts& aborts = lookout->aborts;
+  Millis faultAt = kNever;
+  while (goesOn(*post.recorder)) {
+    sleepUntilNextLook(aborts);
+    const int begun = aborts.begun;
+    for (const auto& lane : NcclLane::openIn(*post.recorder)) {
+      lane->checkBackend();
+    }
+    const Recorder::Standing standing = post.recorder->standing();
+    if (!standing.gpuFault.empty() && faultAt == kNever) {
+      faultAt = steadyMillis();
+      aborts.patience = kTellingTime + (2 * standing.settings.rescueTime);
+      post.notify(cat("the GPU of rank ", standing.rank, " has failed with ", standing.gpuFault));
+    }
+    if (!standing.gpuFault.empty() && begun > 0 && aborts.handled == 0) {
+      post.announceAbort(faultAt);
+    }
+    aborts.handled = begun;
+  }
+}
+
+} // namespace
+
+void setLookoutPost(LookoutPost post) {
+  const std::lock_guard lock(lookout->mutex);
+  std::swap(lookout->post, post);
+}
+
+void removeAbortHandler() {
+  const std::lock_guard lock(lookout->mutex);
+  struct sigaction present{};
+  if (sigaction(SIGABRT, nullptr, &present) == 0 && present.sa_sigaction == onAbort) {
+    sigaction(SIGABRT, &earlierHandler, nullptr);
+    handlerIsInstalled = false;
+  }
+}
+
+void abandonLookout() {
+  lookout = new Lookout;
+}
+
+void startLookout() {
+  const std::lock_guard lock(lookout->mutex);
+  const LookoutPost& post = lookout->post;
+  if (post.recorder && post.recorder->raises) {
+    installHandler();
+  }
+  if (!post.recorder || lookout->runsFor == post.recorder.get()) {
+    return;
+  }
+  try {
+    startDetached(kLookoutName, [post] {
+      keepLookout(post);
+      --lookout->aborts.lookouts;
+    });
+    ++lookout->aborts.lookouts;
+    lookout->runsFor = post.recorder.get();
+  } catch (const std::system_error& error) {
+    reportFault(kLookoutName, error.what());
+  }
+}
+
+} // namespace watchdog

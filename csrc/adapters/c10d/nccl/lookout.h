@@ -1,0 +1,25 @@
+#pragma once
+
+#include "core/monitor/adapter.h"
+
+namespace watchdog {
+
+// The lookout is a thread that checks, ten times a second, for what no intercepted call announces:
+// a fault of the GPU, and calls that were made straight on a backend. Torch often answers a fault
+// by aborting the process, so the lookout also has a handler for SIGABRT. That handler holds the
+// abort until the other ranks know its reason.
+struct LookoutPost {
+  std::shared_ptr<Recorder> recorder; // null while the watchdog is off
+  Notify notify;
+  std::function<void(Millis faultAt)> announceAbort;
+};
+
+void setLookoutPost(LookoutPost post);
+void removeAbortHandler();
+// In a forked child, where the parent's lock may be held for ever.
+void abandonLookout();
+
+// Starts the thread unless it is running. The thread ends when no NCCL lane is open.
+void startLookout();
+
+} // namespace watchdog

@@ -1,0 +1,87 @@
+// The part of NcclLane that notices what no intercepted call announces.
+#include "adapters/c10d/nccl/nccl_lane.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+// No call can end on a failed GPU, and there is nothing to abort. Closing the lanes leaves this
+// rank to torch, which raises CUDA's error or ends the process.
+void giveUpGpu(Recorder& recorder) {
+  recorder.update([](auto& standing) {
+    standing.gpuFault =
+        cat(describeGpuFault(), ", on GPU ", standing.device,
+            standing.gpu.empty() ? "" : cat(" (", standing.gpu, ')'));
+  });
+  for (const auto& lane : NcclLane::openIn(recorder)) {
+    lane->closed = true;
+    lane->standDown();
+  }
+}
+
+} // namespace
+
+std::vector<std::shared_ptr<NcclLane>> NcclLane::openIn(const Recorder& recorder) {
+  std::vector<std::shared_ptr<NcclLane>> open;
+  for (const auto& lane : recorder.lanes()) {
+    if (auto nccl = std::dynamic_pointer_cast<NcclLane>(lane);
+        nccl && !nccl->closed && !nccl->isGone()) {
+      open.push_back(std::move(nccl));
+    }
+  }
+  return open;
+}
+
+void NcclLane::noteUnseenReplay(const Recorder& recorder) {
+  for (const auto& lane : openIn(recorder)) {
+    if (lane->wasUsedUnwatched_) {
+      lane->loseCount();
+    }
+  }
+}
+
+void NcclLane::loseCount() {
+  if (!uncounted.exchange(true)) {
+    transfers.loseCount();
+    recorder->update([](auto&) {}); // the other ranks hear at once
+  }
+}
+
+// The reads are in this order so that a launch on another thread is never taken for an unseen call.
+// Such a launch is either still under way, or has changed `seenCalls_`.
+void NcclLane::checkCount() {
+  const uint64_t seen = seenCalls_;
+  if (backend_->callCount() != seen && launches_ == 0 && seenCalls_ == seen) [[unlikely]] {
+    loseCount();
+  }
+}
+
+bool NcclLane::checkGpu() const {
+  const int device = device_ >= 0 ? device_.load() : recorder->standing().device;
+  if (device >= 0) {
+    probeGpu(static_cast<c10::DeviceIndex>(device));
+  }
+  if (hasGpuFailed() && (!closed || recorder->standing().gpuFault.empty())) {
+    giveUpGpu(*recorder);
+  }
+  return !hasGpuFailed();
+}
+
+void NcclLane::checkBackend() {
+  if (const auto alive = lockBackend()) {
+    checkCount();
+    // The error has become a verdict, which the job may survive.
+    if (backend_->isCountingDown() && !hasGpuFailed() && recorder->standing().settings.raises &&
+        !isLeaked_.exchange(true)) {
+      backend_->surviveOthersAbort();
+      new c10::intrusive_ptr(alive);
+    }
+  }
+  checkGpu();
+}
+
+bool NcclLane::mayBeAPeersFault(const std::exception_ptr& /*error*/) const {
+  return checkGpu();
+}
+
+} // namespace watchdog

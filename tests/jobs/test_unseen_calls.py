@@ -1,0 +1,143 @@
+"""NCCL calls that the watchdog has no record of, or that NCCL itself discards."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import watchdog
+from harness import assert_silent, assert_verdict, check_sum, ones, warm_up
+from harness.order import meet
+
+
+def backend():
+    return dist.group.WORLD._get_backend(torch.device("cuda"))
+
+
+def go_on():
+    """Calls that would not fit if any rank's numbers were off by one."""
+    for _ in range(20):
+        check_sum()
+        dist.broadcast(ones(2), 0)
+    watchdog.fence()
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_call_made_straight_on_the_backend_is_no_mismatch(run_nccl, is_first):
+    def job(rank):
+        if not is_first:
+            warm_up()
+        values = ones()
+        backend().allreduce([values]).wait() if rank == 0 else dist.all_reduce(values)
+        assert values.tolist() == [2] * 4
+        go_on()
+
+    assert_silent(run_nccl(job, ranks=2))
+
+
+def test_a_fence_does_not_wait_for_a_rank_whose_last_call_was_unseen(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        if rank == 0:
+            backend().allreduce([values]).wait()
+        else:
+            dist.all_reduce(values)
+            watchdog.fence()
+        meet()
+
+    assert_silent(run_nccl(job, ranks=2))
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_rank_that_leaves_right_after_an_unseen_call_has_not_left_early(run_nccl, destroys):
+    def job(rank):
+        warm_up()
+        values = ones()
+        dist.broadcast(values, 0)
+        if rank == 1:
+            torch.cuda._sleep(10**9)
+            dist.broadcast(values, 0)
+        meet("queued")
+        if rank == 0:
+            time.sleep(0.2)  # The coordinator now knows of rank 1's wait.
+            options = dist.BroadcastOptions()
+            options.rootRank = 0
+            backend().broadcast([values], options).wait()
+        if destroys:
+            dist.destroy_process_group()
+        torch.cuda.synchronize()
+
+    assert_silent(run_nccl(job, ranks=2))
+
+
+def test_a_send_made_straight_on_the_backend_is_no_mismatch(run_nccl):
+    def job(rank):
+        warm_up()
+        if rank == 0:
+            backend().send([ones(2)], 1, 0).wait()
+            dist.send(ones(64), 1)
+            dist.send(ones(2), 1)
+        else:
+            for size in (2, 64, 2):
+                dist.recv(ones(size), 0)
+        torch.cuda.synchronize()
+        meet()
+
+    assert_silent(run_nccl(job, ranks=2))
+
+
+@pytest.mark.parametrize("was_on_before", [False, True])
+def test_nor_is_a_replay_of_a_graph_from_before_enable(run_nccl, was_on_before):
+    def job(rank):
+        if was_on_before:
+            watchdog.enable()
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(values)
+        watchdog.disable()
+        meet("off")
+        watchdog.enable()
+        graph.replay() if rank == 0 else dist.all_reduce(values)
+        go_on()
+
+    assert_silent(run_nccl(job, ranks=2, enable=None))
+
+
+def test_the_other_groups_are_still_compared(run_nccl):
+    def job(rank):
+        other = dist.new_group()
+        warm_up(other)
+        backend().allreduce([ones()]).wait()
+        warm_up()
+        values = ones(4 + rank)
+        dist.all_reduce(values, group=other)
+        values.tolist()
+
+    assert_verdict(run_nccl(job, ranks=2), "MismatchError", seq=4)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_empty_collective_takes_no_number(run_nccl, is_first):
+    def job(rank):
+        if rank == 0 and is_first:
+            dist.all_reduce(ones(0))
+        if rank == 1 and is_first:
+            time.sleep(0.5)  # Rank 0's call shows while it waits to set up the communicator.
+        dist.broadcast(ones(), 0)
+        if rank == 0:
+            dist.all_reduce(ones(0))
+            dist.broadcast(ones(0), 0, async_op=True).wait()
+            dist.all_gather_into_tensor(ones(0), ones(0))
+            dist.reduce_scatter_tensor(ones(0), ones(0))
+        with dist._coalescing_manager():
+            for size in (4, 0) if rank == 0 else (4,):
+                dist.all_reduce(ones(size))
+        values = ones(4 + rank)
+        dist.all_reduce(values)
+        values.tolist()
+
+    assert_verdict(run_nccl(job, ranks=2), "MismatchError", seq=3)
