@@ -31,8 +31,21 @@ void announce(const Change& change) {
   }
 }
 
+Crash crashFrom(const std::string& type, const std::string& text, const FrameTuples& frames) {
+  return {printable(type, 100), printable(text, 600), stackFrom(frames)};
+}
+
+void noteUnwinding(const std::string& type, const std::string& text, const FrameTuples& frames) {
+  if (const Runtime runtime = Runtime::current()) {
+    const Crash crash = crashFrom(type, text, frames);
+    runtime.recorder->update([&](auto& standing) {
+      standing.crash = standing.life == Life::Crashed ? standing.crash : crash;
+    });
+  }
+}
+
 void noteCrash(const std::string& type, const std::string& text, const FrameTuples& frames) {
-  const Crash crash{printable(type, 100), printable(text, 600), stackFrom(frames)};
+  const Crash crash = crashFrom(type, text, frames);
   bool isNews = false;
   announce([&](auto& standing) {
     isNews = standing.life != Life::Crashed;
@@ -83,6 +96,7 @@ void prepareToExit() {
 void bindExits(pybind11::module_& module) {
   module.def("tell_launcher", tellLauncher);
   module.def("note_crash", noteCrash);
+  module.def("note_unwinding", noteUnwinding);
   module.def("note_exiting", noteExiting);
   module.def("prepare_to_exit", prepareToExit);
 }

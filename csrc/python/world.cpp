@@ -33,6 +33,7 @@ std::optional<Invitation> openWorld(
   }
   const GilReleased released;
   if (world == kDefaultWorld) {
+    leaveDestroyedWorld(runtime);
     runtime.recorder->update([&](auto& standing) {
       standing.rank = rank;
       standing.late = late;

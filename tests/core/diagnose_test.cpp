@@ -271,7 +271,6 @@ TEST_CASE("A rank that is needed and has left is blamed at once", "[diagnose]") 
   const auto [life, expected] = GENERATE(
       table<Life, std::string>({
           {Life::Finished, "proven finished: rank 1"},
-          {Life::Destroyed, "proven finished: rank 1"},
           {Life::Crashed, "proven crashed: rank 1"},
           {Life::Running, "proven lost: rank 1"},
       }));
@@ -281,6 +280,17 @@ TEST_CASE("A rank that is needed and has left is blamed at once", "[diagnose]") 
   job.blockAllBut(1, kAllReduce);
   CHECK(outcome(job) == expected);
   CHECK(scopeOf(job) == "ranks 0, 2");
+}
+
+TEST_CASE("A rank that destroyed a Gloo group is blamed once its connections close", "[diagnose]") {
+  StagedJob job(2);
+  job.leave(1, Life::Destroyed, kSettled);
+  job.block(0, kAllReduce);
+  CHECK(outcome(job) == "nothing");
+  job.of(0).waits[0].error = "Connection closed by peer";
+  CHECK(outcome(job) == "proven finished: rank 1");
+  job.of(1).crash.type = "KeyError";
+  CHECK(outcome(job) == "proven crashed: rank 1");
 }
 
 TEST_CASE("A rank that left is not blamed", "[diagnose]") {

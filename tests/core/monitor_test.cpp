@@ -243,11 +243,13 @@ TEST_CASE("An heir blames a coordinator that left while it was needed", "[monito
   FakeJob job(3);
   job.complete(Op::AllReduce, 3);
   Cause expected = Cause::Finished;
+  bool needsError = false;
   SECTION("by ending") {
     job[0].monitor->stop(Life::Finished);
   }
   SECTION("by destroying the group") {
     job[0].monitor->closeWorld();
+    needsError = true; // until then, the group may still be held and in use
   }
   SECTION("by crashing") {
     job[0].recorder->update([](auto& standing) { standing.crash.type = "KeyError"; });
@@ -256,6 +258,9 @@ TEST_CASE("An heir blames a coordinator that left while it was needed", "[monito
   }
   job[1].blockIn(Op::AllReduce);
   job[2].blockIn(Op::AllReduce);
+  if (needsError) {
+    job[1].lane->setError(Ticket{job[1].thread.blockedOn}, "Connection closed by peer");
+  }
 
   const Report report = job.awaitVerdict(1).report;
   CHECK(report.cause == expected);

@@ -1,10 +1,12 @@
 """Ranks that finish, crash or vanish while others need them."""
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
 import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -32,11 +34,30 @@ def fail_and_tidy_up():
         destroy_and_linger()
 
 
+def handle_and_tidy_up():
+    try:
+        raise KeyError("no such shard")
+    except KeyError:
+        destroy_and_linger()
+
+
+def fail_and_tidy_up_with_a_model():
+    model = torch.nn.Linear(1, 1)
+    model.group = dist.group.WORLD
+    threading.Thread(target=hang).start()
+    try:
+        raise KeyError("no such shard")
+    finally:
+        dist.destroy_process_group()
+
+
 # How rank 0, which also serves the store, leaves; the cause; and the start of the message.
 DEPARTURES = {
     "sys.exit": (sys.exit, "finished", "rank 0 finished early"),
     "destroy": (destroy_and_linger, "finished", "rank 0 destroyed the group"),
     "destroy in finally": (fail_and_tidy_up, "crashed", "KeyError: 'no such shard'"),
+    "destroy in except": (handle_and_tidy_up, "finished", "rank 0 destroyed the group"),
+    "held in finally": (fail_and_tidy_up_with_a_model, "crashed", "KeyError: 'no such shard'"),
     "Ctrl-C": (interrupt, "crashed", "rank 0 crashed with KeyboardInterrupt"),
     "os._exit": (lambda: os._exit(0), "lost", "rank 0 died without a word"),
 }
@@ -88,6 +109,7 @@ def test_destroying_a_subgroup_fails_only_that_group(run):
         check_sum()
         if rank == 1:
             dist.destroy_process_group(group)
+            del group  # On Gloo it would go on working.
         else:
             with pytest.raises(watchdog.PeerError, match="rank 1 destroyed the group"):
                 check_sum(group)
@@ -96,6 +118,72 @@ def test_destroying_a_subgroup_fails_only_that_group(run):
         check_sum()
 
     assert_healthy(run(job, 2))
+
+
+@pytest.mark.parametrize("block", ["except", "finally, caught further out", "finally"])
+def test_a_timeout_reaches_the_stalled_rank_only_if_it_ends_the_waiter(run_gloo, block):
+    def job(rank):
+        def wait_and_tidy_up():
+            try:
+                dist.barrier(group)
+            except RuntimeError:
+                if block == "except":
+                    return dist.destroy_process_group()
+                raise
+            finally:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+
+        warm_up()
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 1:
+            with contextlib.suppress(*[RuntimeError] * (block != "finally")):
+                wait_and_tidy_up()
+            post("survived")
+        else:
+            wait_for("survived")
+            wait_until(lambda: watchdog.status()["ranks"][1]["state"] != "running")
+
+    ranks = run_gloo(job, 2)
+    if block == "finally":
+        assert_verdict(ranks, "StallError", suspects=[0])
+    else:
+        assert_healthy(ranks)
+
+
+def test_a_job_that_catches_an_error_after_its_finally_is_watched_in_its_next_world(run_gloo):
+    def job(rank):
+        store = dist.FileStore("store", 2)
+        for attempt in ("first", "second"):
+            own = dist.PrefixStore(attempt, store)
+            dist.init_process_group("gloo", store=own, rank=rank, world_size=2)
+            with contextlib.suppress(KeyError):
+                try:
+                    warm_up()
+                    if attempt == "first":
+                        raise KeyError("no such shard")
+                    dist.barrier() if rank else check_sum()
+                finally:
+                    dist.destroy_process_group()
+
+    assert_verdict(run_gloo(job, 2, init=None), "MismatchError", seq=4)
+
+
+@pytest.mark.parametrize("destroys", ["the world", "the group"])
+def test_a_destroyed_gloo_group_works_for_as_long_as_it_is_held(run_gloo, destroys):
+    def job(rank):
+        group = dist.new_group()
+        warm_up(group)
+        if rank == 1:
+            dist.destroy_process_group(group if destroys == "the group" else None)
+            wait_for_log("destroyed the group")
+        total = ones()
+        group.allreduce([total]).wait()
+        return total.tolist()
+
+    ranks = run_gloo(job, 2, enable={"warn_after": 0.5})
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[2] * 4] * 2
 
 
 def test_a_frozen_rank_is_lost_at_the_timeout(run_gloo):

@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import _state
 from .._exceptions import describe
+from .._unwinding import will_raise_again
 from .patches import Patches, harmless
 
 # In a multiprocessing child, the exception that was being handled when it chose to exit.
@@ -65,7 +66,19 @@ def note_crash(error: BaseException) -> bool:
     return is_explained
 
 
-def exception_in_flight() -> BaseException | None:
+def note_clean_up() -> None:
+    """The job destroys its world. In a `finally`, the exception is why, and the others are told.
+
+    That is no crash yet, since a caller may catch the exception. The exit hooks report a real one.
+    """
+    error, trace = _exception_in_flight(), sys.exc_info()[2]
+    if error is not None and trace is not None and will_raise_again(trace.tb_frame):
+        if (basic := _state.basic_adapter()) is not None:
+            basic.explain(error)
+        _state.native.note_unwinding(*describe(error, has_crashed=True))
+
+
+def _exception_in_flight() -> BaseException | None:
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
         error = error.__context__ if error.code else None
@@ -101,7 +114,7 @@ def _excepthook(
 
 def _note_fatal() -> None:
     global _fatal
-    _fatal = exception_in_flight() or _fatal
+    _fatal = _exception_in_flight() or _fatal
 
 
 def _exit(original: Callable[..., Any], code: object = None, /) -> None:

@@ -24,9 +24,8 @@ def _shut_down(original: Callable[..., Any], group: ProcessGroup) -> Any:
     regions: list[int] = []
     with harmless("destroy_process_group"):
         whole_world = private.destroys_whole_world(caller_of_hook())
-        # As in `finally: destroy_process_group()`, where the error matters more than the call.
-        if whole_world and (error := exits.exception_in_flight()) is not None:
-            exits.note_crash(error)
+        if whole_world:
+            exits.note_clean_up()
         if (basic := _state.basic_adapter()) is not None:
             regions = basic.close(group, whole_world)
         elif _state.basic is None:

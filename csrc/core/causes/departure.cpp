@@ -23,6 +23,16 @@ bool leftInOrder(const Member& member, const Meeting& meeting) {
          (member.snapshot.life == Life::Exiting && gone);
 }
 
+// Destroying a Gloo group only makes torch forget it. Whatever still holds the group, such as a DDP
+// model, can go on making calls that we do not see. Once it is really gone, Gloo raises in its
+// peers.
+bool mayStillUseGroup(const Member& member, const Meeting& meeting) {
+  const Life life = member.snapshot.life;
+  const bool hasDestroyed = life == Life::Destroyed || hasClosed(member, meeting.wait().lane);
+  return hasDestroyed && life != Life::Crashed && meeting.has(Trait::NoticesLostPeer) &&
+         !meeting.has(Trait::Declared) && !meeting.isFromAnyRank() && !meeting.hasError();
+}
+
 bool finishedItsPart(const Member& member, const Waiter& waiter) {
   const Wait& wait = *waiter.wait;
   if (wait.kind == WaitKind::Transfer) {
@@ -82,6 +92,9 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   const bool didItsPart = !missing && finishedItsPart(member, meeting.waiters.front());
   if (member.hasLostGpuOf(meeting.lane)) {
     return !(didItsPart && meeting.exact) && needsFailedGpu(job, meeting, missing);
+  }
+  if (mayStillUseGroup(member, meeting)) {
+    return false;
   }
   if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {
     return true;
@@ -173,7 +186,7 @@ void blameTheKilled(const Job& job, std::map<Rank, LaneId>& suspects) {
 } // namespace
 
 Cause causeOfLeaving(const Member& member, LaneId lane) {
-  if (member.snapshot.life == Life::Crashed || !member.snapshot.gpuFault.empty()) {
+  if (member.snapshot.seemsCrashed() || !member.snapshot.gpuFault.empty()) {
     return Cause::Crashed;
   }
   const bool saidSo = member.snapshot.life != Life::Running || hasClosed(member, lane);

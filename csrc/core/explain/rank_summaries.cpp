@@ -140,7 +140,7 @@ void describeRank(const Member& member, LaneId lane, RankSummary& summary) {
     set("unknown", "not heard from: never started, or without the watchdog");
   } else if (!own.gpuFault.empty()) {
     set("crashed", cat("crashed: ", own.gpuFault));
-  } else if (own.life == Life::Crashed) {
+  } else if (own.seemsCrashed()) {
     set("crashed",
         cat("crashed: ", own.crash.type, own.crash.text.empty() ? "" : ": ", own.crash.text));
   } else if (

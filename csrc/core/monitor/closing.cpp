@@ -108,8 +108,20 @@ void closeWorld(bool destroyed) {
     const GilReleased released;
     const Lanes lanes = worldLanes(*runtime.recorder);
     closeLanes(runtime, lanes);
-    runtime.monitor->closeWorld(destroyed ? Life::Destroyed : Life::Disabled);
+    const Recorder::Standing standing = runtime.recorder->standing();
+    if (destroyed && standing.life != Life::Crashed && !standing.crash.type.empty()) {
+      runtime.recorder->endLife(Life::Destroyed);
+      runtime.monitor->flush();
+    } else {
+      runtime.monitor->closeWorld(destroyed ? Life::Destroyed : Life::Disabled);
+    }
     retire(lanes);
+  }
+}
+
+void leaveDestroyedWorld(const Runtime& runtime) {
+  if (runtime.recorder->standing().life == Life::Destroyed) {
+    runtime.monitor->closeWorld(Life::Destroyed);
   }
 }
 

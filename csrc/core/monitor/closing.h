@@ -8,6 +8,8 @@
 
 namespace watchdog {
 
+struct Runtime;
+
 // The end of a group or a world, on the thread that destroys it. These are called with the GIL, and
 // do nothing while the watchdog is off.
 
@@ -18,6 +20,10 @@ bool isDraining(const Lanes& lanes);
 // The report of the verdict that has ended that wait, as JSON. The rank would outrun its signal.
 std::optional<std::string> takeFailure(const Lanes& lanes);
 
+// A rank that destroys the default world while an exception is on its way out stays in the channel,
+// so that it can still tell the others if that exception ends it.
 void closeWorld(bool destroyed);
+// Such a rank has survived, and is about to open a new world. This is called without the GIL.
+void leaveDestroyedWorld(const Runtime& runtime);
 
 } // namespace watchdog

@@ -95,7 +95,9 @@ void Monitor::flush() {
   // Only once: a rank says several farewells, and its coordinator may be frozen.
   const auto incident = delivery().latest();
   const uint64_t verdict = incident ? incident->verdict.id : 0;
-  const bool awaitsPeers = peersAwaitedFor_.exchange(verdict) != verdict;
+  // The coordinator keeps only a rank that is ending until its peers have raised.
+  const bool awaitsPeers = loop_->local.recorder->standing().life != Life::Destroyed &&
+                           peersAwaitedFor_.exchange(verdict) != verdict;
   const Millis limit = kFarewellTime + (awaitsPeers ? Verdicts::kExitPatience : 0);
   loop_->tasks.run(limit, [&loop = *loop_, sent = false]() mutable {
     if (!std::exchange(sent, true)) {
