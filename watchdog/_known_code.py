@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import inspect
 import sys
+import traceback
 from types import CodeType
 
 from . import _state
 from . import _torch_private as private
+from ._prompts import can_be_typed_into
 
 RAY_LOOP = "ray._private.worker:Worker.main_loop"
-# The keys are the values of KnownCode, in csrc/core/model/call.h.
+# A thread is at a prompt in these. ipdb and the remote debuggers end up in pdb's.
+_PROMPTS = ("pdb:Pdb.interaction", "pudb.debugger:Debugger.interaction")
+_NOTEBOOK_PROMPT = "ipykernel.kernelbase:Kernel.raw_input"
+# These and the keys below are the values of KnownCode, in csrc/core/model/call.h.
+_NONE, _DEBUGGER = 0, 1
 _FUNCTIONS = {
-    1: (  # A debugger holds the thread. ipdb and the remote ones end up in pdb's.
-        "pdb:Pdb.interaction",
-        "pudb.debugger:Debugger.interaction",
-        "pydevd:PyDB.do_wait_suspend",  # PyCharm and VS Code
-    ),
+    # PyCharm and VS Code hold a thread only for as long as they are connected.
+    _DEBUGGER: (*_PROMPTS, "pydevd:PyDB.do_wait_suspend"),
     2: ("torch.futures:Future.wait", "torch.futures:wait_all", private.RUN_BACKWARD_CODE),
     3: ("torch.cuda:synchronize",),
     4: (RAY_LOOP,),
 }
-_told: dict[int, CodeType] = {}  # They must stay alive, or their addresses would be used again.
+# The code objects must stay alive, or their addresses would be used again.
+_told: dict[int, tuple[CodeType, int]] = {}
 
 
 def code_of(path: str) -> CodeType | None:
@@ -39,9 +43,28 @@ def code_of(path: str) -> CodeType | None:
 
 
 def tell_extension() -> None:
-    """Of those that have been loaded since the last time."""
+    """Registers the functions of newly loaded libraries, and debuggers that have changed state."""
+    unattended = _unattended_prompts()
     for kind, paths in _FUNCTIONS.items():
         for code in filter(None, map(code_of, paths)):
-            if id(code) not in _told:
-                _told[id(code)] = code
-                _state.native.know_code(id(code), kind)
+            known = code, _NONE if code in unattended else kind
+            if _told.get(id(code)) != known:
+                _told[id(code)] = known
+                _state.native.know_code(id(code), known[1])
+
+
+def _unattended_prompts() -> set[CodeType]:
+    """Those that hold a thread which nobody can let go on, as a forgotten breakpoint() does."""
+    prompts, in_notebook = set(filter(None, map(code_of, _PROMPTS))), code_of(_NOTEBOOK_PROMPT)
+    variable_of = _state.native.variable_of
+    attended, held = set(), set()
+    for innermost in sys._current_frames().values() if prompts else ():
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+        asks_notebook = any(frame.f_code is in_notebook for frame in frames)
+        reads_socket = frames[0].f_code is code_of("socket:SocketIO.readinto")
+        read = variable_of(frames[0], "self") if reads_socket else None
+        for frame in (it for it in frames if it.f_code in prompts):
+            held.add(frame.f_code)
+            if asks_notebook or can_be_typed_into(variable_of(frame, "self"), read):
+                attended.add(frame.f_code)
+    return held - attended

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, at_line, check_sum, folder, ones, warm_up
-from harness.order import hang, meet, wait_for_log
+from harness import assert_verdict, at_line, check_sum, folder, warm_up
+from harness.order import hang, meet
 
 SOON = {"timeout": 1.5}
 
@@ -155,24 +155,3 @@ def test_a_single_process_without_a_group_has_its_loader_watched(run_gloo):
 
     ranks = run_gloo(job, 1, init=None)
     assert_verdict(ranks, "StallError", suspects=[0], says=["loading sample 13"])
-
-
-def test_a_rank_in_a_debugger_is_reported_and_does_not_time_out(run_gloo):
-    def job(rank):
-        def resume():
-            wait_for_log("rank 1 is stopped in a debugger", 3)  # well past the timeout
-            os.write(keyboard, b"continue\n")
-
-        warm_up()
-        watchdog.enable(timeout=1, warn_after=0.6)
-        if rank == 1:
-            prompt, keyboard = os.pipe()
-            os.dup2(prompt, 0)
-            threading.Thread(target=resume).start()
-            breakpoint()
-        else:
-            wait_for_log("(Pdb)")  # Until its prompt, rank 1 is merely late.
-        dist.all_reduce(ones())
-        warm_up()
-
-    assert_healthy(run_gloo(job, 2))

@@ -1,0 +1,55 @@
+"""Whether somebody can type into the debugger that holds a thread."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import stat
+import sys
+from typing import Any
+from weakref import WeakKeyDictionary
+
+# The socket that each debugger was last seen to read. A stream from makefile("rw") does not say.
+_sockets: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+
+
+def can_be_typed_into(debugger: Any, socket_being_read: object) -> bool:
+    """`debugger` is an instance of pdb's or pudb's class. The socket is its thread's, or None."""
+    if debugger is None:
+        return False
+    if socket_being_read is not None:
+        _sockets[debugger] = socket_being_read
+    if os.environ.get("PUDB_TTY") and type(debugger).__module__.startswith("pudb"):
+        return True
+    # From Python 3.14, `python -m pdb -p PID` attaches through `_sockfile`.
+    stream = getattr(debugger, "_sockfile", None)
+    if stream is None:
+        stream = sys.stdin if getattr(debugger, "use_rawinput", True) else debugger.stdin
+    return _is_attended(stream) or _is_attended(_sockets.get(debugger))
+
+
+def _is_attended(stream: Any) -> bool:
+    try:
+        descriptor = stream.fileno()
+        return os.isatty(descriptor) or _is_live_connection(descriptor)
+    except (AttributeError, OSError, ValueError):  # The stream is closed, or is no file.
+        return False
+
+
+def _is_live_connection(descriptor: int) -> bool:
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return False
+    poller = select.poll()
+    poller.register(descriptor, select.POLLRDHUP)
+    if poller.poll(0):
+        return False
+    # Some launchers give their children a pair of local sockets in place of a pipe.
+    return descriptor != 0 or _family_of(descriptor) != socket.AF_UNIX
+
+
+def _family_of(descriptor: int) -> int:
+    # Given SOCK_NONBLOCK, Python applies no default timeout, and so leaves the socket's mode alone.
+    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+    with socket.socket(type=kind, fileno=os.dup(descriptor)) as duplicate:
+        return duplicate.family
