@@ -75,7 +75,7 @@ def is_in_task(ident: int) -> bool:
     return _ray.runs_users_code(sys._current_frames().get(ident))
 
 
-def threads() -> list[tuple[int, int, int, bytes]] | None:
+def threads() -> list[tuple[int, int, int, bytes, bool]] | None:
     _known_code.tell_extension()
     return list_threads()
 

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from . import _torch_private as private
+from ._catching import may_catch_timeout
 from ._known_code import code_of
 
 
@@ -69,7 +70,7 @@ _WAITS_FOR_RESULT = (
 _STARTS_A_THREAD = ("_bootstrap", "_bootstrap_inner", "run")
 
 
-def list_threads() -> list[tuple[int, int, int, bytes]] | None:
+def list_threads() -> list[tuple[int, int, int, bytes, bool]] | None:
     """None if torch's RPC is on, whose native threads run whatever another rank asks for."""
     if private.is_rpc_running():
         return None
@@ -80,6 +81,7 @@ def list_threads() -> list[tuple[int, int, int, bytes]] | None:
             each.native_id or 0,
             loops.duty_of(frames[each.ident]),
             each.name.encode(errors="replace"),
+            may_catch_timeout(frames[each.ident]),
         )
         for each in threading.enumerate()
         # A native thread stays listed after it has left Python, and this one is our own.

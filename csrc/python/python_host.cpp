@@ -8,6 +8,7 @@
 
 #include "core/base/detached.h"
 #include "core/host/host.h"
+#include "core/sample/native_threads.h"
 #include "python/background.h"
 #include "python/frames.h"
 
@@ -159,9 +160,13 @@ std::optional<std::vector<Host::NamedThread>> PythonHost::threads() {
       const auto fields = each.cast<py::tuple>();
       named->push_back(
           {fields[0].cast<uint64_t>(), fields[1].cast<int>(),
-           static_cast<Duty>(fields[2].cast<int>()), fields[3].cast<std::string>()});
+           static_cast<Duty>(fields[2].cast<int>()), fields[3].cast<std::string>(),
+           fields[4].cast<bool>()});
     }
   });
+  if (named) {
+    addNativeThreads(*named);
+  }
   return named;
 }
 

@@ -107,7 +107,7 @@ class Node {
   Millis blockedAt_ = 0;
 
  public:
-  std::optional<Channel> channel; // resetting it is a sudden death
+  std::optional<Channel> channel; // resetting it closes and refuses all connections
   Snapshot snapshot;
   bool frozen = false;
   int welcomes = 0;
@@ -161,6 +161,14 @@ class Network {
   }
   Client& connect(const Address& address) {
     return clients.emplace_back(address);
+  }
+
+  // Ends a rank, as a neighbour on its host sees it.
+  void kill(size_t at) {
+    const Identity dead = nodes[at]->self();
+    nodes[at].channel.reset();
+    const auto runs = [](const Node& each) { return each.channel && !each.frozen; };
+    (*std::ranges::find_if(nodes, runs))->reportDeath(dead, {.isSeen = true});
   }
 
   // Delivers all that is on its way. The clock stands still.

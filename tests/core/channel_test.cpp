@@ -201,7 +201,7 @@ TEST_CASE("A rank that dials a follower is sent on to the coordinator", "[channe
 TEST_CASE("An heir takes over from a dead coordinator and names it", "[channel]") {
   Network net;
   net.addJob(4);
-  net[0].channel.reset();
+  net.kill(0);
   REQUIRE(net.runUntil(500, [&] { return net.coordinators().size() == 1; }));
   net.runFor(3000);
   CHECK_FALSE(net.hasVerdict()); // nobody needs it yet
@@ -218,7 +218,7 @@ TEST_CASE("The channel outlives one coordinator after another", "[channel]") {
   Network net;
   net.addJob(12); // more ranks than heirs
   for (int death = 0; death < 10; ++death) {
-    net[net.coordinators().front()].channel.reset();
+    net.kill(net.coordinators().front());
     net.runFor(4 * kStep);
     REQUIRE(net.runUntil(1000, [&] { return net.coordinators().size() == 1; }));
   }
@@ -360,6 +360,9 @@ TEST_CASE("A lost channel alone never gives a verdict", "[channel]") {
   }
   SECTION("when it closes, and the rank still listens") {
     net[cut]->leakListener();
+    net[cut].channel.reset();
+  }
+  SECTION("when it closes, and a firewall refuses new connections") {
     net[cut].channel.reset();
   }
   // The job goes on: every collective takes longer than a dead rank is waited for, and completes.

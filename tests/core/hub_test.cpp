@@ -86,7 +86,7 @@ TEST_CASE_METHOD(ThreeHosts, "A dead hub or member is blamed alone", "[hub]") {
   const size_t dead = GENERATE(4, 5);
   const Indexes waiters = blockAllBut(dead);
   net.runFor(2 * heartbeatOf(kWorldSize));
-  net[dead].channel.reset();
+  net.kill(dead);
   const Report report = net.awaitVerdict(waiters, 4000).value();
   CHECK(report.cause == Cause::Lost);
   CHECK(report.suspects == RankSet({static_cast<Rank>(dead)}));
@@ -158,7 +158,7 @@ TEST_CASE_METHOD(ThreeHosts, "Hubs and their members follow an heir together", "
     net[0].frozen = true;
     net.runFor(silenceLimitOf(kWorldSize));
   } else {
-    net[0].channel.reset();
+    net.kill(0);
   }
   net.runFor(1000);
   REQUIRE(net.coordinators().size() == 1);

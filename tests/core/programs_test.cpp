@@ -37,9 +37,7 @@ Limits limitsFor(const Model& model, Dice& dice) {
     }
   } else {
     const bool isTight = needsTimeout(model.program.fault) && limits.warnAfter > kProofTime;
-    // A head start of a quarter of the timeout would rightly leave a cycle unproven.
-    const Millis settling = model.settledAt() * (needsTimeout(model.program.fault) ? 1 : 4);
-    limits.timeout = settling + (isTight ? 2000 : kProofTime);
+    limits.timeout = model.settledAt() + (isTight ? 2000 : kProofTime);
   }
   return limits;
 }

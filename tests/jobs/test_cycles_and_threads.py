@@ -1,5 +1,6 @@
 """Any thread may break a cycle of waits, unless it is known to run none of the user's code."""
 
+import ctypes
 import multiprocessing
 import threading
 import time
@@ -61,6 +62,24 @@ def test_a_cycle_that_a_thread_may_break_is_a_warning_and_then_ends(run_gloo, se
         assert watchdog.last_report() is None
 
     assert_healthy(run_gloo(job, 2))
+
+
+def test_a_busy_native_thread_may_break_a_cycle(run_gloo):
+    def job(rank):
+        if rank == 0:  # The thread spins in C for ever, and never has a Python frame.
+            libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+            libc.malloc.restype = ctypes.c_void_p
+            lock = ctypes.c_void_p(libc.malloc(64))
+            libc.pthread_spin_init(lock, 0)
+            libc.pthread_spin_lock(lock)
+            libc.pthread_create(ctypes.byref(thread), None, libc.pthread_spin_lock, lock)
+        watchdog.enable(timeout=3)
+        meet("ready")
+        dist.recv(ones(), 1 - rank)
+
+    ranks = run_gloo(job, 2)
+    assert_verdict(ranks, "DeadlockError")
+    assert '(libc.so.6)" of rank 0' in ranks[0].log + ranks[1].log
 
 
 def test_a_futures_callback_may_break_a_cycle(run_gloo):

@@ -1,5 +1,6 @@
 """Ranks that wait for each other, and cycles that only look final."""
 
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -129,15 +130,25 @@ def test_a_cycle_that_a_rank_with_a_longer_timeout_waits_for_may_be_caught(run_g
 
 def test_a_cycle_in_which_one_wait_has_a_head_start_may_be_caught(run_gloo):
     def job(rank):
-        side, main = (dist.new_group(timeout=timedelta(seconds=4)) for _ in range(2))
+        side, main = (dist.new_group(timeout=timedelta(seconds=5)) for _ in range(2))
         check_sum()
         if rank == 0:
             with pytest.raises(RuntimeError):
                 dist.recv(ones(), 1, side)
-        time.sleep(2 * rank)
+        time.sleep(rank)
         check_sum(main)
 
     assert_healthy(run_gloo(job, 2))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="no table of handlers")
+def test_a_head_start_without_a_handler_leaves_a_cycle_provable(run_gloo):
+    def job(rank):
+        check_sum()
+        time.sleep(rank)
+        dist.recv(ones(), 1 - rank)
+
+    assert_verdict(run_gloo(job, 2), "DeadlockError")
 
 
 def test_a_callback_from_before_enable_may_break_a_cycle(run_gloo):

@@ -74,6 +74,16 @@ def test_a_timeout_that_was_lengthened_is_honoured(run_gloo):
     assert_healthy(run_gloo(job, 2))
 
 
+def test_a_receive_keeps_its_groups_first_timeout_after_a_late_enable(run_gloo):
+    def job(rank):
+        _set_pg_timeout(timedelta(seconds=0.3))
+        watchdog.enable()
+        time.sleep(2 * rank)
+        (dist.send if rank else dist.recv)(ones(), 1 - rank)
+
+    assert_healthy(run_gloo(job, 2, enable=None))
+
+
 def test_our_timeout_holds_where_it_is_longer_than_torchs(run):
     def job(rank):
         warm_up()

@@ -31,7 +31,7 @@ def train(seconds):
         dist.broadcast(go_on, 0)
 
 
-@pytest.mark.parametrize("action", [LOSS, "drop"], ids=["loss", "outage"])
+@pytest.mark.parametrize("action", [LOSS, "drop", RESET], ids=["loss", "outage", "refusal"])
 def test_a_job_whose_collectives_complete_goes_on(run_bare, places, action):
     where = places(3)
 
@@ -91,13 +91,14 @@ def test_a_mismatch_is_named_over_a_slow_channel(run_bare, places):
     assert_verdict(run_bare(job), "MismatchError", suspects=[1], seq=4)
 
 
-def test_the_channel_heals_after_an_outage(run_bare, places):
+@pytest.mark.parametrize("action", ["drop", RESET], ids=["dropped", "refused"])
+def test_the_channel_heals_after_an_outage(run_bare, places, action):
     where = places(3)
 
     def job(rank):
         cluster.move_to(where[rank])
         cluster.start()
-        cluster.filter_channel("drop")
+        cluster.filter_channel(action)
         train(5)
         cluster.filter_channel(None)
         wait_until(cluster.is_linked)

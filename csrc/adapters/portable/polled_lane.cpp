@@ -1,6 +1,7 @@
 #include "adapters/portable/polled_lane.h"
 
 #include "adapters/portable/gloo_crash.h"
+#include "adapters/portable/gloo_traffic.h"
 
 namespace watchdog {
 namespace {
@@ -56,6 +57,11 @@ bool PolledLane::refresh() {
   }
   isRequested = true;
   return false;
+}
+
+// Without the backend at hand, the sockets of all groups count.
+Traffic PolledLane::traffic() const {
+  return observeGlooSockets([](std::span<const uintptr_t>) { return kNoRank; });
 }
 
 void PolledLane::retire() {

@@ -25,6 +25,7 @@ class PolledLane final : public Lane {
   void clearStuck();
 
   bool refresh() override;
+  Traffic traffic() const override;
   void release() override {}
   void retire() override;
   void standDown() override {}

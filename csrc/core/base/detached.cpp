@@ -39,6 +39,14 @@ int triesFor(std::string_view name) {
 
 std::atomic<int> runningAborts{0};
 
+thread_local const std::function<void()>* tickOfThread = nullptr;
+
+void tickIfAsked() {
+  if (tickOfThread != nullptr) {
+    (*tickOfThread)();
+  }
+}
+
 } // namespace
 
 void awaitAborts(Millis limit) {
@@ -76,6 +84,14 @@ DoneFlag startFlagged(const char* name, std::function<void()> work) {
   return done;
 }
 
+TickWhileWaiting::TickWhileWaiting(std::function<void()> tick) : tick_(std::move(tick)) {
+  tickOfThread = &tick_;
+}
+
+TickWhileWaiting::~TickWhileWaiting() {
+  tickOfThread = nullptr;
+}
+
 bool runBounded(const char* name, Millis limit, std::function<void()> work) {
   const auto done = std::make_shared<std::promise<void>>();
   const std::future<void> outcome = done->get_future();
@@ -83,7 +99,15 @@ bool runBounded(const char* name, Millis limit, std::function<void()> work) {
     work();
     done->set_value();
   });
-  return outcome.wait_for(std::chrono::milliseconds(limit)) == std::future_status::ready;
+  constexpr Millis kTickEvery = 100;
+  for (const Millis deadline = steadyMillis() + limit;;) {
+    const Millis left = deadline - steadyMillis();
+    const auto status = outcome.wait_for(std::chrono::milliseconds(std::min(left, kTickEvery)));
+    tickIfAsked();
+    if (status == std::future_status::ready || left <= kTickEvery) {
+      return status == std::future_status::ready;
+    }
+  }
 }
 
 void sleepFor(Millis time) {
@@ -97,6 +121,7 @@ bool pollUntil(Millis limit, const std::function<bool()>& done) {
       return false;
     }
     std::this_thread::sleep_for(std::chrono::microseconds(micros));
+    tickIfAsked();
   }
   return true;
 }

@@ -24,6 +24,19 @@ inline bool isDone(const DoneFlag& flag) {
   return !flag || *flag;
 }
 
+// For its lifetime, the bounded waits of its thread call `tick` several times a second. That lets
+// the monitor tell a wait of its own from a suspension of the process.
+class TickWhileWaiting {
+ public:
+  explicit TickWhileWaiting(std::function<void()> tick);
+  ~TickWhileWaiting();
+  TickWhileWaiting(const TickWhileWaiting&) = delete;
+  TickWhileWaiting& operator=(const TickWhileWaiting&) = delete;
+
+ private:
+  const std::function<void()> tick_;
+};
+
 // Returns whether the work finished within `limit`. It goes on if not.
 bool runBounded(const char* name, Millis limit, std::function<void()> work);
 

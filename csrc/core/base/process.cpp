@@ -20,10 +20,48 @@ ProcessStat readStat(const std::string& folder) {
   if (open == std::string::npos || close == std::string::npos || close + 4 >= line.size()) {
     return {};
   }
+  // The state, the parent, the process group, the session, the terminal and so on.
+  const auto fields = split(std::string_view(line).substr(close + 2), ' ');
   return {
       .name = line.substr(open + 1, close - open - 1),
       .state = line[close + 2],
-      .parent = static_cast<int>(std::strtol(&line[close + 4], nullptr, 10))};
+      .parent = static_cast<int>(std::strtol(&line[close + 4], nullptr, 10)),
+      .hasTerminal = fields.size() > 4 && fields[4] != "0"};
+}
+
+std::string taskFolder(int tid) {
+  return cat("/proc/self/task/", tid);
+}
+
+// The kernel names a thread's CPU clock by the complement of its id, above three bits of flags.
+int tidOf(pthread_t thread) {
+  clockid_t clock = 0;
+  return pthread_getcpuclockid(thread, &clock) == 0 ? ~(clock >> 3) : 0;
+}
+
+std::string linkTarget(const std::string& path) {
+  std::array<char, 256> target{};
+  return readlink(path.c_str(), target.data(), target.size() - 1) < 0 ? "" : target.data();
+}
+
+bool isHeldByAttendedTracer(int pid) {
+  constexpr std::string_view kLabel = "TracerPid:";
+  const std::string status = readFile(cat("/proc/", pid, "/status"));
+  const size_t at = status.find(kLabel);
+  if (readStat(cat("/proc/", pid)).state != 't' || at == std::string::npos) {
+    return false;
+  }
+  const std::string tracer = cat("/proc/", std::strtol(&status[at + kLabel.size()], nullptr, 10));
+  const std::string input = linkTarget(tracer + "/fd/0");
+  if (input.empty()) {
+    return readStat(tracer).hasTerminal; // its descriptors are hidden, as under sudo
+  }
+  const bool isAtTerminal = (input.starts_with("/dev/pts/") || input.starts_with("/dev/tty")) &&
+                            !input.ends_with("(deleted)");
+  // An editor drives gdb through pipes, and a remote user drives a server. Both end with the
+  // session.
+  return isAtTerminal || contains(readFile(tracer + "/cmdline"), "--interpreter") ||
+         readStat(tracer).name.ends_with("server");
 }
 
 int exitStatusOf(int pid) {

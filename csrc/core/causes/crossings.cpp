@@ -125,6 +125,10 @@ Leg legOf(const Job& job, const Finding& finding, const Crossing& crossing) {
       leg.longestTimeout = std::max(leg.longestTimeout, each.wait->groupTimeout);
       leg.shortestTimeout =
           std::min(leg.shortestTimeout, each.wait->catchable ? each.wait->groupTimeout : kNever);
+      const Millis left = each.wait->groupTimeout - each.wait->counted;
+      const bool isCaught = each.wait->catchable && each.wait->torchLimit && each.wait->hasHandler;
+      leg.leastTimeLeft = std::min(leg.leastTimeLeft, isCaught ? left : kNever);
+      leg.mostTimeLeft = std::max(leg.mostTimeLeft, left);
     }
   }
   return leg;
@@ -134,11 +138,17 @@ Leg legOf(const Job& job, const Finding& finding, const Crossing& crossing) {
 bool isProvedCycle(const std::vector<Leg>& legs) {
   Millis shortest = kNever;
   Millis longest = 0;
+  Millis leastLeft = kNever;
+  Millis mostLeft = 0;
   for (const Leg& leg : legs) {
     shortest = std::min(shortest, leg.shortestTimeout);
     longest = std::max(longest, leg.longestTimeout);
+    leastLeft = std::min(leastLeft, leg.leastTimeLeft);
+    mostLeft = std::max(mostLeft, leg.mostTimeLeft);
   }
-  return shortest >= longest && std::all_of(legs.begin(), legs.end(), std::mem_fn(&Leg::isFirm));
+  // The worlds are asked one after another, so their times are only roughly comparable.
+  return shortest >= longest && leastLeft >= mostLeft - kSettleTime &&
+         std::all_of(legs.begin(), legs.end(), std::mem_fn(&Leg::isFirm));
 }
 
 Report explainChain(const Job& job, Finding finding, const std::vector<Leg>& legs) {

@@ -25,7 +25,10 @@ struct Leg {
   bool isFirm = false; // nothing but the wait at its end can free it
   Millis shortestTimeout = kNever; // of its waits that may be caught
   Millis longestTimeout = 0;
-  WATCHDOG_FIELDS(crossing, text, isFirm, shortestTimeout, longestTimeout)
+  Millis leastTimeLeft = kNever; // of its waits that have a handler for their timeout
+  Millis mostTimeLeft = 0;
+  WATCHDOG_FIELDS(
+      crossing, text, isFirm, shortestTimeout, longestTimeout, leastTimeLeft, mostTimeLeft)
 };
 
 // A few of those whose waits have all lasted for a while.

@@ -18,19 +18,28 @@ struct Node {
   const Waiter* waiter = nullptr; // for the link from a thread to one of its meetings
 };
 
+// By this much the measured ages may differ of two waits that began together.
+constexpr Millis kAgeError = 250;
+
+// As of the moment at which all ranks were asked: some take longer to answer than others.
+Millis timeLeftOf(const Snapshot& own, const Wait& wait) {
+  return wait.groupTimeout - wait.counted + own.answerTime;
+}
+
 // How long the waits last that a verdict would end. One that ends sooner may be caught.
 struct Horizon {
   Millis timeout = 0;
   Millis timeLeft = 0;
 
-  void extendTo(const Wait& wait) {
-    timeout = std::max(timeout, wait.groupTimeout);
-    timeLeft = std::max(timeLeft, wait.groupTimeout - wait.counted);
+  void extendTo(const Job& job, const Waiter& waiter) {
+    timeout = std::max(timeout, waiter.wait->groupTimeout);
+    timeLeft = std::max(timeLeft, timeLeftOf(job[waiter.rank].snapshot, *waiter.wait));
   }
-  // Ranks never arrive together, so only a head start that a job could count on is one.
-  bool outlasts(const Wait& wait) const {
-    const Millis headStart = timeLeft - (wait.groupTimeout - wait.counted);
-    return wait.groupTimeout < timeout || (wait.torchLimit && headStart > wait.groupTimeout / 4);
+  // `isHandled` says whether code of the job's is seen to run, and go on, if this wait times out.
+  bool outlasts(const Job& job, const Waiter& waiter, bool isHandled) const {
+    const Wait& wait = *waiter.wait;
+    const Millis headStart = timeLeft - timeLeftOf(job[waiter.rank].snapshot, wait);
+    return wait.groupTimeout < timeout || (isHandled && wait.torchLimit && headStart > kAgeError);
   }
   bool operator==(const Horizon&) const = default;
 };
@@ -129,7 +138,8 @@ class CycleSearch {
       if (isNew) {
         thread->second = addNode(nodeOf(rank));
       }
-      const bool givesUp = wait.timed || (wait.catchable && horizon_.outlasts(wait));
+      const bool givesUp =
+          wait.timed || (wait.catchable && horizon_.outlasts(graph_.job, waiter, wait.hasHandler));
       if (!proof_ || (wait.hold == Hold::Certain && !givesUp)) {
         const size_t link = addNode(thread->second);
         nodes_[link].waiter = &waiter;
@@ -140,7 +150,7 @@ class CycleSearch {
     for (const Waiter& waiter : graph_.waitsOf[rank]) {
       if (proof_ && !threads.empty() && waiter.wait->hasFuture) {
         const size_t callback = addNode(nodeOf(rank));
-        if (!horizon_.outlasts(*waiter.wait)) {
+        if (!horizon_.outlasts(graph_.job, waiter, true)) {
           addEdge(callback, waiter.meeting);
         }
       }
@@ -203,7 +213,7 @@ std::vector<Waiter> searchForCycle(const WaitGraph& graph, bool proof) {
     const Horizon before = horizon;
     for (const size_t meeting : meetingsHeldUpBy(graph, cycle)) {
       for (const Waiter& waiter : graph.meetings[meeting].waiters) {
-        horizon.extendTo(*waiter.wait);
+        horizon.extendTo(graph.job, waiter);
       }
     }
     if (horizon == before) {

@@ -6,8 +6,8 @@
 namespace watchdog {
 namespace {
 
-// A rank that died without a word may have done its part first. Its peers then finish within
-// moments. Gloo nearly always raises by itself, so there we can afford to wait longer.
+// A rank that died without a word may have done its part first. Once nothing of it is on its way,
+// its peers finish within moments. Gloo nearly always raises by itself, so there we wait longer.
 constexpr Millis kDevicePatience = 300;
 constexpr Millis kGlooPatience = 2000;
 
@@ -48,6 +48,18 @@ bool finishedItsPart(const Member& member, const Waiter& waiter) {
   return call != nullptr && call->done;
 }
 
+// A send ends once the kernel has its data, which may then take any time to arrive. In a
+// collective, the other members may also be passing that data on.
+bool mayStillArrive(const Job& job, const Meeting& meeting, Rank sender) {
+  const auto mayReceive = [&](const Waiter& each) {
+    const LaneState* lane = job[each.rank].snapshot.lane(each.wait->lane);
+    return each.wait->call.signature.op != Op::Send && lane != nullptr &&
+           lane->traffic.mayDeliver.contains(sender);
+  };
+  return std::ranges::any_of(meeting.waiters, mayReceive) ||
+         (meeting.wait().kind == WaitKind::Collective && quietTimeOf(job, meeting) < kGlooPatience);
+}
+
 // A polled count may lack calls, such as those of a rank's exit hooks. So it takes a call that
 // stays unfinished for long after the last of the ranks that are left has arrived.
 bool hasOutlastedTheLiving(const Job& job, const Meeting& meeting) {
@@ -60,7 +72,8 @@ bool hasOutlastedTheLiving(const Job& job, const Meeting& meeting) {
     return hasGone(rank) || (lane != nullptr && lane->issuedAgo >= kGlooPatience);
   };
   if (!std::all_of(meeting.missing.begin(), meeting.missing.end(), hasGone) ||
-      !std::all_of(meeting.waiters.begin(), meeting.waiters.end(), isOld)) {
+      !std::all_of(meeting.waiters.begin(), meeting.waiters.end(), isOld) ||
+      quietTimeOf(job, meeting) < kGlooPatience) {
     return false;
   }
   const std::vector<Rank> members = meeting.lane->members.list();
@@ -99,8 +112,9 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {
     return true;
   }
-  // No count tells whether its last message is this one, but that would have arrived by now.
+  // No count tells whether its last message is this one.
   if (missing && meeting.isFromAnyRank() && leftInOrder(member, meeting) &&
+      !mayStillArrive(job, meeting, rank) &&
       std::min(member.absentFor, meeting.age()) >= kGlooPatience) {
     return true;
   }
@@ -115,6 +129,7 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   }
   const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
   return !(mayHaveDoneItsPart && mayJustBeSlow(job, meeting)) &&
+         !mayStillArrive(job, meeting, rank) &&
          std::min(member.absentFor, meeting.age()) >=
              (meeting.lacks(Trait::NoticesLostPeer) ? kDevicePatience : kGlooPatience);
 }

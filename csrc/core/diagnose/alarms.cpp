@@ -41,10 +41,8 @@ std::vector<Extension> findExtensions(const WaitGraph& graph) {
 bool hasJustFilled(const Meeting& meeting, const Alarm& alarm, Millis warnAfter) {
   const Wait& wait = *alarm.wait;
   const bool full = meeting.isUnderWay() && meeting.absent.empty();
-  const Millis beforeVerdict =
-      wait.torchLimit && meeting.has(Trait::TimesEachMessage) ? kNever : kSettleTime;
   const Millis grace =
-      std::min(wait.limit, alarm.urgency == Urgency::Due ? beforeVerdict : warnAfter);
+      std::min(wait.limit, alarm.urgency == Urgency::Due ? kSettleTime : warnAfter);
   if (!full || meeting.hasError() || meeting.lane == nullptr || meeting.lane->members.empty()) {
     return false;
   }
@@ -72,32 +70,6 @@ Millis timeSpent(const Wait& wait, Millis othersRan) {
   return std::max(wait.counted, std::min(wait.counted + wait.stopped, othersRan));
 }
 
-// Gloo's timeout is for one message, so each member that arrives may start its clock again.
-Millis sinceLastMessage(const WaitGraph& graph, const Meeting& meeting, Millis othersRan) {
-  const Wait& wait = meeting.wait();
-  if (wait.kind != WaitKind::Collective || !meeting.has(Trait::TimesEachMessage) ||
-      meeting.hasError()) {
-    return kNever;
-  }
-  if (meeting.isUnderWay() && meeting.absent.empty() && wait.call.signature.bytes > kLargeBytes) {
-    return 0; // it takes many messages, and we cannot see them
-  }
-  Millis least = kNever;
-  auto waiter = meeting.waiters.begin();
-  for (const Rank rank : meeting.lane->members.list()) {
-    while (waiter != meeting.waiters.end() && waiter->rank < rank) {
-      ++waiter;
-    }
-    const LaneState* lane = graph.job[rank].snapshot.lane(wait.lane);
-    if (waiter != meeting.waiters.end() && waiter->rank == rank) {
-      least = std::min(least, timeSpent(*waiter->wait, othersRan));
-    } else if (lane != nullptr && lane->issued >= wait.call.slot && graph.job[rank].isActive()) {
-      least = std::min(least, lane->issuedAgo); // it has done its part and gone on
-    }
-  }
-  return least;
-}
-
 // A rank that has joined waits for as long as the others have work. So it has waited only since the
 // latest call of one that has yet to join.
 Millis sinceOthersWorked(const Job& job, const Meeting& meeting) {
@@ -116,18 +88,13 @@ void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms
   const Meeting& meeting = graph.meetings[at];
   const bool foreign = meeting.lane != nullptr && meeting.lane->members.empty();
   std::optional<Alarm> worst;
-  std::optional<Millis> quietFor;
   const Millis othersRan = missingRanksRan(graph.job, meeting);
   const Millis idleFor = sinceOthersWorked(graph.job, meeting);
+  // The basic adapter cannot see Gloo's messages, and leaves Gloo's own deadline in force.
+  const bool backendDecides =
+      meeting.has(Trait::Polled) && meeting.has(Trait::NoticesLostPeer) && meeting.isUnderWay();
   const auto mayGoOn = [&](const Wait& wait) {
-    if (idleFor < wait.limit && wait.error.empty()) {
-      return true;
-    }
-    if (!wait.torchLimit || wait.counted / (std::ssize(graph.job.members) + 1) >= wait.limit) {
-      return false;
-    }
-    quietFor = quietFor ? quietFor : sinceLastMessage(graph, meeting, othersRan);
-    return *quietFor < wait.limit;
+    return wait.error.empty() && (idleFor < wait.limit || (backendDecides && wait.torchLimit));
   };
   for (const auto& [rank, wait, _] : meeting.waiters) {
     const Snapshot& own = graph.job[rank].snapshot;

@@ -129,16 +129,14 @@ bool mayEndEarly(const Meeting& meeting) {
          (call.op == Op::AllToAll && meeting.has(Trait::BuffersSends));
 }
 
-bool isFirm(const Meeting& meeting) {
+bool isFirm(const Job& job, const Meeting& meeting) {
   const Wait& first = meeting.wait();
   const bool lacksRoot =
       first.kind == WaitKind::Collective && isRooted(first.call.signature.op) &&
       std::binary_search(meeting.missing.begin(), meeting.missing.end(), first.call.signature.peer);
   const bool needsTime = meeting.partial && !lacksRoot;
-  const bool slowToTell = meeting.has(Trait::TimesEachMessage) &&
-                          first.call.signature.bytes > kLargeBytes &&
-                          meeting.lane->members.size() > 2;
-  if (!meeting.exact || first.kind == WaitKind::Destroy || (needsTime && slowToTell)) {
+  const bool mayBeMoving = needsTime && quietTimeOf(job, meeting) < kSettleTime;
+  if (!meeting.exact || first.kind == WaitKind::Destroy || mayBeMoving) {
     return false;
   }
   const Millis settle = first.kind == WaitKind::NewGroup ? kSettleTime / 2 : kSettleTime;
@@ -164,6 +162,15 @@ Millis Meeting::age() const {
   return oldest;
 }
 
+Millis quietTimeOf(const Job& job, const Meeting& meeting) {
+  Millis least = kNever;
+  for (const Waiter& each : meeting.waiters) {
+    const LaneState* lane = job[each.rank].snapshot.lane(each.wait->lane);
+    least = std::min(least, lane != nullptr ? lane->traffic.quietFor : kNever);
+  }
+  return least;
+}
+
 WaitGraph::WaitGraph(const Job& diagnosed)
     : job(diagnosed),
       waitsOf(job.members.size()),
@@ -183,7 +190,7 @@ WaitGraph::WaitGraph(const Job& diagnosed)
     const auto senders = crowded.find(at);
     findMissing(meeting, senders != crowded.end() ? &senders->second : nullptr);
     meeting.partial = mayEndEarly(meeting);
-    meeting.firm = isFirm(meeting);
+    meeting.firm = isFirm(job, meeting);
   }
   dropEnded();
   link();

@@ -8,9 +8,6 @@
 
 namespace watchdog {
 
-// Above this, Gloo may spend seconds on a call whose members are all there.
-constexpr int64_t kLargeBytes = int64_t{16} << 20U;
-
 // How long a wait that might end without its missing peers must last to count as stuck.
 constexpr Millis kSettleTime = 1000;
 
@@ -54,6 +51,9 @@ struct Meeting {
   bool hasError() const;
   Millis age() const; // of its oldest wait
 };
+
+// How long ago bytes last moved for one of the meeting's waiters; kNever if none was seen to.
+Millis quietTimeOf(const Job& job, const Meeting& meeting);
 
 // The peer's side of the stream on which `rank` waits for a transfer; null if it has not used it.
 const Stream* counterpartOf(const Member& peer, Rank rank, const Wait& transfer);

@@ -14,7 +14,7 @@
 namespace watchdog {
 
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 700 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 800 + kCauses.size();
 
 // Above this, a job trades a little latency for the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -85,8 +85,8 @@ struct Query {
   WATCHDOG_FIELDS(id, withStacks)
 };
 
-// A neighbour has been killed. It comes alone on a connection of its own, to the coordinator and to
-// each heir, because any of those may be the next to die.
+// A neighbour has ended without a word. It comes alone on a connection of its own, to the
+// coordinator and to each heir, because any of those may be the next to die.
 struct Obituary {
   uint32_t version = kProtocolVersion;
   Token token;
@@ -124,7 +124,8 @@ struct Handover {
   struct Entry {
     Identity identity;
     Snapshot lastWords; // empty while it runs
-    WATCHDOG_FIELDS(identity, lastWords)
+    Death death;
+    WATCHDOG_FIELDS(identity, lastWords, death)
   };
   std::vector<Entry> entries;
   std::vector<Focus> warnedOf;

@@ -17,8 +17,22 @@ bool hasLastWords(const Snapshot& snapshot) {
   return snapshot.life != Life::Running;
 }
 
-char processState(const Identity& identity, const Identity& self) {
-  return identity.pidSpace == self.pidSpace ? readStat(cat("/proc/", identity.pid)).state : '\0';
+bool isVisible(const Identity& identity, const Identity& self) {
+  return identity.pidSpace == self.pidSpace;
+}
+
+// A refused connection is no proof, because a firewall can refuse one too.
+bool isSeenDead(const Member& member, const Identity& self) {
+  if (!isVisible(member.identity, self)) {
+    return member.death.isSeen;
+  }
+  const char state = readStat(cat("/proc/", member.identity.pid)).state;
+  return state == 0 || state == 'Z';
+}
+
+// Only a rank on the same host can see that gdb or the like has stopped another.
+bool isUnderTracer(const Member& member, const Identity& self) {
+  return isVisible(member.identity, self) && isHeldByAttendedTracer(member.identity.pid);
 }
 
 } // namespace
@@ -121,13 +135,16 @@ void Roster::markSilent(Rank rank) {
   if (job_[rank].presence == Presence::Live) {
     setPresence(rank, Presence::Silent);
   }
-  // Stopped by gdb or the like, which only a neighbour on the same host can see.
-  job_.members[rank].snapshot.inDebugger = processState(job_[rank].identity, self_) == 't';
+  job_.members[rank].snapshot.inDebugger = isUnderTracer(job_[rank], self_);
 }
 
 void Roster::onObituary(const Obituary& obituary) {
   if (obituary.nonce != 0 && job_[obituary.rank].identity.nonce == obituary.nonce) {
     job_.members[obituary.rank].death = obituary.death;
+    news_.push_back(obituary.rank);
+    if (const auto probe = probes_.find(obituary.rank); probe != probes_.end()) {
+      probe->second = 0;
+    }
     if (!obituary.death.reportPath.empty()) {
       broadcast(Noted{}); // so that the next rank to be killed is no second incident
     }
@@ -171,23 +188,24 @@ void Roster::onProbed(Rank rank, ProbeResult result, Millis now) {
   if (isConnected(rank) || !absent_.contains(rank)) {
     return;
   }
-  // A firewall can refuse a connection too, so a pid that we can see has the last word.
-  const char state = processState(job_[rank].identity, self_);
-  const bool visible = job_[rank].identity.pidSpace == self_.pidSpace;
-  if (visible ? state == 0 || state == 'Z' : result == ProbeResult::Refused) {
+  if (isSeenDead(job_[rank], self_)) {
     seats_[rank].heardAt = now;
     setPresence(rank, Presence::Dead);
     return;
   }
   setPresence(rank, result == ProbeResult::Accepted ? Presence::Silent : Presence::Closed);
-  job_.members[rank].snapshot.inDebugger = state == 't';
+  job_.members[rank].snapshot.inDebugger = isUnderTracer(job_[rank], self_);
   probeAt(rank, now + seats_[rank].probeGap);
 }
 
 void Roster::inherit(Handover handover) {
   for (Handover::Entry& entry : handover.entries) {
     if (!isConnected(entry.identity.rank)) {
-      seat(entry.identity).snapshot = std::move(entry.lastWords);
+      Member& member = seat(entry.identity);
+      member.snapshot = std::move(entry.lastWords);
+      if (entry.death.isSeen) {
+        member.death = std::move(entry.death);
+      }
     }
   }
 }
@@ -285,7 +303,8 @@ Handover Roster::handoverOf(const std::vector<Rank>& ranks) const {
   for (const Rank rank : ranks) {
     const Member& member = job_[rank];
     const bool last = hasLastWords(member.snapshot);
-    handover.entries.push_back({member.identity, last ? member.snapshot : Snapshot{}});
+    handover.entries.push_back(
+        {member.identity, last ? member.snapshot : Snapshot{}, member.death});
   }
   return handover;
 }

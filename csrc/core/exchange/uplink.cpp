@@ -47,7 +47,7 @@ void Uplink::tryNext(bool giveUpOnThis, Millis now) {
     ++candidate_;
   }
   if (candidate_ >= candidates_.size()) {
-    // Those that did not refuse may only be frozen or cut off. If one comes back, rejoin it.
+    // The candidates may only be frozen, or behind a firewall. If one comes back, rejoin it.
     state_ = State::Alone;
     candidate_ = 0;
     givenUp_.clear();
@@ -141,7 +141,7 @@ void Uplink::tick(Millis now) {
       if (state_ == State::Attached) {
         search(!link_->isDown(), now);
       } else {
-        tryNext(link_->state() == Link::State::Refused, now);
+        tryNext(false, now);
       }
     }
     if (link_ || candidates_.empty() || now < nextDial_) {

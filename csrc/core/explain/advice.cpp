@@ -100,6 +100,16 @@ std::string whatMayBreak(const Job& job, const Finding& finding) {
       return cat("Rank ", link.rank, " is not seen to wait for its call, so it may still go on.");
     }
   }
+  for (const Involved& link : finding.cycle) {
+    const auto endsLater = [&](const Involved& other) {
+      return other.wait->groupTimeout == link.wait->groupTimeout &&
+             other.wait->counted < link.wait->counted;
+    };
+    if (link.wait->catchable && link.wait->hasHandler &&
+        std::ranges::any_of(finding.cycle, endsLater)) {
+      return cat("Rank ", link.rank, " times out first, and may catch that error and go on.");
+    }
+  }
   const auto [first, last] =
       std::minmax_element(finding.cycle.begin(), finding.cycle.end(), sooner);
   return first->wait->catchable && sooner(*first, *last)

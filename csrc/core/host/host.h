@@ -29,6 +29,7 @@ class Host {
     int tid = 0;
     Duty duty = Duty::Unknown;
     std::string name;
+    bool mayCatch = false; // a handler on its stack may catch torch's timeout and go on
   };
 
   struct LogEntry {

@@ -9,6 +9,7 @@
 #include "core/model/background.h"
 #include "core/model/call.h"
 #include "core/model/forgotten.h"
+#include "core/model/traffic.h"
 #include "core/model/traits.h"
 
 namespace watchdog {
@@ -67,6 +68,7 @@ struct LaneState {
   std::vector<Call> calls; // some recent ones, by slot
   std::vector<Stream> streams; // each one's last transfer comes before its earlier ones
   std::vector<SiteCount> siteCounts;
+  Traffic traffic; // only in an answer with stacks
 
   bool has(Trait trait) const {
     return traits.has(trait);
@@ -91,7 +93,8 @@ struct LaneState {
       issuedAgo,
       calls,
       streams,
-      siteCounts)
+      siteCounts,
+      traffic)
 };
 
 enum class WaitKind : uint8_t {
@@ -123,6 +126,7 @@ struct Wait {
   Hold hold = Hold::None; // by the records, the kernel's view of the thread and known code
   bool timed = false; // the waiter will give up by itself
   bool catchable = false; // its timeout is an error that the job may survive
+  bool hasHandler = false; // its thread may catch that error; only in an answer with stacks
   bool hasFuture = false; // it, or a call that it stands for, may run a callback as it ends
   bool started = true; // false while the device has not reached it
   bool replayed = false; // part of a CUDA graph
@@ -165,6 +169,7 @@ struct Wait {
       tag,
       hold,
       catchable,
+      hasHandler,
       hasFuture,
       timed,
       started,
@@ -265,11 +270,12 @@ struct Snapshot {
   bool isHome = true; // this world, among the process's, judges its loaders, sections and store
   bool countsSplits = true; // else its name for a split is not the others'
   bool closedNumbered = false; // it has destroyed a group whose lane is `numbered`
-  bool inDebugger = false;
+  bool inDebugger = false; // at a prompt that somebody can type into
   bool othersMayCall = false; // a thread that is not blocked may yet make a call
   uint64_t verdict = 0; // the last one that had this rank in scope
   uint64_t failedWaits = 0; // how many have ended in an error
   Millis awakeFor = kNever; // since its process was last suspended
+  Millis answerTime = 0; // from the inquiry to this snapshot
   Millis warnAfter = kNever;
   Millis rescueTime = 0; // what its on_hang callback may take
   uint64_t awakeMicros = 0;
@@ -305,7 +311,8 @@ struct Snapshot {
     return life == Life::Finished || life == Life::Destroyed || life == Life::Crashed;
   }
   bool isValid() const {
-    return isDuration(warnAfter) && isDuration(rescueTime) && isDuration(awakeFor);
+    return isDuration(warnAfter) && isDuration(rescueTime) && isDuration(awakeFor) &&
+           isDuration(answerTime);
   }
   WATCHDOG_FIELDS(
       life,
@@ -320,6 +327,7 @@ struct Snapshot {
       verdict,
       failedWaits,
       awakeFor,
+      answerTime,
       warnAfter,
       rescueTime,
       awakeMicros,

@@ -8,7 +8,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <climits>
 #include <csignal>
 
@@ -39,10 +38,8 @@ std::shared_ptr<LifelinePage> mapPage(int file) {
 
 std::shared_ptr<LifelinePage> pageOf(const Identity& rank) {
   const std::string path = cat("/proc/", rank.pid, "/fd/", rank.lifeline);
-  std::array<char, 64> target{};
   // The number may be another file's by now, and even opening that could do something.
-  if (readlink(path.c_str(), target.data(), target.size() - 1) < 0 ||
-      !std::string_view(target.data()).starts_with(cat("/memfd:", kLifelineName))) {
+  if (!linkTarget(path).starts_with(cat("/memfd:", kLifelineName))) {
     return nullptr;
   }
   const Descriptor file([&] { return open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK); });
@@ -104,21 +101,25 @@ Lifeline::~Lifeline() {
   }
 }
 
-LifelineWatch::LifelineWatch(Identity rank, std::function<void(Death)> onKilled)
+LifelineWatch::LifelineWatch(Identity rank, std::function<void(Death)> onEnded)
     : watched(std::move(rank)), page_(pageOf(watched)) {
   if (!page_) {
     return;
   }
   startDetached(
       "watchdog-peer",
-      [page = page_, isOver = isOver_, pid = watched.pid, onKilled = std::move(onKilled)] {
+      [page = page_, isOver = isOver_, pid = watched.pid, onEnded = std::move(onEnded)] {
         MemoryKills kills(pid);
         uint32_t word = 0;
         while (!*isOver && ((word = sleepOn(wordOf(*page))) & FUTEX_TID_MASK) != 0) {
           kills.recount();
         }
-        if (const int signal = (word & FUTEX_OWNER_DIED) != 0 ? signalThatKilled(pid) : 0) {
-          onKilled({signal, signal == SIGKILL ? kills.recent() : MemoryKill::None});
+        if ((word & FUTEX_OWNER_DIED) != 0) {
+          const int signal = signalThatKilled(pid);
+          onEnded(
+              {.signal = signal,
+               .memoryKill = signal == SIGKILL ? kills.recent() : MemoryKill::None,
+               .isSeen = true});
         }
       });
 }

@@ -34,8 +34,8 @@ class Lifeline {
 // Sleeps on the lifeline of another rank of this host, on a thread of its own.
 class LifelineWatch {
  public:
-  // `onKilled` runs on that thread, unless the signal is one by which launchers end a job.
-  LifelineWatch(Identity rank, std::function<void(Death)> onKilled);
+  // `onEnded` runs on that thread. It is told of no signal by which launchers end a job.
+  LifelineWatch(Identity rank, std::function<void(Death)> onEnded);
   ~LifelineWatch();
   LifelineWatch(const LifelineWatch&) = delete;
   LifelineWatch& operator=(const LifelineWatch&) = delete;

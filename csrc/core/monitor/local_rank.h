@@ -14,11 +14,15 @@ struct LocalRank {
         sampler(*recorder),
         delivery(recorder, sampler, host) {}
 
-  // Moves `now`, and shows the adapters that the monitor lives.
-  Millis readClock() {
+  // Shows the clock and the adapters that the monitor lives. Returns the time.
+  Millis showLife() {
     const Millis steady = steadyMillis();
     recorder->monitorSeenAt.store(steady, std::memory_order_relaxed);
-    now = clock.advance(steady);
+    return clock.advance(steady);
+  }
+  // Moves `now`.
+  Millis readClock() {
+    now = showLife();
     sampler.noteSuspensions(clock);
     return now;
   }

@@ -76,7 +76,8 @@ void Membership::announceDeaths() {
   const Settings& settings = local_.sampler.standing().settings;
   for (auto& [dead, death] : seen) {
     Recorder& recorder = *local_.recorder;
-    if (settings.isUnderTorchrun && !recorder.hasHadVerdict && !recorder.hasJustNotedFault()) {
+    if (death.signal != 0 && settings.isUnderTorchrun && !recorder.hasHadVerdict &&
+        !recorder.hasJustNotedFault()) {
       Report report = reportOfDeath(dead, death);
       report.endsJob = settings.raises;
       addPath(settings.reportDir, channel.self().host, randomNumber(), report);

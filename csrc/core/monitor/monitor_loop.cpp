@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/eventfd.h>
 
+#include "core/base/detached.h"
 #include "core/base/fault.h"
 
 namespace watchdog {
@@ -79,6 +80,7 @@ void MonitorLoop::turn() {
 
 void MonitorLoop::run() {
   pthread_setname_np(pthread_self(), kThreadName);
+  const TickWhileWaiting ticking([this] { local.showLife(); });
   try {
     if (const Descriptor& listener = statusServer_.emplace().listener()) {
       events_.watch(listener.get(), kStatusTag, false);

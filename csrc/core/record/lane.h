@@ -64,6 +64,16 @@ class Lane {
     return false;
   }
 
+  // Where the backend times each message: how long its collectives have waited for the oldest one
+  // whose deadline we keep. Nothing if there is none, and kNever if whole calls must be timed.
+  virtual std::optional<Millis> messageAge() const {
+    return kNever;
+  }
+  // Reads through the process's descriptors, so it runs on a detached thread.
+  virtual Traffic traffic() const {
+    return {};
+  }
+
   // The call whose future holds this address, on which the kernel says that a thread sleeps.
   virtual Ticket callAwaitedAt(uintptr_t /*address*/) {
     return {};

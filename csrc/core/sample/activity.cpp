@@ -1,10 +1,12 @@
 #include "core/sample/activity.h"
 
+#include <linux/futex.h>
 #include <sys/syscall.h>
 
 #include <array>
 #include <cstdlib>
 
+#include "core/base/own_memory.h"
 #include "core/base/process.h"
 #include "core/base/text.h"
 
@@ -20,20 +22,64 @@ bool isSelect(long call) {
   return call == SYS_pselect6;
 }
 
-} // namespace
+struct SystemCall {
+  long number = -1; // -1 if the thread is in none
+  std::array<uintptr_t, 4> arguments{};
+};
 
-std::optional<uintptr_t> sleepsOn(const std::string& folder) {
+std::optional<SystemCall> systemCallAt(const std::string& folder) {
   const std::string line = readFile(folder + "/syscall");
   if (line.empty()) {
     return std::nullopt;
   }
   char* rest = nullptr;
-  const long call = std::strtol(line.c_str(), &rest, 10);
-  std::array<uintptr_t, 4> arguments{};
-  for (uintptr_t& argument : arguments) {
+  SystemCall call{std::strtol(line.c_str(), &rest, 10)};
+  if (rest == line.c_str()) {
+    return SystemCall{}; // the line says "running"
+  }
+  for (uintptr_t& argument : call.arguments) {
     argument = std::strtoul(rest, &rest, 16);
   }
-  return call == SYS_futex && arguments[3] == 0 ? arguments[0] : 0;
+  return call;
+}
+
+} // namespace
+
+std::optional<uintptr_t> sleepsOn(const std::string& folder) {
+  const auto call = systemCallAt(folder);
+  if (!call) {
+    return std::nullopt;
+  }
+  return call->number == SYS_futex && call->arguments[3] == 0 ? call->arguments[0] : 0;
+}
+
+bool isParked(int tid) {
+  const auto address = sleepsOn(taskFolder(tid));
+  return address ? *address != 0 : readStat(taskFolder(tid)).state == 'S';
+}
+
+std::optional<Millis> sleepEndsAt(const std::string& folder) {
+  const auto [number, arguments] = systemCallAt(folder).value_or(SystemCall{});
+  // After a stop, the kernel resumes the wait under another number, with the same arguments.
+  if ((number != SYS_futex && number != SYS_restart_syscall) ||
+      (arguments[1] & ~uintptr_t{FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME}) != FUTEX_WAIT_BITSET) {
+    return std::nullopt;
+  }
+  // The thread may have woken meanwhile, and then its stack holds anything.
+  const auto end = OwnMemory().read<timespec>(arguments[3]);
+  if (!end || !isDuration(end->tv_nsec) || end->tv_sec < 0 || end->tv_sec > kNever / 1000) {
+    return std::nullopt;
+  }
+  const Millis time = (end->tv_sec * 1000) + (end->tv_nsec / 1'000'000);
+  return (arguments[1] & FUTEX_CLOCK_REALTIME) == 0
+             ? time
+             : time - (nanosBy(CLOCK_REALTIME) / 1'000'000) + steadyMillis();
+}
+
+bool canSeeSleeps() {
+  const int sample = 0;
+  return systemCallAt(taskFolder(gettid())) &&
+         OwnMemory().read<int>(reinterpret_cast<uintptr_t>(&sample));
 }
 
 Activity activityAt(const std::string& folder) {
@@ -41,13 +87,12 @@ Activity activityAt(const std::string& folder) {
   if (state == 'R' || state == 'D') {
     return state == 'R' ? Activity::Running : Activity::InDiskIo;
   }
-  const std::string line = readFile(folder + "/syscall");
-  char* rest = nullptr;
-  const long call = std::strtol(line.c_str(), &rest, 10);
-  if (rest == line.c_str()) {
-    return line.starts_with("running") ? Activity::Running : Activity::Unknown;
+  const auto seen = systemCallAt(folder);
+  if (!seen || seen->number < 0) {
+    return seen ? Activity::Running : Activity::Unknown;
   }
-  const unsigned long first = std::strtoul(rest, nullptr, 16);
+  const long call = seen->number;
+  const uintptr_t first = seen->arguments[0];
   if (call == SYS_nanosleep || call == SYS_clock_nanosleep || (isSelect(call) && first == 0)) {
     return Activity::Asleep;
   }

@@ -22,10 +22,6 @@ constexpr size_t kMostThreads = 64;
 constexpr size_t kMostInFull = 16;
 constexpr size_t kMostWorkers = 16;
 
-std::string taskFolder(int tid) {
-  return cat("/proc/self/task/", tid);
-}
-
 // Torch names its workers. They are this process's children, or those of its fork server.
 std::vector<WorkerState> findBusyWorkers(Host& host) {
   std::vector<WorkerState> workers;
@@ -59,13 +55,6 @@ std::optional<std::vector<Host::NamedThread>> askForThreads(Host& host, bool& gi
   return answer.value_or(std::nullopt);
 }
 
-// Work may have been handed to it that it has yet to wake up for. Its stack, read after this, shows
-// whether it has woken.
-bool isParked(int tid) {
-  const auto address = sleepsOn(taskFolder(tid));
-  return address ? *address != 0 : readStat(taskFolder(tid)).state == 'S';
-}
-
 Ticket futureAwaitedBy(int tid, const Lanes& lanes) {
   const uintptr_t address = sleepsOn(taskFolder(tid)).value_or(0);
   for (auto lane = lanes.begin(); lane != lanes.end() && address != 0; ++lane) {
@@ -84,10 +73,15 @@ bool isIdleActor(const Stack& stack) {
 std::map<uint64_t, Inspection::Thread> describeNamed(const std::vector<Host::NamedThread>& named) {
   std::map<uint64_t, Inspection::Thread> threads;
   for (const Host::NamedThread& each : named) {
+    // An idle worker may have been handed work that it has yet to wake up for. Its stack, which is
+    // read after this, shows whether it has woken.
     const bool isHarmless = each.duty == Host::Duty::Housekeeping ||
                             (each.duty == Host::Duty::Idle && isParked(each.tid));
     threads[each.ident] = {
-        .state = {.name = printable(each.name, 60)}, .tid = each.tid, .mayCall = !isHarmless};
+        .state = {.name = printable(each.name, 60)},
+        .tid = each.tid,
+        .mayCall = !isHarmless,
+        .mayCatch = each.mayCatch};
   }
   return threads;
 }
@@ -221,11 +215,13 @@ bool isInDebugger(const Stack& stack) {
 
 bool isStillInDebugger(Host& host) {
   const auto look = [&host] {
+    bool gilIsKept = false;
+    askForThreads(host, gilIsKept); // the debugger may have lost its terminal since
     const auto stacks = host.stacks({host.mainThread()});
     return std::any_of(
         stacks.begin(), stacks.end(), [](const auto& each) { return isInDebugger(each.stack); });
   };
-  return askBounded("watchdog-look", 200, look).value_or(true);
+  return askBounded("watchdog-look", kGilPatience + 200, look).value_or(true);
 }
 
 Stack mainStack(Host& host) {
@@ -256,6 +252,30 @@ Inspection inspect(
   return askBounded("watchdog-look", 500, look).value_or(Inspection{});
 }
 
+std::map<LaneId, Traffic> inspectTraffic(Lanes lanes, const std::vector<Wait>& waits) {
+  constexpr Millis kYoungestWait = 250; // well short of the age at which a rule asks for traffic
+  constexpr Millis kPatience = 200;
+  std::erase_if(lanes, [&](const auto& lane) {
+    return std::ranges::none_of(waits, [&](const Wait& wait) {
+      return wait.lane == lane->info.id && wait.isCall() && wait.age >= kYoungestWait &&
+             lane->has(Trait::NoticesLostPeer);
+    });
+  });
+  std::map<LaneId, Traffic> unanswered; // without an answer, anything may be on its way
+  for (const auto& lane : lanes) {
+    unanswered[lane->info.id] = {.quietFor = 0, .mayDeliver = lane->members};
+  }
+  const auto look = [lanes] {
+    std::map<LaneId, Traffic> seen;
+    for (const auto& lane : lanes) {
+      seen[lane->info.id] = lane->traffic();
+    }
+    return seen;
+  };
+  return lanes.empty() ? unanswered
+                       : askBounded("watchdog-look", kPatience, look).value_or(unanswered);
+}
+
 void addInspection(const Inspection& inspection, bool withActivity, Snapshot& snapshot) {
   if (withActivity) {
     settleHolds(inspection, snapshot);
@@ -273,7 +293,11 @@ void addInspection(const Inspection& inspection, bool withActivity, Snapshot& sn
         thread.mayCall && std::none_of(snapshot.waits.begin(), snapshot.waits.end(), holdsIt);
     snapshot.othersMayCall |= state.mayCall;
     snapshot.inDebugger |= isInDebugger(state.stack);
-    if (state.main || state.id != 0 ||
+    for (Wait& wait : snapshot.waits) {
+      wait.hasHandler |= thread.mayCatch && wait.call.thread == state.id;
+    }
+    const bool isBusyNative = state.mayCall && state.stack.empty();
+    if (state.main || state.id != 0 || (isBusyNative && snapshot.threads.size() < kMostThreads) ||
         (!state.stack.empty() && snapshot.threads.size() < kMostThreads &&
          ++alike[stackKey({state.stack.front(), state.stack[state.stack.size() > 2 ? 2 : 0]})] <=
              kMostAlike)) {

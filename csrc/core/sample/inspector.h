@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Inspection {
     int tid = 0;
     bool still = false; // at the same place in two looks
     bool mayCall = true; // unless a wait holds it
+    bool mayCatch = false;
     Ticket awaitedFuture; // of this call
     Ticket readsBehind;
   };
@@ -35,10 +37,14 @@ Inspection inspect(
     bool withActivity,
     bool withWorkers);
 
+// The traffic of each lane on which a call has lasted for a while. It takes a bounded time.
+std::map<LaneId, Traffic> inspectTraffic(Lanes lanes, const std::vector<Wait>& waits);
+
 // Adds the threads to a snapshot taken after the inspection, and settles which of its waits hold a
 // thread.
 void addInspection(const Inspection& inspection, bool withActivity, Snapshot& snapshot);
 
+// Only a debugger that somebody can type into counts, as of the last call of Host::threads.
 bool isInDebugger(const Stack& stack);
 // These take a bounded time.
 bool isStillInDebugger(Host& host);

@@ -122,10 +122,14 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   const bool isWitness = inquiry.witnesses.contains(rank_);
   std::optional<Inspection> inspection;
   Background background;
+  std::map<LaneId, Traffic> traffic;
+  const Millis askedAt = readClock();
   if (inquiry.depth >= Depth::Stacks) {
     const auto& waits = sampler_.waits();
     const bool fetches = std::any_of(
         waits.begin(), waits.end(), [](const Wait& each) { return each.kind == WaitKind::Loader; });
+    // Traffic comes first, so that a call whose last bytes have just come has time to end.
+    traffic = inspectTraffic(sampler_.lanes(), waits);
     inspection =
         inspect(host_, sampler_.threads(), sampler_.lanes(), withActivity, withActivity && fetches);
     background = inspectBackground(host_, *inspection, withActivity);
@@ -134,6 +138,10 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   const Millis now = readClock();
   sampler_.sample(now);
   Snapshot snapshot = sampler_.snapshot(&inquiry, isWitness, world_);
+  snapshot.answerTime = now - askedAt;
+  for (LaneState& lane : snapshot.lanes) {
+    lane.traffic = traffic[lane.id];
+  }
   if (inspection) {
     snapshot.othersMayCall = sampler_.mayBeInCallback();
     addInspection(*inspection, withActivity, snapshot);

@@ -9,6 +9,7 @@ namespace watchdog {
 namespace {
 
 constexpr Millis kBlindAfter = 250;
+constexpr Millis kFollowMessagesAfter = 500;
 constexpr size_t kMostTransfers = 64;
 // After an NCCL error, how long the peer that caused it has to be found dead.
 constexpr Millis kDeviceErrorGrace = 1000;
@@ -238,6 +239,27 @@ bool Sampler::isWorthReporting(const Wait& wait) const {
          wait.kind == WaitKind::Fence || wait.kind == WaitKind::Section;
 }
 
+// Torch's timeout runs from the start of the message that a collective is waiting for. While it
+// waits for none under our deadline, either it is at work or the backend's own deadline holds.
+void Sampler::followMessages(const Lane& lane, Wait& wait, Clock& clock) const {
+  const Millis counted = now_ - clock.countsFrom;
+  const bool seemsDue = counted + stopped_ - clock.stoppedBefore >= wait.limit;
+  // A look takes several system calls, which a short wait is not worth.
+  if (!wait.torchLimit || !wait.error.empty() || (!seemsDue && counted < kFollowMessagesAfter)) {
+    return;
+  }
+  const auto age = lane.messageAge();
+  if (!age) {
+    wait.limit = seemsDue ? kNever : wait.limit;
+  } else if (*age < counted) {
+    clock.countsFrom = now_ - *age;
+    clock.stoppedBefore = stopped_;
+  } else {
+    // Of the suspensions, only those count that came after the message began.
+    clock.stoppedBefore = std::max(clock.stoppedBefore, stopped_ - (*age - counted));
+  }
+}
+
 void Sampler::runClocks(Millis now) {
   for (const Wait& wait : waits_) {
     clocks_.try_emplace(wait.id, Clock{now, now, stopped_}).first->second.turn = turn_;
@@ -272,6 +294,9 @@ void Sampler::runClocks(Millis now) {
     // Torch's clock for a call starts once it has connected, or a thread has taken it up.
     if (std::exchange(clock.launching, wait.launching) && !wait.launching && wait.torchLimit) {
       restartClock(wait.id, now);
+    }
+    if (scanner != nullptr && scanner->lane->has(Trait::TimesEachMessage)) {
+      followMessages(*scanner->lane, wait, clock);
     }
     wait.age = now - clock.firstSeen;
     wait.counted = now - clock.countsFrom;

@@ -108,6 +108,7 @@ class Sampler {
   void collectBlocked(const ThreadRecord& thread);
   void collectRegions(const ThreadRecord& thread);
   void applySections(Millis now);
+  void followMessages(const Lane& lane, Wait& wait, Clock& clock) const;
   void runClocks(Millis now);
   void publishGrants();
   bool isWorthReporting(const Wait& wait) const;

@@ -181,6 +181,7 @@ class Replay : Transport {
         deliver(rank);
       }
       for (const Rank rank : std::exchange(probed_, {})) {
+        coordinator_.roster.onObituary({.rank = rank, .nonce = 1, .death = {.isSeen = true}});
         coordinator_.roster.onProbed(rank, ProbeResult::Refused, now_);
       }
       coordinator_.tick(now_);

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kSwitchName = "watchdog-switch";
 constexpr Millis kShortestSleep = 250;
 constexpr Millis kLongestSleep = 1000;
-constexpr Millis kLongestPauseOfMonitor = 1000; // as when it inspects the threads
+constexpr Millis kLongestPauseOfMonitor = 1000; // as on a crowded host
 
 DeadMansSwitch* switchOfProcess = [] {
   pthread_atfork(nullptr, nullptr, [] { switchOfProcess = new DeadMansSwitch; });
@@ -54,7 +54,13 @@ bool DeadMansSwitch::check(Covered& covered, Millis now) {
            std::max(lane->recorder->lastGrant(*lane, isTransfer), kLongestPauseOfMonitor);
   };
   const Millis transferSince = lane->transfersWaitSince();
-  if (isLate(covered.collective, lane->isHeldUp() ? 0 : lane->oldestMovedCall(0), false) ||
+  // Torch's timeout is for one message, and a given one for the whole call.
+  const auto isStuck = [&] {
+    return lane->recorder->givenTimeout(*lane) != kNever ||
+           lane->messageAge().value_or(0) >= lane->torchTimeout;
+  };
+  if ((isLate(covered.collective, lane->isHeldUp() ? 0 : lane->oldestMovedCall(0), false) &&
+       isStuck()) ||
       isLate(covered.transfer, transferSince != kNever ? transferSince : 0, true)) {
     try {
       startDetached("watchdog-timer", [lane] { lane->timeOut(); }); // it may block

@@ -15,7 +15,11 @@ namespace gloo = torch_private::gloo;
 
 std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& backend) {
   origin.info.base = gloo::collectiveCount(backend);
+  const bool isOlderThanUs = origin.mayHaveMissedTransfers || origin.recorder->standing().late;
   auto lane = std::make_shared<GlooLane>(std::move(origin), backend);
+  if (isOlderThanUs) { // its timeout may have been changed since it connected
+    lane->transferTimeout = lane->observer_.connectionTimeout().value_or(lane->torchTimeout);
+  }
   // A call from before we watched may have callbacks, which run before this one.
   for (const auto& work : unfinishedWorks(backend)) {
     ++lane->openFutures;
@@ -25,10 +29,10 @@ std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& 
 }
 
 GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
-    : BackendLane(std::move(origin)), backend_(backend) {
+    : BackendLane(std::move(origin)), backend_(backend), observer_(backend) {
   // Transfers keep the timeout under which the connections were made, whatever is set later.
   transferTimeout = torchTimeout = gloo::timeout(backend).count();
-  workerThreads = static_cast<int>(gloo::threadCount(backend));
+  workerThreads = static_cast<int>(gloo::threads(backend).size());
   // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
   if (gloo::callCount(backend) != gloo::collectiveCount(backend)) {
     transfers.loseCount();
@@ -102,6 +106,18 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
   finish(batch, beganNanos);
 }
 
+// Where we cannot see Gloo's messages, its own deadline stays in force, unless the user has given a
+// timeout. That one is for the whole call.
+bool GlooLane::timesWholeCalls() {
+  const bool isGiven = recorder->givenTimeout(*this) != kNever;
+  hasTimedWholeCalls_ = hasTimedWholeCalls_ || isGiven;
+  return isGiven;
+}
+
+std::optional<Millis> GlooLane::messageAge() const {
+  return hasTimedWholeCalls_ ? kNever : observer_.messageAge();
+}
+
 WorkPtr GlooLane::run(Invocation& call) {
   const Signature& signature = call.request.signature;
   // Calls in flight keep the timeout under which they were made.
@@ -118,7 +134,8 @@ WorkPtr GlooLane::run(Invocation& call) {
     catchesCrashes_ = true;
     catchGlooCrashes(recorder);
   }
-  const bool moved = keeps && !signature.timed && call.setTimeout(kMovedTimeout);
+  const bool moved = keeps && !signature.timed && (seesMessages_ || timesWholeCalls()) &&
+                     call.setTimeout(kMovedTimeout);
   const int64_t beganNanos = coarseNanos();
   const uint64_t seqBefore = gloo::callCount(backend_);
   // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.

@@ -7,7 +7,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "adapters/c10d/common/backend_lane.h"
+#include "adapters/c10d/gloo/gloo_observer.h"
 #include "adapters/portable/gloo_crash.h"
+#include "core/sample/activity.h"
 
 namespace watchdog {
 
@@ -17,8 +19,7 @@ class GlooLane final : public BackendLane {
   static constexpr Traits kTraits = {
       Trait::PairsByCount, Trait::DeadlineCanBeCaught, Trait::TimesEachMessage,
       Trait::CanReleaseWaiter, Trait::NoticesLostPeer};
-  // What Gloo is given as a timeout while we keep the deadline.
-  static constexpr Millis kMovedTimeout = Millis{20} * 24 * 3600 * 1000;
+  static constexpr Millis kMovedTimeout = GlooObserver::kMovedTimeout;
 
   static std::shared_ptr<GlooLane> make(Origin origin, c10d::ProcessGroupGloo& backend);
   GlooLane(Origin origin, c10d::ProcessGroupGloo& backend);
@@ -27,6 +28,10 @@ class GlooLane final : public BackendLane {
   void retire() override;
   void standDown() override;
   Ticket callAwaitedAt(uintptr_t address) override;
+  std::optional<Millis> messageAge() const override;
+  Traffic traffic() const override {
+    return observer_.traffic(*this);
+  }
   // For those who keep time in the monitor's place. The ring's index from `from` on, or 0.
   uint64_t oldestMovedCall(uint64_t from) const;
   Millis transfersWaitSince(); // kNever if none does
@@ -61,6 +66,7 @@ class GlooLane final : public BackendLane {
       Ticket ticket, const Signature& call, const std::string& error, const Incident* earlier);
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
+  bool timesWholeCalls();
   bool hasFailedForTransfers() const;
   void keepTime(const std::vector<WorkPtr>& traps);
   using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
@@ -68,6 +74,9 @@ class GlooLane final : public BackendLane {
   static Works unfinishedWorks(c10d::ProcessGroupGloo& backend, uint64_t after = 0);
 
   c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
+  const GlooObserver observer_;
+  const bool seesMessages_ = canSeeSleeps();
+  std::atomic<bool> hasTimedWholeCalls_{false};
   const int earlierWedges_ = glooWedges();
   std::atomic<bool> hasMovedDeadlines_{false};
   std::atomic<bool> hasFailedBarrier_{false};

@@ -26,9 +26,9 @@ GlooPtr asGloo(const c10::intrusive_ptr<c10d::Backend>& backend) {
 // connections, which fails every call on them.
 std::vector<WorkPtr> setTraps(c10d::ProcessGroupGloo& backend) {
   std::vector<WorkPtr> traps;
-  traps.reserve(gloo::deviceCount(backend));
+  traps.reserve(gloo::contexts(backend).size());
   std::vector<at::Tensor> buffer{at::empty({1}, at::kByte)};
-  for (size_t device = 0; device < gloo::deviceCount(backend); ++device) {
+  for (size_t device = 0; device < gloo::contexts(backend).size(); ++device) {
     traps.push_back(backend.recvAnysource(buffer, INT_MAX - static_cast<int>(device)));
   }
   return traps;
@@ -181,13 +181,13 @@ void GlooLane::keepTime(const std::vector<WorkPtr>& traps) {
   for (Millis since = steadyMillis();; sleepFor(20)) {
     const uint64_t before = std::exchange(index, index != 0 ? oldestMovedCall(index) : 0);
     since = index != before || isHeldUp() ? steadyMillis() : since;
-    const Millis due = std::min(
-        index != 0 && index <= last ? since + torchTimeout : kNever,
-        transfersWaitSince() + torchTimeoutOf(true));
-    if (due >= kNever || hasFailedForTransfers()) {
+    const Millis due = index != 0 && index <= last ? since + torchTimeout : kNever;
+    const Millis transferDue = transfersWaitSince() + torchTimeoutOf(true);
+    if (std::min(due, transferDue) >= kNever || hasFailedForTransfers()) {
       return;
     }
-    if (steadyMillis() > due) {
+    if (steadyMillis() > transferDue ||
+        (steadyMillis() > due && messageAge().value_or(0) >= torchTimeout)) {
       springTraps(traps);
       return;
     }

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <vector>
+
+#include "core/record/lane.h"
+
+namespace watchdog {
+
+// Asks the kernel what a Gloo backend's threads and sockets are doing. It takes none of Gloo's
+// locks and keeps nothing of the backend alive, so any thread may use it at any time.
+class GlooObserver {
+ public:
+  // What Gloo is given as a timeout while we keep the deadline.
+  static constexpr Millis kMovedTimeout = Millis{20} * 24 * 3600 * 1000;
+
+  explicit GlooObserver(c10d::ProcessGroupGloo& backend);
+
+  // Gloo times each message of a collective: its worker sleeps until the message is through or the
+  // timeout has passed. The time at which that sleep would end tells when it began. Returns the age
+  // of the oldest such sleep under kMovedTimeout, or nothing if there is none.
+  std::optional<Millis> messageAge() const;
+  Traffic traffic(const Lane& lane) const;
+  // The timeout under which the connections were made. Nothing if none is open.
+  std::optional<Millis> connectionTimeout() const;
+
+ private:
+  // The members of one of Gloo's connections that follow its Owner, as Gloo lays them out.
+  struct Connection {
+    int32_t peer = 0;
+    int32_t state = 0;
+    bool isSync = false;
+    Millis timeout = 0;
+  };
+  // Nothing if these words are not the start of one of this backend's connections.
+  std::optional<Connection> connectionIn(std::span<const uintptr_t> words) const;
+
+  // The two addresses that each of Gloo's connections holds.
+  struct Owner {
+    uintptr_t context = 0;
+    uintptr_t device = 0;
+  };
+
+  std::vector<std::string> workerFolders_;
+  std::vector<Owner> owners_;
+};
+
+} // namespace watchdog

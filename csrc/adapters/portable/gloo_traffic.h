@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "core/model/traffic.h"
+
+namespace watchdog {
+
+// Given the first words of the object that handles a socket, returns nothing if the socket is
+// another group's, and otherwise the rank at its other end, or kNoRank if that is unknown.
+using PeerOfSocket = std::function<std::optional<Rank>(std::span<const uintptr_t> handler)>;
+
+// Gloo does not give its sockets away, and its locks may be held for ever. But it registers each
+// open one with epoll, and the kernel lists those with the address of their handlers.
+Traffic observeGlooSockets(const PeerOfSocket& peerOf);
+
+} // namespace watchdog
