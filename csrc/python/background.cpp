@@ -7,6 +7,7 @@
 #include "core/monitor/runtime.h"
 #include "python/frames.h"
 #include "python/frames_layout.h"
+#include "python/secrets.h"
 
 namespace py = pybind11;
 
@@ -115,6 +116,7 @@ void noteCaught(const PyCodeObject& handler, long offset, PyObject* error) {
   const uint64_t calls = recorder->callsMade();
   if (!isPassingThrough(error, mix(key, calls), offset) &&
       !recorder->journal.noteRepeat(key, calls)) {
+    noteVariablesBehind(error);
     const std::string_view type = Py_TYPE(error)->tp_name;
     recorder->journal.noteException(
         key, {.fate = Fate::Caught,

@@ -2,8 +2,14 @@
 
 #include <unistd.h>
 
+#include "core/base/secret_names.h"
 #include "core/base/secrets.h"
 #include "core/base/text.h"
+#include "python/background.h"
+#include "python/frames.h"
+#include "python/frames_layout.h"
+
+namespace py = pybind11;
 
 namespace watchdog {
 namespace {
@@ -17,16 +23,62 @@ void noteEnvironment() {
   }
 }
 
+py::object ownedOrNull(void* object) {
+  PyErr_Clear(); // a variable may be unbound
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
+}
+
+void noteVariablesOf(PyFrameObject& frame) {
+  const py::object code = ownedOrNull(PyFrame_GetCode(&frame));
+  if (!isUserFile(textOf(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename))) {
+    return;
+  }
+  const py::object globals = py::handle(reinterpret_cast<PyObject*>(&frame)).attr("f_globals");
+  for (const char* list : {"co_varnames", "co_cellvars", "co_freevars", "co_names"}) {
+    for (const py::handle name : py::tuple(code.attr(list))) {
+      if (secrecyOf(textOf(name.ptr())) < Secrecy::Token) {
+        continue;
+      }
+      const py::object local = ownedOrNull(cpython::variableOf(frame, name.ptr()));
+      PyObject* value = local ? local.ptr() : PyDict_GetItem(globals.ptr(), name.ptr());
+      // In a training script, a `token` without a digit is most likely a word.
+      if (value != nullptr && PyUnicode_Check(value) &&
+          (isSecretName(textOf(name.ptr())) ||
+           textOf(value).find_first_of("0123456789") != std::string_view::npos)) {
+        noteVariable(textOf(name.ptr()), textOf(value));
+      }
+    }
+  }
+}
+
 } // namespace
 
-void bindSecrets(pybind11::module_& module) {
+void noteVariablesBehind(PyObject* error) {
+  constexpr int kMostFrames = 64;
+  const py::object first = ownedOrNull(PyException_GetTraceback(error));
+  const auto* trace = reinterpret_cast<const PyTracebackObject*>(first.ptr());
+  try {
+    for (int left = kMostFrames; left > 0 && trace != nullptr && PyTraceBack_Check(trace); --left) {
+      noteVariablesOf(*trace->tb_frame);
+      trace = trace->tb_next;
+    }
+  } catch (const py::error_already_set&) { // NOLINT(bugprone-empty-catch): the other rules remain
+  }
+}
+
+void bindSecrets(py::module_& module) {
+  module.def("note_variables_behind", [](py::handle error) {
+    if (PyExceptionInstance_Check(error.ptr())) {
+      noteVariablesBehind(error.ptr());
+    }
+  });
   noteEnvironment();
   module.def("note_environment", noteEnvironment);
   module.def("note_variable", [](const std::string& name, const std::string& value) {
     noteVariable(name, value);
   });
   module.def("mask_secrets", [](const std::string& text, bool isSource) {
-    return pybind11::bytes(maskSecrets(text, isSource ? TextKind::Source : TextKind::Prose));
+    return py::bytes(maskSecrets(text, isSource ? TextKind::Source : TextKind::Prose));
   });
 }
 

@@ -41,6 +41,24 @@ def test_a_warning_quotes_no_credential(run_gloo):
     assert "MADE_UP" not in output
 
 
+API_TOKEN = "global_MADE_UP_1"
+
+
+def test_an_exception_quotes_no_secret_variable_of_its_frames(run_gloo):
+    def job(rank):
+        def log_in(user, password, token):
+            raise OSError(f"{user} with {password} or {API_TOKEN} stopped at {token}")
+
+        warm_up()
+        meet()
+        arguments = "somebody", "local_MADE_UP", "elephant"
+        log_in(*arguments) if rank else check_sum()
+
+    waiter = run_gloo(job, 2)[:1]
+    assert_verdict(waiter, "PeerError", says=["somebody with *** or *** stopped at elephant"])
+    assert "MADE_UP" not in all_output(waiter, run_gloo.folder)
+
+
 def test_a_crash_and_a_failed_rescue_quote_no_credential(run_gloo):
     def job(rank):
         def upload():

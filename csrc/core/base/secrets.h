@@ -17,8 +17,8 @@ std::string maskSecrets(std::string_view text, TextKind kind = TextKind::Prose);
 // Whether the name of a variable says that its value is a password or the like.
 bool isSecretName(std::string_view name);
 
-// From now on, maskSecrets() also masks this environment variable's value wherever it stands, if
-// the name says that it is secret. So it does a credential within the value, as in a database URL.
+// From now on, maskSecrets() also masks this variable's value wherever it stands, if the
+// name says that it is secret. So it does a credential within the value, as in a database URL.
 void noteVariable(std::string_view name, std::string_view value);
 
 } // namespace watchdog
