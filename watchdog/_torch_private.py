@@ -124,6 +124,21 @@ END_CAPTURE = [GRAPHS.name("cuda.CUDAGraph.capture_end")]
 if _RELEASE >= "2.14":
     END_CAPTURE.append(GRAPHS.name("cuda.CUDAGraph.capture_end_pre"))
 
+RAW_HANDLES = Feature("a call through a raw handle may be taken for a mismatch", _HAS_NCCL)
+COMMUNICATOR_HANDLES = [RAW_HANDLES.name("distributed.ProcessGroupNCCL._comm_ptr")]
+if _RELEASE >= "2.16":
+    COMMUNICATOR_HANDLES.append(RAW_HANDLES.name("distributed.ProcessGroupNCCL.comm_ptr"))
+GRAPH_HANDLES = [
+    RAW_HANDLES.name(f"cuda.CUDAGraph.{each}") for each in ("raw_cuda_graph", "raw_cuda_graph_exec")
+]
+
+SHRINKS = Feature(
+    "shrink_group is not watched, and crashes after a HangError", _HAS_NCCL and _RELEASE >= "2.10"
+)
+SHRINK_BACKEND = SHRINKS.name("_C._distributed_c10d.Backend.shrink")
+FINISH_SHRINK = SHRINKS.name(f"{_C10D}._finalize_shrunk_group")
+_OPTIONS_TIMEOUT = SHRINKS.name("_C._distributed_c10d.Backend.Options._timeout")
+
 ESTIMATES = Feature("calls whose time is only estimated count as made", _HAS_NCCL)
 _ESTIMATOR = (
     "_C._distributed_c10d.Backend" if _RELEASE >= "2.15" else "distributed.ProcessGroupNCCL"
@@ -346,6 +361,32 @@ def backends_of(group: dist.ProcessGroup) -> list[Any]:
 def nccl_backend_of(group: dist.ProcessGroup) -> Any:
     """None if it has none."""
     return next((each for each in backends_of(group) if "NCCL" in type(each).__name__), None)
+
+
+def group_of(backend: object) -> dist.ProcessGroup | None:
+    """The group, among those that torch lists, whose NCCL backend this is."""
+    return next((each for each in ALL_GROUPS.get() if nccl_backend_of(each) is backend), None)
+
+
+def ranks_in_world(group: dist.ProcessGroup) -> list[int]:
+    """Once the default group has been shrunk, torch still lists it under its old numbers."""
+    is_default = group is DEFAULT_GROUP.get()
+    return list(range(group.size())) if is_default else dist.get_process_group_ranks(group)
+
+
+def connect_like(
+    backend: Any, store: dist.Store, rank: int, size: int, options: Any, device: torch.device
+) -> Any:
+    """A new NCCL backend of the same kind, with the given options or else the same."""
+    given, kind = options or backend.options, type(backend)
+    own = type(given)(given.is_high_priority_stream)  # A copy would keep the members and parent.
+    own.config = given.config
+    setattr(own, _OPTIONS_TIMEOUT.attribute, _OPTIONS_TIMEOUT.of(given))
+    connects_at_once = "device_id" in (kind.__init__.__doc__ or "")
+    made = kind(store, rank, size, own, *([device] if connects_at_once else []))
+    made.bound_device_id = device
+    made.eager_connect_single_device(device)
+    return made
 
 
 def splits_made(backend: Any) -> int | None:

@@ -371,4 +371,25 @@ TEST_CASE("Printable text is one line of valid UTF-8 with no control characters"
   CHECK(printable("数数", 2) == "数...");
 }
 
+TEST_CASE("the lanes of a group never give out the same seq") {
+  constexpr uint64_t kCallsEach = 20'000;
+  const auto seq = std::make_shared<std::atomic<uint64_t>>();
+  PlainLane gloo({.number = 1, .seq = seq});
+  PlainLane nccl({.number = 2, .seq = seq});
+  const auto callMany = [](PlainLane& lane) {
+    for (uint64_t call = 0; call < kCallsEach; ++call) {
+      lane.call({.marks = kDone});
+    }
+  };
+  std::thread other(callMany, std::ref(gloo));
+  callMany(nccl);
+  other.join();
+  CHECK(*seq == 2 * kCallsEach);
+
+  const Batch refused = nccl.call({});
+  gloo.call({});
+  nccl.withdraw(refused);
+  CHECK(nccl.read(nccl.call({}).first).value_or(Record{}).seq == (2 * kCallsEach) + 3);
+}
+
 } // namespace watchdog

@@ -78,6 +78,22 @@ def test_calls_that_ended_unseen_prove_no_fault(run_nccl):
 
 
 @pytest.mark.standin
+def test_nor_do_they_time_out(run_nccl):
+    def job(rank):
+        set_torchs_timeout(1)
+        values = ones()
+        torch.cuda._sleep(2 * 10**8)
+        dist.all_reduce(values)
+        torch.cuda._sleep(4 * 10**9)
+        torch.cuda.synchronize()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2, env={"FAKE_QUERY_BLOCKS": "1"})
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[2] * 4] * 2
+
+
+@pytest.mark.standin
 def test_a_rank_whose_abort_hangs_prints_the_verdict_and_exits(run_nccl):
     def job(rank):
         hang_by("mismatch", rank)

@@ -1,5 +1,6 @@
 """NCCL calls that the watchdog has no record of, or that NCCL itself discards."""
 
+import ctypes
 import time
 
 import pytest
@@ -105,6 +106,24 @@ def test_nor_is_a_replay_of_a_graph_from_before_enable(run_nccl, was_on_before):
         go_on()
 
     assert_silent(run_nccl(job, ranks=2, enable=None))
+
+
+def test_nor_is_a_call_on_the_raw_communicator(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        if rank == 0:
+            float32, total = 7, 0
+            data, handle = map(ctypes.c_void_p, (values.data_ptr(), backend()._comm_ptr()))
+            nccl = ctypes.CDLL(None if is_standin else "libnccl.so.2")
+            nccl.ncclAllReduce(data, data, ctypes.c_size_t(4), float32, total, handle, None)
+        else:
+            dist.all_reduce(values)
+        assert values.tolist() == [2] * 4
+        go_on()
+
+    is_standin = run_nccl.backend.is_standin
+    assert_silent(run_nccl(job, ranks=2))
 
 
 def test_the_other_groups_are_still_compared(run_nccl):

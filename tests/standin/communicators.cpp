@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <random>
+#include <span>
 #include <sstream>
 
 #include "devices.h"
@@ -85,6 +86,23 @@ void waitForKernels(const Communicator& comm) {
   Lock lock = lockRuntime();
   progress().wait(
       lock, [&] { return !comm.settingUp && comm.order->finished == comm.order->launched; });
+}
+
+// The ranks that stay need not meet on the parent, since they all know who goes.
+std::shared_ptr<Communicator> shrinkFrom(Communicator& parent, std::span<int> excluded, int flags) {
+  if ((flags & NCCL_SHRINK_ABORT) != 0) {
+    *parent.aborted = true;
+    waitForKernels(parent);
+    *parent.aborted = false;
+  }
+  std::string name = parent.name + "-without";
+  int rank = parent.rank;
+  for (const int other : excluded) {
+    name += "-" + std::to_string(other);
+    rank -= other < parent.rank ? 1 : 0;
+  }
+  return std::make_shared<Communicator>(
+      name, rank, parent.size - static_cast<int>(excluded.size()));
 }
 
 void retire(ncclComm_t handle, const Communicator& comm) {
@@ -179,6 +197,21 @@ ncclResult_t ncclCommSplit(
   std::shared_ptr<Communicator> child;
   const ncclResult_t result =
       ncclCall([&] { child = splitOff(*findCommunicator(parent), color, key); });
+  *handle = child ? publish(child) : nullptr;
+  return child ? setUp(*child, /*abortable=*/false) : result;
+}
+
+ncclResult_t ncclCommShrink(
+    ncclComm_t parent,
+    int* excluded,
+    int count,
+    ncclComm_t* handle,
+    ncclConfig_t* /*config*/,
+    int flags) {
+  std::shared_ptr<Communicator> child;
+  const ncclResult_t result = ncclCall([&] {
+    child = shrinkFrom(*findCommunicator(parent), {excluded, static_cast<size_t>(count)}, flags);
+  });
   *handle = child ? publish(child) : nullptr;
   return child ? setUp(*child, /*abortable=*/false) : result;
 }

@@ -1,4 +1,4 @@
-"""Coalescing blocks, CUDA graphs and time estimates."""
+"""Coalescing blocks, CUDA graphs, raw handles and time estimates."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from .. import _state
 from .. import _torch_private as private
+from . import shrink
 from .patches import Patches, harmless
 
 # The attribute of a graph that holds its collectives. A graph that was captured while the watchdog
@@ -29,6 +30,15 @@ def install(patches: Patches) -> None:
         for end in private.END_CAPTURE:
             patches.wrap(*end, _capture_end)
         patches.wrap(*private.REPLAY, _replay)
+    if private.RAW_HANDLES:
+        for name in private.COMMUNICATOR_HANDLES:
+            if isinstance(name.get(), property):
+                patches.replace(*name, _watch_property)
+            else:
+                patches.wrap(*name, _communicator_handle)
+        for name in private.GRAPH_HANDLES:
+            patches.wrap(*name, _graph_handle)
+    shrink.install(patches)
     if private.ESTIMATES:
         patches.wrap(*private.START_ESTIMATE, _start_time_estimate)
         patches.wrap(*private.END_ESTIMATE, _end_time_estimate)
@@ -62,6 +72,26 @@ def _end_coalescing(
     original: Callable[..., Any], group: ProcessGroup, /, *rest: Any, **named: Any
 ) -> Any:
     return _state.native.close_block(group, functools.partial(original, group, *rest, **named))
+
+
+def _communicator_handle(original: Callable[..., Any], backend: object, /) -> Any:
+    """Whoever has the handle can call NCCL without torch's knowledge."""
+    with harmless("a communicator's handle"):
+        if (group := private.group_of(backend)) is not None:
+            _state.native.lose_count(group)
+    return original(backend)
+
+
+def _watch_property(original: Any) -> property:
+    return property(functools.partial(_communicator_handle, original.fget), original.fset)
+
+
+def _graph_handle(original: Callable[..., Any], graph: object, /) -> Any:
+    """Whoever has the handle can replay the graph without torch's knowledge."""
+    if (plan := getattr(graph, _PLAN, None)) is not _NO_CALLS:
+        with harmless("a graph's handle"):
+            _state.native.lose_count_in_graph(plan)
+    return original(graph)
 
 
 def _start_time_estimate(original: Callable[..., Any], backend: object, /) -> None:

@@ -93,8 +93,13 @@ void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms
   // The basic adapter cannot see Gloo's messages, and leaves Gloo's own deadline in force.
   const bool backendDecides =
       meeting.has(Trait::Polled) && meeting.has(Trait::NoticesLostPeer) && meeting.isUnderWay();
+  // While CUDA does not answer, only a missing rank shows that a call is unfinished. Torch's own
+  // watchdog is blocked too, so it would not time out.
+  const bool couldHaveEnded =
+      (meeting.missing.empty() && meeting.absent.empty()) || meeting.partial || !meeting.exact;
   const auto mayGoOn = [&](const Wait& wait) {
-    return wait.error.empty() && (idleFor < wait.limit || (backendDecides && wait.torchLimit));
+    const bool cannotTell = backendDecides || (wait.unconfirmed && couldHaveEnded);
+    return wait.error.empty() && (idleFor < wait.limit || (cannotTell && wait.torchLimit));
   };
   for (const auto& [rank, wait, _] : meeting.waiters) {
     const Snapshot& own = graph.job[rank].snapshot;

@@ -14,7 +14,7 @@ constexpr Millis kFirstProbeGap = 10;
 constexpr Millis kLongestProbeGap = 2000;
 
 bool hasLastWords(const Snapshot& snapshot) {
-  return snapshot.life != Life::Running;
+  return snapshot.life != Life::Running || !snapshot.gpuFault.empty();
 }
 
 bool isVisible(const Identity& identity, const Identity& self) {
@@ -121,7 +121,8 @@ Rank Roster::onHeard(PeerId peer, Millis now) {
 
 void Roster::onSnapshot(Rank rank, Snapshot snapshot) {
   Member& member = job_.members[rank];
-  if (hasLastWords(snapshot) && snapshot.life != member.snapshot.life) {
+  if (hasLastWords(snapshot) &&
+      (snapshot.life != member.snapshot.life || snapshot.gpuFault != member.snapshot.gpuFault)) {
     news_.push_back(rank);
     heirsStale_ = true;
   }

@@ -129,6 +129,7 @@ struct Wait {
   bool hasHandler = false; // its thread may catch that error; only in an answer with stacks
   bool hasFuture = false; // it, or a call that it stands for, may run a callback as it ends
   bool started = true; // false while the device has not reached it
+  bool unconfirmed = false; // CUDA does not answer, so the call may have ended unseen
   bool replayed = false; // part of a CUDA graph
   bool connecting = false; // still in communicator set-up
   bool launching = false; // the backend has yet to begin the call; not sent
@@ -173,6 +174,7 @@ struct Wait {
       hasFuture,
       timed,
       started,
+      unconfirmed,
       replayed,
       connecting,
       onOtherGpu,

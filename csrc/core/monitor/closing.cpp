@@ -20,6 +20,7 @@ Lanes worldLanes(const Recorder& recorder) {
 
 // The peers hear at once, because shutting a backend down may wait for them.
 void closeLanes(const Runtime& runtime, const Lanes& lanes) {
+  runtime.monitor->checkBackends();
   for (const auto& lane : lanes) {
     lane->closed = true;
   }

@@ -109,6 +109,8 @@ Wait* Sampler::addCall(const LaneScanner& scanner, Ticket ticket, bool evenIfEnd
   }
   wait.hold = record->has(kAwaited) ? Hold::Likely : Hold::None;
   wait.started = !lane.has(Trait::OrderedByStream) || record->has(kStarted) || blind_;
+  wait.unconfirmed = blind_ && lane.has(Trait::OrderedByStream) && record->has(kEntered) &&
+                     recorder_.queryingSince != kNever;
   wait.onSideStream = record->has(kOnSideStream);
   wait.replayed = record->has(kReplayed);
   wait.launching = lane.has(Trait::OrderedByStream) ? !record->has(kEntered)
@@ -365,8 +367,11 @@ void Sampler::sample(Millis now) {
 
 void Sampler::catchUpWithDevices() const {
   auto lanes = recorder_.lanes();
-  std::erase_if(
-      lanes, [](const auto& lane) { return !lane->isBusyOnStream() && !lane->has(Trait::Polled); });
+  // An idle lane on a GPU may have made a call that we did not see.
+  std::erase_if(lanes, [](const auto& lane) {
+    const bool isOpenOnGpu = lane->has(Trait::OrderedByStream) && !lane->closed;
+    return !isOpenOnGpu && !lane->isBusyOnStream() && !lane->has(Trait::Polled);
+  });
   if (!lanes.empty() && !blind_) {
     runBounded("watchdog-look", kBlindAfter, [lanes] {
       for (const auto& lane : lanes) {

@@ -1,4 +1,4 @@
-// Set-up, split, errors and the end of a communicator and its twin.
+// Set-up, split, shrink, errors and the end of a communicator and its twin.
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
@@ -88,6 +88,38 @@ ncclResult_t stateOf(ncclComm_t comm, Twin& twin) {
   return state;
 }
 
+// Makes a child of the communicator, and one of its twin.
+template <typename MakeReal, typename MakeModel>
+ncclResult_t deriveBoth(
+    ncclComm_t comm, ncclComm_t* child, MakeReal makeReal, MakeModel makeModel) {
+  const auto parent = twinOf(comm);
+  // A non-blocking parent returns at once, and its caller waits for the handle to appear.
+  const auto real = std::make_shared<ncclComm_t>();
+  *child = nullptr;
+  const ncclResult_t result = makeReal(real.get());
+  if (result != ncclSuccess && result != ncclInProgress) {
+    return result;
+  }
+  follow(ncclInProgress, parent, [=] {
+    ncclComm_t model = nullptr;
+    const ncclResult_t own = makeModel(parent->model, &model);
+    if (model != nullptr) {
+      addTwin(*real)->model = model;
+      *child = *real;
+    }
+    return own;
+  });
+  const auto isUnderWay = [=] { return stateOf(comm, *parent) == ncclInProgress; };
+  if (isUnderWay()) {
+    std::thread([=] {
+      while (isUnderWay()) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }).detach();
+  }
+  return result;
+}
+
 } // namespace
 } // namespace standin::front
 
@@ -116,32 +148,25 @@ ncclResult_t ncclCommInitRankScalable(
 
 ncclResult_t ncclCommSplit(
     ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config) {
-  const auto parent = twinOf(comm);
-  // A non-blocking parent returns at once, and its caller waits for the handle to appear.
-  const auto real = std::make_shared<ncclComm_t>();
-  *child = nullptr;
-  const ncclResult_t result = REAL(ncclCommSplit)(comm, color, key, real.get(), config);
-  if (result != ncclSuccess && result != ncclInProgress) {
-    return result;
-  }
-  follow(ncclInProgress, parent, [=] {
-    ncclComm_t model = nullptr;
-    const ncclResult_t own = MODEL(ncclCommSplit)(parent->model, color, key, &model, nullptr);
-    if (model != nullptr) {
-      addTwin(*real)->model = model;
-      *child = *real;
-    }
-    return own;
-  });
-  const auto isUnderWay = [=] { return stateOf(comm, *parent) == ncclInProgress; };
-  if (isUnderWay()) {
-    std::thread([=] {
-      while (isUnderWay()) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      }
-    }).detach();
-  }
-  return result;
+  return deriveBoth(
+      comm, child,
+      [=](ncclComm_t* real) { return REAL(ncclCommSplit)(comm, color, key, real, config); },
+      [=](ncclComm_t parent, ncclComm_t* model) {
+        return MODEL(ncclCommSplit)(parent, color, key, model, nullptr);
+      });
+}
+
+ncclResult_t ncclCommShrink(
+    ncclComm_t comm, int* excluded, int count, ncclComm_t* child, ncclConfig_t* config, int flags) {
+  return deriveBoth(
+      comm, child,
+      [=](ncclComm_t* real) {
+        return REAL(ncclCommShrink)(comm, excluded, count, real, config, flags);
+      },
+      [=, ranks = std::vector(excluded, excluded + count)](ncclComm_t parent, ncclComm_t* model) {
+        return MODEL(ncclCommShrink)(
+            parent, std::vector(ranks).data(), count, model, nullptr, flags);
+      });
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {

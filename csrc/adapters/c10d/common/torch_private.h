@@ -133,6 +133,7 @@ WATCHDOG_PRIVATE(LegacyNccl, isAborted, Communicator, it.aborted_, bool)
 WATCHDOG_PRIVATE(LegacyNccl, handle, Communicator, it.ncclComm_, ncclComm_t)
 
 WATCHDOG_PRIVATE(TimeoutDump, dumpsOnTimeout, Backend, it.heartbeatMonitor_->dumpOnTimeoutOrEx_, bool)
+WATCHDOG_PRIVATE(TimeoutDump, stopMonitor, Backend, it.heartbeatMonitor_->stop(), void)
 WATCHDOG_PRIVATE(TimeoutDump, dumpWithStacks, Backend, it.dumpDebuggingInfo(true), bool)
 WATCHDOG_PRIVATE(TimeoutDump, dumpWithoutStacks, Backend, it.dumpDebuggingInfo(false), bool)
 

@@ -20,13 +20,13 @@ namespace {
 // Starts and stops the lookout with the watchdog.
 class LookoutAdapter final : public Adapter {
  public:
-  void start(std::shared_ptr<Recorder> recorder, Notify notify) override {
+  void start(std::shared_ptr<Recorder> recorder, Notify /*notify*/) override {
     const auto announceAbort = [monitor = Runtime::current().monitor](Millis faultAt) {
       if (monitor) {
         monitor->announceAbort(faultAt);
       }
     };
-    setLookoutPost({std::move(recorder), std::move(notify), announceAbort});
+    setLookoutPost({std::move(recorder), announceAbort});
   }
   void stopRaising() override {
     removeAbortHandler();
@@ -49,13 +49,10 @@ NcclLane* ncclLaneOf(py::handle group) {
 // Returns false for a group that is not ours to shut down. A closed lane is found here too.
 bool shutDown(py::handle group) {
   const auto [recorder, monitor] = Runtime::current();
-  if (monitor) {
+  if (monitor && hasGpuFailed()) {
     const GilReleased released;
-    monitor->checkBackends();
-    if (hasGpuFailed()) {
-      monitor->flush(); // torch's shutdown may not survive the fault
-      return false;
-    }
+    monitor->flush(); // torch's shutdown may not survive the fault
+    return false;
   }
   for (const auto& lane : recorder && recorder->raises
                               ? lanesOfGroup(group.cast<c10d::ProcessGroup&>())
@@ -69,6 +66,25 @@ bool shutDown(py::handle group) {
     }
   }
   return false;
+}
+
+bool holdOffAbort(py::handle group) {
+  NcclLane* lane = ncclLaneOf(group);
+  const GilReleased released;
+  return lane == nullptr || lane->self()->holdOffAbort();
+}
+
+void allowAbort(py::handle group) {
+  if (NcclLane* lane = ncclLaneOf(group)) {
+    const GilReleased released;
+    lane->self()->allowAbort();
+  }
+}
+
+void loseCount(py::handle group) {
+  if (NcclLane* lane = ncclLaneOf(group)) {
+    lane->loseCount();
+  }
 }
 
 void openBlock(py::handle group) {
@@ -105,14 +121,25 @@ py::object endCapture() {
       new Plan(std::move(plan)), [](void* held) { delete static_cast<Plan*>(held); });
 }
 
-// The plan is None for a graph that was captured while the watchdog was off.
-void replay(py::handle plan, py::handle launch) {
+// Null for a graph that was captured while the watchdog was off, or before it last was.
+const GraphPlan* planIn(py::handle plan) {
   const GraphPlan* graph =
       plan.is_none() ? nullptr : plan.cast<py::capsule>().get_pointer<Plan>()->get();
-  if (graph == nullptr || graph->isStale()) {
-    if (const auto recorder = Runtime::current().recorder) {
-      NcclLane::noteUnseenReplay(*recorder);
-    }
+  return graph != nullptr && !graph->isStale() ? graph : nullptr;
+}
+
+void loseCountInGraph(py::handle plan) {
+  if (const GraphPlan* graph = planIn(plan)) {
+    graph->loseCount();
+  } else if (const auto recorder = Runtime::current().recorder) {
+    NcclLane::noteUnseenReplay(*recorder);
+  }
+}
+
+void replay(py::handle plan, py::handle launch) {
+  const GraphPlan* graph = planIn(plan);
+  if (graph == nullptr) {
+    loseCountInGraph(plan);
     launch();
     return;
   }
@@ -182,6 +209,10 @@ void bindNccl(py::module_& module) {
   static LookoutAdapter lookout;
   Runtime::add(lookout);
   module.def("shut_down_nccl", shutDown);
+  module.def("hold_off_abort", holdOffAbort);
+  module.def("allow_abort", allowAbort);
+  module.def("lose_count", loseCount);
+  module.def("lose_count_in_graph", loseCountInGraph);
   module.def("open_block", openBlock);
   module.def("close_block", closeBlock);
   module.def("prepare_capture", GraphPlan::prepare);

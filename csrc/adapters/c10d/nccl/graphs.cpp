@@ -210,6 +210,14 @@ bool GraphPlan::isStale() const {
   return !lane || !lane->recorder->active;
 }
 
+void GraphPlan::loseCount() const {
+  for (const Planned& call : calls_) {
+    if (const auto lane = call.lane.lock()) {
+      lane->loseCount();
+    }
+  }
+}
+
 void GraphPlan::replay(const std::function<void()>& launch) const {
   const auto stream = c10::cuda::getCurrentCUDAStream(device_);
   const auto flight = std::make_shared<Flight>();

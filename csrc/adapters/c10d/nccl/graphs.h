@@ -37,6 +37,8 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   void markEnd(const std::vector<size_t>& calls, const c10::cuda::CUDAStream& stream);
   // Whether it was captured before the last disable(), and so belongs to lanes that are gone.
   bool isStale() const;
+  // Somebody else may replay it.
+  void loseCount() const;
   void replay(const std::function<void()>& launch) const;
 
  private:

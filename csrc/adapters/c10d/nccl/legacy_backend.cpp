@@ -103,6 +103,12 @@ class LegacyBackend final : public NcclBackend {
     return legacy::number(backend_) == 0 && legacy::dumpIsSignalled(backend_);
   }
 
+  void cancelDump() override {
+    if (isAvailable(Feature::TimeoutDump)) {
+      legacy::stopMonitor(backend_);
+    }
+  }
+
   std::optional<Millis> visitCalls(bool renew) override {
     excused_ = std::min<Millis>(excused_, legacy::extraTimeout(backend_).count()); // taken back
     const std::unique_lock lock(legacy::worksMutex(backend_), std::try_to_lock);

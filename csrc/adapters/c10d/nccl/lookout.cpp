@@ -113,7 +113,10 @@ void keepLookout(const LookoutPost& post) {
     if (!standing.gpuFault.empty() && faultAt == kNever) {
       faultAt = steadyMillis();
       aborts.patience = kTellingTime + (2 * standing.settings.rescueTime);
-      post.notify(cat("the GPU of rank ", standing.rank, " has failed with ", standing.gpuFault));
+      // The process may be aborting, when Python's logging is not safe to run.
+      writeToStderr(
+          cat("watchdog: the GPU of rank ", standing.rank, " has failed with ", standing.gpuFault,
+              '\n'));
     }
     if (!standing.gpuFault.empty() && begun > 0 && aborts.handled == 0) {
       post.announceAbort(faultAt);

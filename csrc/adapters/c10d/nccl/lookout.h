@@ -1,6 +1,9 @@
 #pragma once
 
-#include "core/monitor/adapter.h"
+#include <functional>
+#include <memory>
+
+#include "core/record/recorder.h"
 
 namespace watchdog {
 
@@ -10,7 +13,6 @@ namespace watchdog {
 // abort until the other ranks know its reason.
 struct LookoutPost {
   std::shared_ptr<Recorder> recorder; // null while the watchdog is off
-  Notify notify;
   std::function<void(Millis faultAt)> announceAbort;
 };
 

@@ -76,6 +76,8 @@ class NcclBackend {
   virtual bool isCountingDown() const {
     return false;
   }
+  // Keeps the thread that counts down from beginning its dump. It may be too late for that.
+  virtual void cancelDump() {}
   // Returns the age of torch's oldest call, if it has one. `renew` puts off their deadlines. That
   // is a lease: they return by themselves when it is not renewed.
   virtual std::optional<Millis> visitCalls(bool renew) = 0;

@@ -67,14 +67,27 @@ bool NcclLane::checkGpu() const {
   return !hasGpuFailed();
 }
 
+// The error becomes a verdict of ours, which the job may survive.
+void NcclLane::outliveCountdown(const c10::intrusive_ptr<c10d::Backend>& alive) {
+  const Recorder::Standing standing = recorder->standing();
+  if (!standing.settings.raises) {
+    return;
+  }
+  if (!isLeaked_.exchange(true)) {
+    backend_->surviveOthersAbort();
+    new c10::intrusive_ptr(alive);
+  }
+  // A verdict writes the same dump. One that runs while Python shuts down crashes the process.
+  if (recorder->hasJustNotedFault() || standing.life != Life::Running) {
+    backend_->cancelDump();
+  }
+}
+
 void NcclLane::checkBackend() {
   if (const auto alive = lockBackend()) {
     checkCount();
-    // The error has become a verdict, which the job may survive.
-    if (backend_->isCountingDown() && !hasGpuFailed() && recorder->standing().settings.raises &&
-        !isLeaked_.exchange(true)) {
-      backend_->surviveOthersAbort();
-      new c10::intrusive_ptr(alive);
+    if (backend_->isCountingDown() && !hasGpuFailed()) {
+      outliveCountdown(alive);
     }
   }
   checkGpu();

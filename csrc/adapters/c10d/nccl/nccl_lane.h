@@ -37,6 +37,14 @@ class NcclLane final : public BackendLane {
   // the other ranks may never come, whom NCCL waits for from 2.32 on.
   void shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
 
+  // NCCL must not free a communicator that the job is shrinking. This returns false if we have
+  // aborted it already, and otherwise keeps us from doing so until allowAbort().
+  bool holdOffAbort();
+  void allowAbort();
+
+  // This rank may make calls that we have no record of, so its numbers fit no other rank's.
+  void loseCount();
+
   // A coalescing block launches calls at its end, which passes no operator.
   void openBlock();
   WorkPtr closeBlock(const std::function<WorkPtr()>& endCoalescing);
@@ -78,17 +86,17 @@ class NcclLane final : public BackendLane {
     decltype(Flight::calls) calls;
   };
 
-  // An abort and a shutdown each free the communicators, so only the first of them may happen.
-  enum class Ending : uint8_t { None, Abort, Shutdown };
+  // An abort and a shutdown each free the communicators, so only the first of them may happen, and
+  // no abort during a shrink.
+  enum class Ending : uint8_t { None, Abort, Shutdown, Shrink };
 
   WorkPtr run(Invocation& call) override;
   bool mayBeAPeersFault(const std::exception_ptr& error) const override;
-  // This rank has made a call that we have no record of, so its numbers fit no other rank's.
-  void loseCount();
   // Loses the count if the backend has counted a call that did not come through launch().
   void checkCount();
   // Returns false if the GPU has failed, which closes every NCCL lane. It can block.
   bool checkGpu() const;
+  void outliveCountdown(const c10::intrusive_ptr<c10d::Backend>& alive);
   WorkPtr runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream);
   // For a call of no bytes.
   bool takesNumber(Request& request);
