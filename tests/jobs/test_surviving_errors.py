@@ -54,17 +54,29 @@ def test_a_call_that_nobody_waits_for_keeps_its_timeout_error_to_itself(run_gloo
 
 
 @pytest.mark.parametrize("op", ["barrier", "gather"])
-def test_each_arrival_starts_gloos_timeout_again(run_gloo, op):
+def test_an_arrival_starts_gloos_timeout_again_where_it_does_in_torch(run_gloo, op):
+    """The root of a gather waits for each rank in turn. In a barrier, rank 0 waits for the last."""
+
     def job(rank):
         group = group_with_timeout(3)
-        time.sleep(1.8 * rank)
         if op == "barrier":
-            dist.barrier(group)
+            hang() if rank == 2 else time.sleep(1.8 * rank)
+            began = time.monotonic()
+            try:
+                dist.barrier(group)
+            finally:
+                print("in time:", time.monotonic() - began < 4.7)
         else:
+            time.sleep(1.8 * rank)
             dist.gather(ones(), [ones() for _ in range(3)] if rank == 0 else None, 0, group)
         check_sum()
 
-    assert_healthy(run_gloo(job))
+    ranks = run_gloo(job)
+    if op == "barrier":
+        assert_verdict(ranks, "StallError", suspects=[2])
+        assert "in time: True" in ranks[0].log
+    else:
+        assert_healthy(ranks)
 
 
 def test_a_job_may_go_on_catching_a_groups_timeout(run_gloo):

@@ -108,14 +108,25 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
 
 // Where we cannot see Gloo's messages, its own deadline stays in force, unless the user has given a
 // timeout. That one is for the whole call.
-bool GlooLane::timesWholeCalls() {
+bool GlooLane::timesWholeCall(const Request& request) {
   const bool isGiven = recorder->givenTimeout(*this) != kNever;
-  hasTimedWholeCalls_ = hasTimedWholeCalls_ || isGiven;
+  if (isGiven) {
+    timesWholeCallsUpTo_ = ring.newest() + std::max<uint64_t>(request.parts.size(), 1);
+  }
   return isGiven;
 }
 
 std::optional<Millis> GlooLane::messageAge() const {
-  return hasTimedWholeCalls_ ? kNever : observer_.messageAge();
+  if (const auto age = observer_.messageAge()) {
+    return age;
+  }
+  // A job can take the view away, as by changing its user. The calls in flight must still end.
+  if (seesMessages_ && !canSeeSleeps()) {
+    seesMessages_ = false;
+    timesWholeCallsUpTo_ = ring.newest() + 1; // one more may be on its way into the ring
+  }
+  const uint64_t oldest = seesMessages_ ? 0 : oldestMovedCall(0);
+  return oldest != 0 && oldest <= timesWholeCallsUpTo_ ? std::optional(kNever) : std::nullopt;
 }
 
 WorkPtr GlooLane::run(Invocation& call) {
@@ -134,8 +145,10 @@ WorkPtr GlooLane::run(Invocation& call) {
     catchesCrashes_ = true;
     catchGlooCrashes(recorder);
   }
-  const bool moved = keeps && !signature.timed && (seesMessages_ || timesWholeCalls()) &&
-                     call.setTimeout(kMovedTimeout);
+  const bool moved =
+      keeps && !signature.timed &&
+      (seesMessages_.load(std::memory_order_relaxed) || timesWholeCall(call.request)) &&
+      call.setTimeout(kMovedTimeout);
   const int64_t beganNanos = coarseNanos();
   const uint64_t seqBefore = gloo::callCount(backend_);
   // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.

@@ -66,7 +66,7 @@ class GlooLane final : public BackendLane {
       Ticket ticket, const Signature& call, const std::string& error, const Incident* earlier);
   void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
   void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
-  bool timesWholeCalls();
+  bool timesWholeCall(const Request& request);
   bool hasFailedForTransfers() const;
   void keepTime(const std::vector<WorkPtr>& traps);
   using Works = std::vector<c10::intrusive_ptr<c10d::ProcessGroupGloo::AsyncWork>>;
@@ -75,8 +75,9 @@ class GlooLane final : public BackendLane {
 
   c10d::ProcessGroupGloo& backend_; // only for use during a call, which keeps it alive
   const GlooObserver observer_;
-  const bool seesMessages_ = canSeeSleeps();
-  std::atomic<bool> hasTimedWholeCalls_{false};
+  mutable std::atomic<bool> seesMessages_{canSeeSleeps()};
+  // The ring's index of the last call whose deadline we moved though we cannot see its messages.
+  mutable std::atomic<uint64_t> timesWholeCallsUpTo_{0};
   const int earlierWedges_ = glooWedges();
   std::atomic<bool> hasMovedDeadlines_{false};
   std::atomic<bool> hasFailedBarrier_{false};
