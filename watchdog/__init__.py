@@ -11,7 +11,7 @@ share_names(__name__)
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._communicator import Communicator
-    from ._control import disable, enable, fence, is_enabled, last_report, status
+    from ._control import disable, enable, fence, is_enabled, last_report, lift_quarantine, status
     from ._errors import (
         DeadlockError,
         HangError,
@@ -39,6 +39,7 @@ __all__ = [
     "fence",
     "is_enabled",
     "last_report",
+    "lift_quarantine",
     "section",
     "status",
 ]

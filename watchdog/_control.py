@@ -31,7 +31,7 @@ def enable(
     timeout: Duration | None = None,
     timeout_scope: Literal["default", "all"] | None = None,
     warn_after: Duration | None = None,
-    action: Literal["raise", "warn"] | None = None,
+    action: Literal["raise", "exit", "warn"] | None = None,
     report_dir: str | os.PathLike[str] | None = None,
     on_hang: Callable[[Report], object] | Callable[[], object] | None = None,
     on_hang_timeout: Duration | None = None,
@@ -53,7 +53,8 @@ def enable(
         timeout_scope: With "all", `timeout` also applies to waits in the store, where jobs may
             idle on purpose.
         warn_after: When a wait is first logged, with its diagnosis. The default is 30 seconds.
-        action: "raise", the default, or "warn" to only ever report.
+        action: "raise", the default; "exit" to print the error and end the process without
+            unwinding; or "warn" to only ever report.
         report_dir: The folder for each incident's JSON file. The default is a temporary one.
         on_hang: Runs on every live rank, on a thread of its own, before anything is aborted. It
             gets the Report if it takes an argument, and may not make collectives.
@@ -125,6 +126,16 @@ def is_enabled() -> bool:
 def last_report() -> Report | None:
     """The report of the latest verdict that concerned this rank. A warning is not a verdict."""
     return _state.last_report()
+
+
+def lift_quarantine() -> None:
+    """Allows reads from the GPU, calls on other groups and saves again after NCCL's abort.
+
+    Call it only if the data that you go on with is known to be good. Replacing the failed group
+    ends the quarantine too. Without a quarantine this does nothing.
+    """
+    if _state.native is not None:
+        _state.native.lift_quarantine()
 
 
 def fence() -> None:

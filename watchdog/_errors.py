@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from typing import Any
 
-from torch.distributed import DistError
+from torch.distributed import DistBackendError, DistError
 
 from . import _state
 from ._report import Report
@@ -70,20 +71,60 @@ class RendezvousError(HangError):
     __module__ = "watchdog"
 
 
-def error_from(report_json: str, replaced: BaseException | None = None) -> HangError:
-    """In place of a library's error it has that one's class too, so that its handlers still run."""
+def _as_backend_error(ours: type[HangError]) -> type[HangError]:
+    members = {"__module__": "watchdog", "__reduce__": _reduce}
+    return type(ours.__name__, (ours, DistBackendError), members)
+
+
+def _reduce(error: HangError) -> tuple[Any, ...]:
+    """Only torch's own classes are sure to exist where the error is unpickled."""
+    ours, theirs = type(error).__bases__
+    return also_of_class, (ours(*error.args), theirs if issubclass(theirs, DistError) else ours)
+
+
+# A call on NCCL raises these, because torch's own error for it is a DistBackendError.
+AS_BACKEND_ERRORS = {each.__name__: _as_backend_error(each) for each in HangError.__subclasses__()}
+
+
+def _error_of(report_json: str, more: str) -> HangError:
     report = _state.note_report(report_json)
     error_class: type[HangError] = globals()[dict(_state.native.causes())[report.cause]]
+    return error_class(report.message + more, report)
+
+
+def error_from(report_json: str, replaced: BaseException | None = None) -> HangError:
+    """In place of another error, ours also has its class and text, so that handlers still run."""
     if replaced is None:
-        return error_class(report.message, report)
-    error = also_of_class(error_class(report.message, report), type(replaced))
+        return _error_of(report_json, "")
+    owner = "Torch" if is_torchs(replaced) else "The library"
+    text = " ".join(str(replaced).partition("\nException raised from")[0].split())
+    error = also_of_class(
+        _error_of(report_json, f"\n{owner}'s error: {_state.masked(text)}"), type(replaced)
+    )
     vars(error).update(vars(replaced) | vars(error))
     if isinstance(error, OSError) and isinstance(replaced, OSError):
         error.errno = replaced.errno
     return error
 
 
+def is_torchs(error: BaseException) -> bool:
+    """Whether torch.distributed has raised this error."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    is_theirs = isinstance(error, DistError) or module.startswith("torch.distributed.")
+    return is_theirs and isinstance(error, RuntimeError) and not isinstance(error, HangError)
+
+
+def refuse_in_quarantine(refused: str, also: type[Exception] = HangError) -> None:
+    """Raises the error that began the quarantine, if that is on. `refused` follows "refused to"."""
+    if refusal := _state.native.refusal(refused.encode(errors="replace")):
+        report_json, line = refusal
+        raise also_of_class(_error_of(report_json, "\n" + line), also)
+
+
 def also_of_class(error: HangError, theirs: Any) -> HangError:
+    if theirs in type(error).__mro__:
+        return error
     ours: Any = type(error)
     both = _derived_from(ours, theirs)
     made = both.__new__(both)
@@ -98,11 +139,11 @@ def _derived_from(ours: type[HangError], theirs: type[BaseException]) -> type[Ha
         "__module__": "watchdog",
         "__new__": lambda both, *_: built_in.__new__(both),  # Theirs may want other arguments.
         "__init__": lambda *_: None,
-        "__reduce__": lambda error: (ours, error.args),
+        "__reduce__": _reduce,
     }
     both: type[HangError]
     try:
-        both = ours if issubclass(ours, theirs) else type(ours.__name__, (ours, theirs), members)
+        both = type(ours.__name__, (ours, theirs), members)
         both.__new__(both)
     except TypeError:  # An extension's class need not allow either.
         return ours

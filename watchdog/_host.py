@@ -16,7 +16,7 @@ from . import _errors as errors
 from . import _known_code, _ray, _state
 from ._background import background, cached_line
 from ._communicator import abort
-from ._hooks import cuda
+from ._hooks import cuda, saves
 from ._hooks.nccl_profiler import meet_on_nccl
 from ._threads import list_threads
 
@@ -27,8 +27,10 @@ __all__ = [
     "errors",
     "is_in_task",
     "log",
+    "main_thread",
     "meet_on_nccl",
     "must_be_forced",
+    "prepare_for_abort",
     "rescue",
     "set_signal_handler",
     "threads",
@@ -38,9 +40,21 @@ __all__ = [
 _SIGNAL = signal.SIGURG
 
 
+def main_thread() -> int:
+    """The main thread as the operating system knows it. Under gevent, `threading` has a greenlet's
+    number in its place, and the main thread is then the oldest, which Python lists last."""
+    known, running = threading.main_thread().ident, list(sys._current_frames())
+    return known if known is not None and known in running else running[-1]
+
+
+def _runs_greenlets() -> bool:
+    """An exception would then land in any greenlet, also in the hub, which swallows it."""
+    return threading.get_ident() not in sys._current_frames()
+
+
 def set_signal_handler(wanted: bool) -> None:
     """Lets the extension interrupt the main thread, unless somebody else has the signal."""
-    if threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread() and not _runs_greenlets():
         if wanted and _state.native.is_signal_free():
             signal.signal(_SIGNAL, _raise_verdict)
         elif not wanted and _has_signal():
@@ -52,23 +66,39 @@ def _has_signal() -> bool:
     return signal.getsignal(_SIGNAL) is _raise_verdict
 
 
+def prepare_for_abort() -> None:
+    with _visiting():
+        saves.guard()
+    if not _has_signal() or _runs_greenlets():
+        _state.native.set_handles_signal(False)
+
+
 def _raise_verdict(number: int, frame: FrameType | None) -> None:
     if _ray.is_idle(frame):
         _state.native.deflect_interrupt()
         return
+    if _state.native.is_saving():
+        return  # The extension signals again when the save has ended.
     _state.native.hold_interrupt()  # Other ranks may still be saving.
     if (report_json := _state.native.take_interrupt()) is not None:
-        raise errors.error_from(report_json)
+        # A call that ignores signals has just ended with torch's error, which ours would hide.
+        handled = sys.exc_info()[1]
+        raise errors.error_from(
+            report_json, handled if handled and errors.is_torchs(handled) else None
+        )
 
 
 def must_be_forced(ident: int) -> bool:
     """Whether this thread needs an asynchronous exception, because no signal will raise in it."""
-    if ident != threading.main_thread().ident:
+    if _runs_greenlets():
+        return False
+    if ident != main_thread():
         return True
     if _ray.is_idle(sys._current_frames().get(ident)):
         _state.native.deflect_interrupt()
         return False
-    return not _has_signal() and _state.native.take_interrupt() is not None
+    can_signal = _has_signal() and _state.native.can_signal_main_thread()
+    return not can_signal and _state.native.take_interrupt() is not None
 
 
 def is_in_task(ident: int) -> bool:

@@ -14,6 +14,7 @@ from types import CodeType
 from . import _state
 from . import _torch_private as private
 from ._prompts import can_be_typed_into
+from ._savers import SAVERS
 
 RAY_LOOP = "ray._private.worker:Worker.main_loop"
 # A thread is at a prompt in these. ipdb and the remote debuggers end up in pdb's.
@@ -27,6 +28,7 @@ _FUNCTIONS = {
     2: ("torch.futures:Future.wait", "torch.futures:wait_all", private.RUN_BACKWARD_CODE),
     3: ("torch.cuda:synchronize",),
     4: (RAY_LOOP,),
+    5: SAVERS,
 }
 # The code objects must stay alive, or their addresses would be used again.
 _told: dict[int, tuple[CodeType, int]] = {}

@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 import sysconfig
-import threading
 from types import ModuleType
 
 import torch
@@ -21,6 +20,7 @@ from ._hooks import (
     models,
     nccl_profiler,
     progress,
+    saves,
     secrets,
     shutdown,
     store,
@@ -60,6 +60,7 @@ def switch_on(native: ModuleType, settings: Settings) -> None:
         exits.install(_patches)
         exceptions.install(_patches)
         progress.install(_patches)
+        saves.install(_patches)
         store.install(_patches)
         horovod.install(_patches)
         if settings.adapter == "native":
@@ -105,12 +106,12 @@ def _start(settings: Settings) -> None:
         _stop_basic()
     _state.native.start(
         _host,
-        threading.main_thread().ident or 0,
+        _host.main_thread(),
         int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 7 else 0,
         settings.timeout,
         settings.warn_after,
         settings.on_hang_timeout if settings.on_hang else 0,
-        settings.raises,
+        settings.action,
         settings.timeout_scope == "all",
         os.fsencode(settings.report_dir),
         settings.adapter == "native",

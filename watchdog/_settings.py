@@ -48,7 +48,7 @@ class Settings:
 
     @property
     def raises(self) -> bool:
-        return self.action == "raise"
+        return self.action != "warn"
 
 
 def read_settings(**arguments: Any) -> Settings:
@@ -68,7 +68,7 @@ def read_settings(**arguments: Any) -> Settings:
         timeout=choose("timeout", seconds, math.inf),
         timeout_scope=choose("timeout_scope", _one_of("default", "all"), "default"),
         warn_after=choose("warn_after", seconds, 30.0),
-        action=choose("action", _one_of("raise", "warn"), "raise"),
+        action=choose("action", _one_of("raise", "exit", "warn"), "raise"),
         report_dir=choose("report_dir", _folder, "") or default_report_folder(),
         on_hang=on_hang,
         on_hang_timeout=choose("on_hang_timeout", _finite_seconds, 60.0),

@@ -146,6 +146,23 @@ _ESTIMATOR = (
 START_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._start_time_estimate")
 END_ESTIMATE = ESTIMATES.name(f"{_ESTIMATOR}._end_time_estimate")
 
+SAVES = Feature("a torch.save is seen to make progress only if its file grows")
+BEGIN_SAVE = SAVES.name("serialization._check_save_filelike")
+WRITE_RECORD = SAVES.name("_C.PyTorchFileWriter.write_record")
+# These are described in _savers.py. Most are loaded late.
+SAVING_CODE = (
+    "torch.serialization:save",
+    "torch.distributed.checkpoint.filesystem:_write_files_from_queue",
+    "torch.distributed.checkpoint.state_dict_saver:_save_state_dict",
+)
+WRITING_CODE = (
+    "torch.serialization:_check_save_filelike",
+    "torch:_C.PyTorchFileWriter.__init__",
+    "torch:_C.ScriptFunction.save",
+    "torch:_C.ScriptModule.save",
+    "torch.distributed.checkpoint.state_dict_saver:_stateful_to_state_dict",
+)
+
 LOADERS = Feature("DataLoaders are not watched")
 NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
 

@@ -39,11 +39,12 @@ std::optional<DeclaredLanes> declare(
     };
     return DeclaredLane::open(recorder, {world, name, rank, size, traits, abort});
   };
-  return DeclaredLanes{
-      open(
-          {Trait::EndsOnlyInWait, Trait::CanReleaseWaiter, Trait::NoticesLostPeer,
-           Trait::BuffersSends, Trait::ComparesNothing}),
-      open({Trait::OrderedByStream, Trait::BuffersSends, Trait::ComparesNothing}), recorder};
+  const auto onHost = open(
+      {Trait::EndsOnlyInWait, Trait::CanReleaseWaiter, Trait::NoticesLostPeer, Trait::BuffersSends,
+       Trait::ComparesNothing});
+  const auto onStream = open({Trait::OrderedByStream, Trait::BuffersSends, Trait::ComparesNothing});
+  processHost().quarantine.noteNewLanes({onStream});
+  return DeclaredLanes{onHost, onStream, recorder};
 }
 
 // The object that Communicator.call returns. It is written against Python's own interface, because

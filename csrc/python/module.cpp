@@ -20,6 +20,7 @@
 #include "python/frames.h"
 #include "python/hindsight.h"
 #include "python/python_host.h"
+#include "python/saves.h"
 #include "python/secrets.h"
 #include "python/world.h"
 #include "python/wrappers.h"
@@ -59,7 +60,7 @@ void start(
     double timeout,
     double warnAfter,
     double rescueTime,
-    bool raises,
+    const std::string& action,
     bool timesIdleWaits,
     const std::string& reportDir,
     bool intercepts,
@@ -71,10 +72,10 @@ void start(
     PythonHost::instance().attach(host, mainThread);
   }
   Runtime::start(
-      {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), raises, timesIdleWaits,
-       reportDir, intercepts,
+      {millisOf(timeout), millisOf(warnAfter), millisOf(rescueTime), action != "warn",
+       timesIdleWaits, reportDir, intercepts,
        webhook ? std::make_shared<const Webhook>(std::make_from_tuple<Webhook>(*webhook)) : nullptr,
-       printable(jobId, 100), isUnderTorchrun},
+       printable(jobId, 100), isUnderTorchrun, action == "exit"},
       rank);
 }
 
@@ -124,9 +125,14 @@ MaybeJson explainError(WaitId region, const std::string& error, bool mayHaveCaus
     }
     return std::nullopt;
   }
+  // An earlier verdict is the cause only if this rank is still due to raise it.
+  const auto earlier = runtime.monitor->delivery().latest();
   const auto unraised = [&] {
     const auto incident = runtime.monitor->delivery().latest();
-    return incident && !incident->raised ? incident : nullptr;
+    const bool isDue = incident && !incident->raised &&
+                       (incident != earlier ||
+                        (!incident->closed && incident == runtime.recorder->incidentInScope()));
+    return isDue ? incident : nullptr;
   };
   if (mayHaveCause) {
     runtime.recorder->setError(region, error);
@@ -225,6 +231,7 @@ PYBIND11_MODULE(_native, module) {
   bindSecrets(module);
   bindWorld(module);
   bindExits(module);
+  bindSaves(module);
   bindBasic(module);
   bindDeclared(module);
   bindHindsight(module);

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "core/base/detached.h"
+#include "core/base/text.h"
 #include "core/host/host.h"
 #include "core/sample/native_threads.h"
 #include "python/background.h"
@@ -52,6 +53,20 @@ PyThreadState* makeThreadState() {
   const ForkGuard guard;
   PyThreadState* state = PyThreadState_New(PyInterpreterState_Main());
   return state != nullptr ? state : throw std::bad_alloc();
+}
+
+void (*handlerOfSignal())(int) {
+  struct sigaction action = {};
+  return sigaction(SIGURG, nullptr, &action) == 0 ? action.sa_handler : nullptr;
+}
+
+bool mainThreadBlocksSignal() {
+  constexpr std::string_view kField = "\nSigBlk:";
+  const std::string status = readFile("/proc/self/status");
+  const size_t at = status.find(kField);
+  const uint64_t mask =
+      at != std::string::npos ? std::strtoull(status.c_str() + at + kField.size(), nullptr, 16) : 0;
+  return ((mask >> (SIGURG - 1U)) & 1U) != 0;
 }
 
 } // namespace
@@ -142,10 +157,26 @@ bool PythonHost::isFinalizing() {
 #endif
 }
 
+void PythonHost::setHandlesSignal(bool handles) {
+  // A later enable() must not take a native library's handler for Python's.
+  if (!handles || signalHandler_ == nullptr) {
+    signalHandler_ = handles ? handlerOfSignal() : nullptr;
+  }
+}
+
+bool PythonHost::canSignalMainThread() {
+  return signalHandler_ != nullptr && signalHandler_ == handlerOfSignal() &&
+         !mainThreadBlocksSignal();
+}
+
 void PythonHost::signalMainThread() {
-  if (handlesSignal_ && !isFinalizing()) {
+  if (signalHandler_ != nullptr && !isFinalizing()) {
     pthread_kill(mainThread_, SIGURG);
   }
+}
+
+void PythonHost::prepareForAbort() {
+  withGil([&] { module_.attr("prepare_for_abort")(); });
 }
 
 std::optional<std::vector<Host::NamedThread>> PythonHost::threads() {

@@ -16,9 +16,7 @@ class PythonHost final : public Host {
 
   // These need the GIL.
   void attach(pybind11::handle module, uint64_t mainThread);
-  void setHandlesSignal(bool handles) {
-    handlesSignal_ = handles;
-  }
+  void setHandlesSignal(bool handles);
   // From here on, no thread of ours enters Python: it would be killed for asking for the GIL.
   void close();
 
@@ -32,13 +30,12 @@ class PythonHost final : public Host {
   }
   bool isFinalizing() override;
   void signalMainThread() override;
-  bool canSignalMainThread() override {
-    return handlesSignal_;
-  }
+  bool canSignalMainThread() override;
   std::optional<std::vector<NamedThread>> threads() override;
   Background background(bool withActivity) override;
   std::vector<std::string> cachedLines(const Stack& frames) override;
   void log(const LogEntry& entry, std::atomic<bool>& taken) override;
+  void prepareForAbort() override;
   void rescue(const std::string& reportJson) override;
   void raiseIn(
       uint64_t ident, std::string_view errorClassName, const std::atomic<bool>* isOver) override;
@@ -56,7 +53,7 @@ class PythonHost final : public Host {
 
   pybind11::handle module_;
   std::atomic<uint64_t> mainThread_{0};
-  std::atomic<bool> handlesSignal_{false};
+  std::atomic<void (*)(int)> signalHandler_{nullptr}; // Python's, while it calls ours
   std::atomic<bool> closed_{false};
   std::atomic<int> entering_{0};
 };

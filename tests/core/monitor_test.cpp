@@ -146,6 +146,40 @@ TEST_CASE("A member that came too late for the verdict raises if it made the cal
   CHECK(delivery.lastInScope() == (madeIt ? 7 : 0));
 }
 
+TEST_CASE("The devices stay paused until the last of two verdicts is released", "[monitor]") {
+  FakeRank rank(0, {});
+  Sampler sampler(*rank.recorder);
+  Delivery delivery(rank.recorder, sampler, rank.host);
+  rank.host.delivery = &delivery;
+  for (const uint64_t id : {1, 2}) {
+    rank.makeGroup(cat(id), 2, true);
+    const Batch call = rank.call(Op::AllReduce, kEntered);
+    sampler.sample(0);
+    delivery.onVerdict({.id = id, .lanes = {rank.lane->info.id}, .releaseWithin = kPatience}, 1, 0);
+    rank.lane->mark(call, kDone);
+  }
+  const auto release = [&](uint64_t id) {
+    delivery.onRelease({id}, 0);
+    delivery.tick(0);
+  };
+  REQUIRE(eventually([&] { return delivery.tick(0), !delivery.isSpeaking(); }));
+
+  release(1);
+  CHECK(rank.recorder->devicesPaused);
+  release(2);
+  CHECK_FALSE(rank.recorder->devicesPaused);
+  CHECK(rank.host.quarantine.isOn());
+
+  rank.host.quarantine.lift();
+  rank.makeGroup("3", 2, true);
+  CHECK(eventually([&] {
+    delivery.armedError.take(0);
+    rank.complete(Op::AllReduce);
+    delivery.tick(0);
+    return !delivery.hasOpenVerdict();
+  }));
+}
+
 TEST_CASE("Any rank can ask where all ranks are", "[monitor]") {
   FakeJob job(3);
   job.complete(Op::AllReduce, 4);

@@ -1,6 +1,7 @@
 """Jobs that the watchdog must end, each with the right verdict."""
 
 import contextlib
+import ctypes
 import os
 import time
 
@@ -13,6 +14,7 @@ from harness import assert_healthy, assert_told, assert_verdict, check_sum, fold
 from harness.order import hang, meet
 
 TIMEOUT = 3
+DEVICE_ASSERT = 710  # cudaErrorAssert
 BYTES = {"16 B": 16, "64 KB": 1 << 16, "4 MB": 1 << 22, "64 MB": 1 << 26}
 WAITS = {
     ".item()": lambda values: values.item(),
@@ -38,6 +40,10 @@ def outcome(ranks, job_folder):
     return f"{endings} after {max(seconds):.2f} s" if len(seconds) == len(ranks) else endings
 
 
+def variables_in(case):
+    return dict([case.split("=")]) if "=" in case else {}
+
+
 def stall(rank, call, **settings):
     warm_up()
     watchdog.enable(timeout=TIMEOUT, **settings)
@@ -56,24 +62,93 @@ def test_a_stall_under(run_pair, run_nccl, seen, wait):
     seen(f"{outcome(ranks, run_nccl.folder)}, with timeout={TIMEOUT}")
 
 
-def test_the_copy_in_on_hang(run_pair, run_nccl, seen):
+@pytest.mark.parametrize("variable", [*WAITS, "CUDA_DEVICE_MAX_CONNECTIONS=1"])
+def test_the_copy_in_on_hang_under(run_pair, run_nccl, seen, variable):
     def job(rank):
         weights, gradient = ones(1 << 22), ones(1 << 22)
 
         def step():
             dist.all_reduce(gradient)
             weights.copy_(gradient)
-            torch.cuda.synchronize()
+            WAITS.get(variable, WAITS["synchronize()"])(gradient[0])
 
         stall(rank, step, on_hang=lambda: torch.save(weights, f"{rank}.pt"), on_hang_timeout=10)
 
-    ranks = run_pair(job)
+    ranks = run_pair(job, env=variables_in(variable))
     assert not any("did not finish" in rank.log for rank in ranks), "the copy blocked"
     assert_verdict(ranks, "StallError", suspects=[1], tainted=False)
     for rank in range(2):
         saved = torch.load(run_nccl.folder / f"{rank}.pt", map_location="cpu")
         assert saved.eq(1).all(), "the saved weights are wrong"
     seen("both ranks saved 16 MB from before the stuck call")
+
+
+def test_the_quarantine(run_pair, run_nccl, seen):
+    def job(rank):
+        weights, gradient = ones(1 << 22), ones(1 << 22)
+        torch.save(weights, f"{rank}.pt")
+
+        def step():
+            dist.all_reduce(gradient)
+            weights.copy_(gradient)
+            weights.cpu()
+
+        with pytest.raises(watchdog.StallError):
+            stall(rank, step)
+        for leak in (weights.cpu, weights[0].item, lambda: torch.save(weights, f"{rank}.pt")):
+            with pytest.raises(watchdog.StallError, match="last checkpoint is intact"):
+                leak()
+
+    ranks = run_pair(job)
+    assert_healthy(ranks)
+    for rank in range(2):
+        saved = torch.load(run_nccl.folder / f"{rank}.pt", map_location="cpu")
+        assert saved.eq(1).all(), "the checkpoint is spoiled"
+    seen("reads and saves were refused, and both checkpoints are whole")
+
+
+@pytest.mark.parametrize("how", ["CUDA_LAUNCH_BLOCKING=1", "a full queue"])
+def test_an_abort_during_a_launch_under(run_pair, run_nccl, seen, how):
+    def job(rank):
+        def launch_without_end():
+            while True:
+                dist.all_reduce(values)
+
+        values = ones()
+        stall(rank, launch_without_end)
+
+    ranks = run_pair(job, env=variables_in(how))
+    assert_told(ranks, run_nccl.folder, cause="stalled", suspects=[1])
+    seen(f"{outcome(ranks, run_nccl.folder)}, with timeout={TIMEOUT}")
+
+
+@pytest.mark.parametrize("then", ["before a call", "that is caught"])
+def test_a_device_assert(run_pair, run_nccl, seen, then):
+    is_standin = run_nccl.backend.is_standin
+
+    def job(rank):
+        def fail():
+            if is_standin:
+                ctypes.CDLL(None).standinFailDevice(DEVICE_ASSERT)
+            else:
+                values[beyond_the_end]
+
+        values, beyond_the_end = ones(), torch.tensor([99]).cuda()
+        warm_up()
+        with until_the_error():
+            if rank == 1 and then == "that is caught":
+                with contextlib.suppress(RuntimeError):
+                    fail()
+                    torch.cuda.synchronize()
+                hang()
+            if rank == 1:
+                fail()
+            check_sum()
+
+    ranks = run_pair(job, gone=[1])
+    assert_verdict(ranks[:1], "PeerError", cause="crashed", suspects=[1], says=["assert"])
+    seconds = float((run_nccl.folder / "0.seconds").read_text())
+    seen(f"PeerError on the other rank after {seconds:.2f} s, with CUDA's text")
 
 
 @pytest.mark.parametrize("size", BYTES)
@@ -112,6 +187,7 @@ def test_a_destroyed_subgroup(run_pair, seen):
         else:
             with pytest.raises(watchdog.PeerError, match="rank 1 destroyed the group"):
                 check_sum(group)
+            watchdog.lift_quarantine()
         warm_up()
 
     assert_healthy(run_pair(job))

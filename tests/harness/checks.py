@@ -1,8 +1,11 @@
 """What every job's ending is held to."""
 
 import json
+import re
 
 MOST_LINES = 40
+# An error has one line more than its report if it replaces another error, or refuses something.
+ADDED_LINE = re.compile(r"\n(Torch's error:|The library's error:|The watchdog refused to) .*$")
 
 
 def assert_healthy(ranks):
@@ -20,7 +23,8 @@ def assert_verdict(ranks, error, *, says=(), **fields):
     """Each of these ranks raised `error` with one and the same report, which is returned."""
     assert [(rank.error, rank.code) for rank in ranks] == [(error, 1)] * len(ranks)
     report = ranks[0].report
-    assert all(rank.report == report and rank.message == report["message"] for rank in ranks)
+    assert all(rank.report == report for rank in ranks)
+    assert {ADDED_LINE.sub("", rank.message) for rank in ranks} == {report["message"]}
     assert {name: report[name] for name in fields} == fields
     assert [words for words in says if words not in report["message"]] == []
     assert len(report["message"].splitlines()) < MOST_LINES

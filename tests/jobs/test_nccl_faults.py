@@ -175,17 +175,6 @@ def test_nor_does_a_main_thread_because_another_thread_has_raised(run_nccl):
 
 
 @pytest.mark.standin
-def test_nor_does_a_rank_whose_job_has_taken_the_signal(run_nccl):
-    def job(rank):
-        signal.signal(signal.SIGURG, lambda *_: None)
-        watchdog.enable()
-        hang_by("mismatch", rank)
-        os._exit(99)
-
-    assert_verdict(run_nccl(job), "MismatchError", suspects=[1])
-
-
-@pytest.mark.standin
 def test_an_nccl_error_about_a_dead_peer_blames_that_peer(run_nccl):
     def job(rank):
         warm_up()

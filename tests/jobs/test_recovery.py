@@ -124,6 +124,7 @@ def test_a_failed_subgroup_can_be_replaced_while_the_default_group_goes_on(run):
                 return "not raised"
             except watchdog.MismatchError:
                 dist.destroy_process_group(group)
+                watchdog.lift_quarantine()
             warm_up()
             watchdog.fence()
 

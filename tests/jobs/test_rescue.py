@@ -140,6 +140,16 @@ def test_a_rank_that_crashes_stays_until_the_others_have_saved(run):
     assert notes(run)[0] is True
 
 
+def test_it_runs_on_a_rank_that_is_stuck_inside_torch_save(run_nccl):
+    def job(rank):
+        values = ones()
+        stall(rank, values, on_hang=lambda: note(rank, True))
+        torch.save(values, f"stuck{rank}")
+
+    assert_verdict(run_nccl(job, ranks=2), "StallError", suspects=[1])
+    assert notes(run_nccl) == {0: True, 1: True}
+
+
 def test_a_callback_that_never_ends_is_given_up_on(run):
     def job(rank):
         def save():

@@ -132,6 +132,7 @@ def _print_exc(original: Callable[..., Any], *arguments: Any, **keywords: Any) -
 def _before_joining_threads() -> None:
     if not _state.is_running():
         return
+    _state.native.await_saves()
     if (error := _uncaught() or _fatal) is not None:
         note_crash(error)
     elif _is_child_process():  # A forked one runs no exit hooks.

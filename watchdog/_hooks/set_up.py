@@ -42,7 +42,7 @@ def setting_up(
                 region, text.encode(errors="replace"), may_have_cause
             )
         ):
-            raise error_from(report) from error
+            raise error_from(report, error) from error
         raise
     finally:
         _state.native.leave(region)

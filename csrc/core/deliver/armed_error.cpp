@@ -16,9 +16,9 @@ void ArmedError::arm(const std::shared_ptr<Incident>& incident, bool isForAbort)
   isForAbort_ = isForAbort;
 }
 
-void ArmedError::forgetWorld(WorldId world) {
+void ArmedError::disarm(const std::shared_ptr<Incident>& incident) {
   const std::lock_guard lock(mutex_);
-  if (incident_ && incident_->world == world) {
+  if (incident_ == incident) {
     incident_.reset();
   }
 }

@@ -14,7 +14,7 @@ class ArmedError {
  public:
   // With `isForAbort`, the main thread must raise even if another thread has.
   void arm(const std::shared_ptr<Incident>& incident, bool isForAbort);
-  void forgetWorld(WorldId world);
+  void disarm(const std::shared_ptr<Incident>& incident);
 
   // Waits for its verdict's release, without the GIL.
   void hold(const Recorder& recorder) const;

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "core/base/detached.h"
+#include "core/deliver/output.h"
 #include "core/host/host.h"
 
 namespace watchdog {
@@ -19,6 +20,11 @@ struct Thrown {
 Thrown& thrown() {
   static auto* const instance = new Thrown;
   return *instance;
+}
+
+bool isMonitorGone(const Recorder& recorder) {
+  constexpr Millis kLongestSilence = 3000;
+  return !recorder.active || steadyMillis() - recorder.monitorSeenAt >= kLongestSilence;
 }
 
 } // namespace
@@ -69,14 +75,26 @@ std::shared_ptr<Incident> awaitCause(
 void awaitRelease(const Recorder& recorder, const Incident& incident) {
   pollUntil(
       incident.verdict.releaseWithin + 1000, [&] { return incident.released || !recorder.active; });
+  // A save can postpone the release for longer, but only a living monitor can end that wait.
+  pollUntil(kNever, [&] { return incident.released || isMonitorGone(recorder); });
+}
+
+void awaitExit(const Recorder& recorder, const Incident& incident) {
+  const GilReleased released;
+  pollUntil(kNever, [&] { return incident.closed || isMonitorGone(recorder); });
+  exitWithReport(incident.verdict.report, incident.exitReason.load());
 }
 
 void beginRaise(Recorder& recorder, Incident& incident, SiteId site) {
   awaitRelease(recorder, incident);
+  processHost().quarantine.begin(incident);
   // An error in a future or in autograd is raised again by whoever waits for those.
   incident.noteRaise(
       site, site == 0 || recorder.thread().isAutograd ||
                 recorder.thread().ident == processHost().mainThread());
+  if (incident.exitReason != nullptr) {
+    awaitExit(recorder, incident);
+  }
 }
 
 void noteThrown(const std::shared_ptr<Incident>& incident) {

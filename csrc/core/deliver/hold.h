@@ -16,7 +16,10 @@ std::shared_ptr<Incident> awaitCause(
 
 // Waits until every rank has been told and has run its rescue.
 void awaitRelease(const Recorder& recorder, const Incident& incident);
-// Does that, and notes that `site` raises.
+// For an incident with an `exitReason`. The monitor ends the process once no save is under way.
+[[noreturn]] void awaitExit(const Recorder& recorder, const Incident& incident);
+// Waits for the release, begins the incident's quarantine, and notes that `site` raises. It does
+// not return if the process is to exit instead.
 void beginRaise(Recorder& recorder, Incident& incident, SiteId site);
 
 // An adapter that can pass Python only an error's text notes the incident, which is then found

@@ -4,7 +4,7 @@
 
 #include "core/base/detached.h"
 #include "core/base/process.h"
-#include "core/deliver/output.h"
+#include "core/deliver/failed_lanes.h"
 #include "core/sample/inspector.h"
 #include "core/sample/source_lines.h"
 
@@ -14,6 +14,8 @@ namespace {
 constexpr Millis kLookFrom = 5000;
 constexpr Millis kGiveUpAt = 7000;
 constexpr Millis kGiveUpInSetUpAt = 2000; // those calls ignore signals, so waiting gains nothing
+// A job that gives its set-up so short a timeout may be waiting to catch torch's error.
+constexpr Millis kLongestWaitForTorch = 60'000;
 constexpr Millis kGiveUpUnfreedAt = 3000;
 constexpr Millis kLookEvery = 100;
 constexpr Millis kDyingTime = 6000;
@@ -34,10 +36,17 @@ LastResort::LastResort(
     : recorder_(std::move(recorder)),
       sampler_(sampler),
       host_(host),
-      incident_(std::move(incident)) {
+      incident_(std::move(incident)),
+      giveUpAt_(kGiveUpAt) {
   for (const Wait& wait : sampler_.waits()) {
-    inSetUp_ = inSetUp_ || wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup ||
-               (wait.kind == WaitKind::Store && wait.isOverdue());
+    const bool isSetUp = wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
+    const Millis timeLeft = std::max<Millis>(0, wait.limit - wait.counted);
+    if (isSetUp && wait.torchLimit && isAsUnderTorch() && timeLeft <= kLongestWaitForTorch) {
+      // Torch retries a connection, so its error can come several timeouts late.
+      giveUpAt_ = timeLeft + std::min(4 * wait.limit, kLongestWaitForTorch) + kGiveUpAt;
+    } else if (isSetUp || (wait.kind == WaitKind::Store && wait.isOverdue())) {
+      giveUpAt_ = kGiveUpInSetUpAt;
+    }
     if (!wait.isCall() && wait.isOverdue()) {
       regions_.push_back(wait.id);
     }
@@ -45,54 +54,65 @@ LastResort::LastResort(
 }
 
 bool LastResort::isStillInItsRegions() const {
-  return std::all_of(
-      regions_.begin(), regions_.end(), [&](WaitId id) { return sampler_.isOpen(id); });
+  return std::ranges::all_of(regions_, [&](WaitId id) { return sampler_.isOpen(id); });
 }
 
-void LastResort::checkSwallowed(Millis spent, SiteId interruptedAt, bool backendsReleased) {
-  // Calls that raise at once are never recorded, so any progress is on a healthy group. The first
-  // moments are left out: the last sample may be older than the last call before the verdict.
-  progress_ =
-      spent < kLookFrom / 10 ? sampler_.progress() : progress_.value_or(sampler_.progress());
-  if (progress_ != sampler_.progress()) {
-    return;
+// Whether torch would have raised an error too, and left the rest to the job.
+bool LastResort::isAsUnderTorch() const {
+  return incident_->verdict.survivable && sampler_.standing().settings.timeout == kNever;
+}
+
+std::string LastResort::ifUnreached(Millis spent, const Lanes& failed) {
+  // Nothing of ours frees a waiter on a polled lane. The backend gets a moment to raise by itself.
+  const auto stuck = std::ranges::find_if(failed, [](const auto& lane) {
+    return lane->has(Trait::Polled) && !lane->closed && lane->hasPendingCalls();
+  });
+  seen_.unfreedSince = stuck != failed.end() ? std::min(seen_.unfreedSince, spent) : kNever;
+  if (spent - seen_.unfreedSince >= kGiveUpUnfreedAt && !(*stuck)->isOutOfDate()) {
+    return "the basic adapter cannot free this rank";
   }
-  const Verdict& verdict = incident_->verdict;
-  const bool survivable = verdict.survivable && sampler_.standing().settings.timeout == kNever;
-  if (incident_->retried && !survivable) {
-    exitWithReport(verdict.report, "this rank keeps catching the error and calling again");
+  if (spent < std::max(giveUpAt_, seen_.nextLook)) {
+    return "";
   }
-  if (spent < kLookFrom || spent > kGiveUpAt + kLookEvery || spent < nextLook_ ||
+  seen_.nextLook = spent + kGiveUpAt;
+  return isInDebugger(mainStack(host_)) ? "" : "this rank cannot be made to raise";
+}
+
+std::string LastResort::ifSwallowed(Millis spent, SiteId interruptedAt, bool backendsReleased) {
+  if (incident_->retried && !isAsUnderTorch()) {
+    return "this rank keeps catching the error and calling again";
+  }
+  if (spent < kLookFrom || spent > kGiveUpAt + kLookEvery || spent < seen_.nextLook ||
       (interruptedAt == 0 && backendsReleased)) {
-    return;
+    return "";
   }
-  nextLook_ = spent + kLookEvery;
+  seen_.nextLook = spent + kLookEvery;
   const Stack stack = mainStack(host_);
   if (isInDebugger(stack)) {
-    return;
+    return "";
   }
   if (interruptedAt != 0 && isStillInItsRegions() && userPlace(stack) != 0 &&
       userPlace(stack) == userPlace(recorder_->sites.stack(interruptedAt))) {
-    exitWithReport(verdict.report, "this rank caught the error and is stuck in the same place");
+    return "this rank caught the error and is stuck in the same place";
   }
   Snapshot look{.threads = {{.stack = stack}}};
   addSourceLines(look);
-  const bool isStill = std::exchange(lastStack_, stackKey(stack)) == stackKey(stack);
-  deviceWaits_ = !backendsReleased && isStill &&
-                         seemsToWaitForDevice(look.threads[0].stack).guess(AfterTheRules())
-                     ? deviceWaits_ + 1
-                     : 0;
-  if (deviceWaits_ >= (kGiveUpAt - kLookFrom) / kLookEvery / 2) {
-    exitWithReport(verdict.report, "NCCL's abort does not return and this rank waits for its GPU");
-  }
+  const bool isStill = std::exchange(seen_.stack, stackKey(stack)) == stackKey(stack);
+  seen_.deviceWaits = !backendsReleased && isStill &&
+                              seemsToWaitForDevice(look.threads[0].stack).guess(AfterTheRules())
+                          ? seen_.deviceWaits + 1
+                          : 0;
+  return seen_.deviceWaits >= (kGiveUpAt - kLookFrom) / kLookEvery / 2
+             ? "NCCL's abort does not return and this rank waits for its GPU"
+             : "";
 }
 
 // Exit hooks may be saving something. Joining threads and tearing down backends are not.
-void LastResort::checkLingering(Millis spent) {
-  if (spent < nextLook_) {
-    return;
+std::string LastResort::ifLingering(Millis spent) {
+  if (spent < seen_.nextLook) {
+    return "";
   }
-  nextLook_ = spent + (5 * kLookEvery);
+  seen_.nextLook = spent + (5 * kLookEvery);
   const auto joinsThreads = [&] {
     const Stack stack = mainStack(host_);
     return !stack.empty() && stack.back().function == "_shutdown";
@@ -100,36 +120,26 @@ void LastResort::checkLingering(Millis spent) {
   const bool crashed = sampler_.standing().life == Life::Crashed;
   // On a crowded host an ordinary shut-down takes many seconds, most of them waiting for a core.
   const Millis now = spent - starvedMillis();
-  dyingSince_ =
-      host_.isFinalizing() || (crashed && joinsThreads()) ? std::min(dyingSince_, now) : kNever;
-  if (dyingSince_ != kNever && now - dyingSince_ >= kDyingTime) {
-    exitWithReport(incident_->verdict.report, "this rank cannot finish shutting down");
-  }
+  const bool isDying = host_.isFinalizing() || (crashed && joinsThreads());
+  seen_.dyingSince = isDying ? std::min(seen_.dyingSince, now) : kNever;
+  return isDying && now - seen_.dyingSince >= kDyingTime ? "this rank cannot finish shutting down"
+                                                         : "";
 }
 
-void LastResort::checkUnfreed(const Lanes& failed, Millis now) {
-  const auto isStuck = [](const auto& lane) {
-    return lane->has(Trait::Polled) && !lane->closed && lane->hasPendingCalls();
-  };
-  const auto stuck = std::find_if(failed.begin(), failed.end(), isStuck);
-  unfreedSince_ = stuck != failed.end() ? std::min(unfreedSince_, now) : kNever;
-  if (now - unfreedSince_ >= kGiveUpUnfreedAt && !(*stuck)->isOutOfDate()) {
-    exitWithReport(incident_->verdict.report, "the basic adapter cannot free this rank");
-  }
-}
-
-void LastResort::check(Millis spent, SiteId interruptedAt, bool backendsReleased) {
+std::string LastResort::reasonToExit(
+    Millis spent, const Lanes& failed, SiteId interruptedAt, bool backendsReleased) {
   const Life life = sampler_.standing().life;
-  if (life == Life::Crashed || life == Life::Finished) {
-    checkLingering(spent);
-  } else if (incident_->raised) {
-    checkSwallowed(spent, interruptedAt, backendsReleased);
-  } else if (spent >= std::max(inSetUp_ ? kGiveUpInSetUpAt : kGiveUpAt, nextLook_)) {
-    if (!isInDebugger(mainStack(host_))) {
-      exitWithReport(incident_->verdict.report, "this rank cannot be made to raise");
-    }
-    nextLook_ = spent + kGiveUpAt;
+  if (life != Life::Crashed && life != Life::Finished) {
+    return incident_->raised ? ifSwallowed(spent, interruptedAt, backendsReleased)
+                             : ifUnreached(spent, failed);
   }
+  // A slow exit is the job's own affair once it has caught the error, and where Gloo's error would
+  // have led to the same exit.
+  const bool wasInterrupted = interruptedAt != 0;
+  const bool isJobsOwn = life == Life::Finished
+                             ? backendsReleased || !needAbort(failed)
+                             : isAsUnderTorch() && !needAbort(failed) && !wasInterrupted;
+  return isJobsOwn ? "" : ifLingering(spent);
 }
 
 } // namespace watchdog

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "core/host/host.h"
@@ -8,9 +9,9 @@
 
 namespace watchdog {
 
-// Ends a rank that a verdict could not get moving: the error never reached it, it swallowed the
-// error and went back to the same place, or it cannot finish dying. One that is handling the
-// error, or has carried on with its work, is left alone.
+// Recognises a rank that a verdict could not get moving: the error never reached it, it swallowed
+// the error and went back to the same place, or it cannot finish dying. One that is handling the
+// error is left alone.
 class LastResort {
  public:
   // Made when the verdict arrives, to note what the rank was in.
@@ -20,28 +21,37 @@ class LastResort {
       Host& host,
       std::shared_ptr<Incident> incident);
 
-  // `spent` counts from the arming of the exception; `interruptedAt` is where a signal raised it.
-  void check(Millis spent, SiteId interruptedAt, bool backendsReleased);
-  // Nothing of ours frees a waiter on a polled lane. The backend gets a moment to raise by itself.
-  void checkUnfreed(const Lanes& failed, Millis now);
+  // Empty while the rank may still move. `spent` counts from when the error became due, and
+  // `interruptedAt` is where a signal raised it.
+  std::string reasonToExit(
+      Millis spent, const Lanes& failed, SiteId interruptedAt, bool backendsReleased);
+  // Forgets what it has seen, because `spent` starts again.
+  void restart() {
+    seen_ = {};
+  }
 
  private:
+  struct Seen {
+    Millis nextLook = 0;
+    uint64_t stack = 0;
+    int deviceWaits = 0;
+    Millis dyingSince = kNever;
+    Millis unfreedSince = kNever;
+  };
+
   bool isStillInItsRegions() const;
-  void checkSwallowed(Millis spent, SiteId interruptedAt, bool backendsReleased);
-  void checkLingering(Millis spent);
+  bool isAsUnderTorch() const;
+  std::string ifUnreached(Millis spent, const Lanes& failed);
+  std::string ifSwallowed(Millis spent, SiteId interruptedAt, bool backendsReleased);
+  std::string ifLingering(Millis spent);
 
   std::shared_ptr<Recorder> recorder_;
   const Sampler& sampler_;
   Host& host_;
   std::shared_ptr<Incident> incident_;
   std::vector<WaitId> regions_;
-  bool inSetUp_ = false;
-  std::optional<uint64_t> progress_;
-  Millis nextLook_ = 0;
-  uint64_t lastStack_ = 0;
-  int deviceWaits_ = 0;
-  Millis dyingSince_ = kNever;
-  Millis unfreedSince_ = kNever;
+  Millis giveUpAt_; // on a rank that the error has not reached
+  Seen seen_;
 };
 
 } // namespace watchdog

@@ -1,10 +1,20 @@
 #include "core/deliver/retire.h"
 
 #include "core/base/detached.h"
+#include "core/host/host.h"
 
 namespace watchdog {
 
 void retire(const std::vector<std::shared_ptr<Lane>>& lanes) {
+  // Retiring a failed lane aborts it. Where that is forbidden, the monitor is about to exit.
+  for (const auto& lane : lanes) {
+    if (const auto incident = lane->needsAbort() ? lane->collectiveFailure() : nullptr) {
+      pollUntil(kNever, [&] { return incident->mayAbort || incident->closed; });
+      if (lane->isBusyOnStream()) {
+        processHost().quarantine.begin(*incident);
+      }
+    }
+  }
   auto left = std::make_shared<std::atomic<size_t>>(lanes.size());
   for (const auto& lane : lanes) {
     if (lane->hasFailed()) {

@@ -90,7 +90,9 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
   if (auto* status = std::get_if<Status>(&message)) {
     onStatus(rank, std::move(*status), now);
   } else if (const auto* ready = std::get_if<Ready>(&message)) {
-    verdicts.onReady(rank, ready->verdict);
+    verdicts.onReady(rank, *ready);
+  } else if (const auto* saving = std::get_if<Saving>(&message)) {
+    verdicts.onSaving(saving->verdict, now);
   } else if (const auto* query = std::get_if<Query>(&message)) {
     queries_.emplace_back(rank, *query);
   } else if (auto* trace = std::get_if<Trace>(&message)) {

@@ -75,6 +75,13 @@ struct Status {
 // The rank has flagged its groups and run its rescue.
 struct Ready {
   uint64_t verdict = 0;
+  bool forbidsAbort = false; // Garbage on this rank's GPU would reach a process that is not told.
+  WATCHDOG_FIELDS(verdict, forbidsAbort)
+};
+
+// The rank is not ready because it is saving. It repeats this until it is.
+struct Saving {
+  uint64_t verdict = 0;
   WATCHDOG_FIELDS(verdict)
 };
 
@@ -193,8 +200,16 @@ struct Neighbour {
 // Every rank is ready, so those in scope may raise.
 struct Release {
   uint64_t verdict = 0;
+  bool forbidsAbort = false; // as the verdict or any rank's Ready has said
+  WATCHDOG_FIELDS(verdict, forbidsAbort)
+};
+
+// Some rank is saving, so no rank may release itself for another kPostponement.
+struct Postponed {
+  uint64_t verdict = 0;
   WATCHDOG_FIELDS(verdict)
 };
+constexpr Millis kPostponement = 2000;
 
 // The error has ended a rank, so those that were spared must raise too.
 struct Enforce {
@@ -350,7 +365,9 @@ using Message = std::variant<
     Neighbour,
     Warned,
     Bundle,
-    HubWord>;
+    HubWord,
+    Saving,
+    Postponed>;
 
 // A message on the wire: four bytes of length, then varints. Shared, for a broadcast.
 using Packet = std::shared_ptr<const std::string>;

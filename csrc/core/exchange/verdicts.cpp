@@ -4,7 +4,6 @@
 #include <unordered_set>
 
 #include "core/base/process.h"
-#include "core/base/text.h"
 #include "core/causes/causes.h"
 #include "core/explain/explain.h"
 
@@ -13,6 +12,8 @@ namespace {
 
 constexpr size_t kMostRemembered = 8;
 constexpr Millis kOneIncident = 10'000;
+// A rank that crashes this soon after a verdict may not have heard of it.
+constexpr Millis kTimeToHear = 500;
 constexpr size_t kDetailBytes = size_t{64} << 20U; // in all the copies of one report
 constexpr size_t kWholeSummaries = 2;
 constexpr size_t kMostLanesForAll = 64;
@@ -34,8 +35,32 @@ void trimDetail(Rank worldSize, Report& report) {
   }
 }
 
-bool quotes(const Crash& crash, const Report& report) {
-  return contains(crash.text, report.message.substr(0, 20));
+// An aborted kernel can release its peers' kernels with garbage. A member without the watchdog, or
+// in warn mode, would then go on as if its call had succeeded.
+bool abortReachesUntoldRank(const Job& job, Rank worldSize, const std::vector<LaneId>& failed) {
+  std::vector<Rank> untold;
+  for (Rank rank = 0; rank < worldSize; ++rank) {
+    const Member& member = job[rank];
+    if (member.presence == Presence::Unknown || (member.isActive() && !member.snapshot.raises)) {
+      untold.push_back(rank);
+    }
+  }
+  if (untold.empty()) {
+    return false;
+  }
+  std::unordered_set<LaneId> unchecked(failed.begin(), failed.end());
+  bool reaches = false;
+  for (const Member& member : job.members) {
+    if (std::ranges::any_of(member.snapshot.waits, [](auto& it) { return !it.error.empty(); })) {
+      return false; // The backend has failed, and its error reaches every member.
+    }
+    for (const LaneState& lane : member.snapshot.lanes) {
+      const auto isMember = [&](Rank rank) { return lane.members.contains(rank); };
+      reaches |= lane.has(Trait::OrderedByStream) && !lane.members.empty() &&
+                 unchecked.erase(lane.id) > 0 && std::ranges::any_of(untold, isMember);
+    }
+  }
+  return reaches;
 }
 
 void noteCrossing(const Job& job, const Finding& finding, Verdict& verdict) {
@@ -59,14 +84,17 @@ const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const 
     const bool recent = now - past->at < kOneIncident;
     // Whatever it is doing now, the verdict of another world has put it there.
     if (past->verdict.isRelayed && suspect.verdict == report.incident &&
-        (suspect.life == Life::Crashed ? quotes(suspect.crash, report) : recent)) {
+        (suspect.life == Life::Crashed ? report.isQuotedBy(suspect.crash) : recent)) {
       return &report;
     }
     if (!isDeparture(finding.cause)) {
       continue;
     }
+    // A rank that has got over a verdict and then crashes has an error of its own.
+    const bool crashesAnew = suspect.life == Life::Crashed && suspect.verdict == 0 &&
+                             !report.isQuotedBy(suspect.crash) && now - past->at >= kTimeToHear;
     if ((suspect.verdict == past->verdict.id && (recent || suspect.life == Life::Crashed)) ||
-        (recent && past->verdict.scope.contains(finding.suspects.front())) ||
+        (recent && !crashesAnew && past->verdict.scope.contains(finding.suspects.front())) ||
         (recent && report.cause == finding.cause && report.suspects == RankSet(finding.suspects))) {
       return &report;
     }
@@ -89,6 +117,9 @@ void Verdicts::issue(const Finding& finding, const Report* traced, Millis now) {
     verdict.cutOffByLane = finding.cutOffByLane; // or else those groups fail whole
   }
   noteCrossing(job, finding, verdict);
+  for (const Involved& each : finding.involved) {
+    verdict.waited = std::max(verdict.waited, each.wait != nullptr ? each.wait->counted : 0);
+  }
   if (const Report* earlier = earlierReport(finding, now)) {
     verdict.report = *earlier;
     verdict.speaker = kNoRank;
@@ -157,7 +188,8 @@ void Verdicts::issueRelayed(Rank from, Relay relay, Millis now) {
 
 void Verdicts::begin(Verdict verdict, Millis now) {
   const Job& job = roster_.job();
-  Spreading spreading{.verdict = verdict.id};
+  verdict.forbidsAbort = abortReachesUntoldRank(job, roster_.worldSize(), verdict.lanes);
+  Spreading spreading{.verdict = verdict.id, .forbidsAbort = verdict.forbidsAbort};
   Millis longestRescue = 0;
   for (Rank rank = 0; rank < job.size(); ++rank) {
     if (job[rank].isActive()) {
@@ -220,9 +252,20 @@ void Verdicts::onJoined(Rank rank, Millis now) {
   }
 }
 
-void Verdicts::onReady(Rank rank, uint64_t verdict) {
-  if (spreading_ && spreading_->verdict == verdict) {
+void Verdicts::onReady(Rank rank, const Ready& ready) {
+  if (spreading_ && spreading_->verdict == ready.verdict) {
     spreading_->awaited.erase(rank);
+    spreading_->forbidsAbort |= ready.forbidsAbort;
+  }
+}
+
+// The coordinator's deadline stays ahead of those at which the ranks would release themselves.
+void Verdicts::onSaving(uint64_t verdict, Millis now) {
+  constexpr Millis kStep = kPostponement / 8;
+  if (spreading_ && spreading_->verdict == verdict && now - spreading_->postponedAt >= kStep) {
+    spreading_->postponedAt = now;
+    spreading_->deadline = std::max(spreading_->deadline, now + kPostponement - kStep);
+    roster_.broadcast(Postponed{verdict});
   }
 }
 
@@ -231,7 +274,7 @@ void Verdicts::onCrashedWith(uint64_t verdict, const Crash& crash, Millis now) {
   const auto sparedSome = [&](const Past& each) {
     const Report& report = each.verdict.report;
     return each.verdict.id == verdict && !each.verdict.spared.empty() &&
-           (now - each.at < kOneIncident + each.verdict.releaseWithin || quotes(crash, report));
+           (now - each.at < kOneIncident + each.verdict.releaseWithin || report.isQuotedBy(crash));
   };
   if (std::any_of(past_.begin(), past_.end(), sparedSome) && enforced_.insert(verdict).second) {
     roster_.broadcast(Enforce{verdict});
@@ -278,7 +321,7 @@ void Verdicts::tick(Millis now) {
     awaited.erase(awaited.begin());
   }
   if (awaited.empty() || now >= spreading_->deadline) {
-    roster_.broadcast(Release{spreading_->verdict});
+    roster_.broadcast(Release{spreading_->verdict, spreading_->forbidsAbort});
     spreading_.reset();
   }
 }

@@ -24,7 +24,8 @@ class Verdicts {
   void remember(const Verdict& verdict, Millis now);
 
   void onJoined(Rank rank, Millis now);
-  void onReady(Rank rank, uint64_t verdict);
+  void onReady(Rank rank, const Ready& ready);
+  void onSaving(uint64_t verdict, Millis now);
   void onCrashedWith(uint64_t verdict, const Crash& crash, Millis now);
   // Sends a receipt, without which the rank does not exit. One that is ending with a verdict gets
   // it once the others have raised too, or after kExitPatience: its launcher will kill them.
@@ -46,6 +47,8 @@ class Verdicts {
     uint64_t verdict = 0;
     std::set<Rank> awaited;
     Millis deadline = 0;
+    Millis postponedAt = -kNever;
+    bool forbidsAbort = false;
   };
 
   const Report* earlierReport(const Finding& finding, Millis now) const;

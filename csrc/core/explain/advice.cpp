@@ -211,7 +211,8 @@ std::vector<std::string> advice(
       !finding.refused && !job.hindsight && !lane->has(Trait::Polled) &&
       !lane->has(Trait::OnlyWarns)) {
     lines.emplace_back(
-        "Once NCCL is aborted, GPU tensors may hold garbage: save them from on_hang, not after.");
+        "Once NCCL is aborted, GPU tensors may hold garbage, so saves are refused. on_hang can "
+        "save before that.");
   }
   if (finding.canOnlyWarn(job)) {
     lines.emplace_back("On this communicator the watchdog only warns, and ends nothing.");

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/host/quarantine.h"
 #include "core/model/snapshot.h"
 #include "core/record/sites.h"
 
@@ -54,7 +55,7 @@ class Host {
   virtual bool isFinalizing() = 0;
   // Makes the main thread run Runtime::takeInterrupt as soon as it can.
   virtual void signalMainThread() = 0;
-  // Not if the job has taken the signal, or has enabled the watchdog on another thread.
+  // Not if the job has taken or blocked the signal, or has enabled the watchdog on another thread.
   virtual bool canSignalMainThread() = 0;
 
   // These take the GIL, so they run on detached threads. They do nothing once Python is shutting
@@ -67,6 +68,8 @@ class Host {
   virtual std::vector<std::string> cachedLines(const Stack& frames) = 0;
   // Logs it if it is the first to set `taken`.
   virtual void log(const LogEntry& entry, std::atomic<bool>& taken) = 0;
+  // Puts up Python's guards of the quarantine, and checks that the signal's handler is still ours.
+  virtual void prepareForAbort() {}
   virtual void rescue(const std::string& reportJson) = 0;
   // For a thread that the signal does not reach. It does nothing if `isOver` is set by the time
   // that it has the GIL: the thread's ident may then be another's.
@@ -74,6 +77,10 @@ class Host {
       uint64_t ident, std::string_view errorClass, const std::atomic<bool>* isOver) = 0;
   // The same, if that thread is running a task of its actor's.
   virtual void raiseInTask(uint64_t /*ident*/, std::string_view /*errorClass*/) {}
+
+  Quarantine quarantine;
+  // The steady time at which torch.save last began or wrote a record.
+  std::atomic<Millis> saveProgressedAt{-kNever};
 };
 
 // The one of this process, which the bindings set as they load. A monitor is given its own, so that

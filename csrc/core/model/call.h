@@ -107,6 +107,7 @@ enum class KnownCode : uint8_t {
   AwaitsFuture,
   AwaitsDevice, // all of the current one
   AwaitsTask, // the loop of an actor, which an exception would end
+  Saves, // writes a checkpoint
 };
 
 // A line of source near a frame's own; its number is 0 if there is none.

@@ -93,6 +93,11 @@ struct Report {
   std::string path; // of the JSON file
   std::vector<RankSummary> summaries;
   std::vector<Clue> clues;
+
+  // Whether that exception is this report's error, or wraps it.
+  bool isQuotedBy(const Crash& crash) const {
+    return crash.text.find(message.substr(0, 20)) != std::string::npos;
+  }
   WATCHDOG_FIELDS(
       incident,
       cause,
@@ -134,6 +139,7 @@ struct Verdict {
   bool survivable = false; // on Gloo, torch would have raised an error that a job can live with
   bool forestallsDump = false; // which a backend would have written at its own timeout
   bool skipsRescue = false; // the job has asked for this error, and nothing is aborted
+  bool forbidsAbort = false; // A failed lane has a member that is not told, and may be in a call.
   Rank crossingRank = kNoRank; // through this rank's wait, the chain leads into another world
   WaitId crossingWait = 0;
   bool isRelayed = false; // from another world, where its file has been written
@@ -141,6 +147,7 @@ struct Verdict {
   Rank logger = kNoRank; // these two announce it, unless that has been done
   Rank poster = kNoRank;
   Millis releaseWithin = 0; // should the coordinator never say so
+  Millis waited = 0; // the longest of the stuck waits
   Millis age = 0; // when it is repeated for a rank that joins
 
   const RankSet& cutOffIn(LaneId lane) const {
@@ -156,7 +163,8 @@ struct Verdict {
     return survivable && lanes.empty() && cutOff.empty();
   }
   bool isValid() const {
-    return releaseWithin >= 0 && releaseWithin <= 2 * kNever && isDuration(age);
+    return releaseWithin >= 0 && releaseWithin <= 2 * kNever && isDuration(age) &&
+           isDuration(waited);
   }
   // The lanes must come last: see addLanes.
   WATCHDOG_FIELDS(
@@ -169,6 +177,7 @@ struct Verdict {
       survivable,
       forestallsDump,
       skipsRescue,
+      forbidsAbort,
       crossingRank,
       crossingWait,
       isRelayed,
@@ -176,6 +185,7 @@ struct Verdict {
       logger,
       poster,
       releaseWithin,
+      waited,
       age,
       lanes)
 };

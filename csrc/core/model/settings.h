@@ -27,6 +27,7 @@ struct Settings {
   std::shared_ptr<const Webhook> webhook;
   std::string jobId;
   bool isUnderTorchrun = false; // which ends a host's ranks within moments of the first
+  bool exits = false; // action="exit": a rank exits wherever it would raise
 };
 
 } // namespace watchdog

@@ -76,7 +76,7 @@ void Membership::announceDeaths() {
   const Settings& settings = local_.sampler.standing().settings;
   for (auto& [dead, death] : seen) {
     Recorder& recorder = *local_.recorder;
-    if (death.signal != 0 && settings.isUnderTorchrun && !recorder.hasHadVerdict &&
+    if (death.signal != 0 && settings.isUnderTorchrun && !local_.delivery.hasOpenVerdict() &&
         !recorder.hasJustNotedFault()) {
       Report report = reportOfDeath(dead, death);
       report.endsJob = settings.raises;
@@ -151,7 +151,9 @@ void Membership::onMessage(Message message) {
     takeIn(world, *verdict);
     delivery.onVerdict(std::move(*verdict), channel.self().rank, local_.now, world);
   } else if (const auto* release = std::get_if<Release>(&message)) {
-    delivery.onRelease(release->verdict, local_.now);
+    delivery.onRelease(*release, local_.now);
+  } else if (const auto* postponed = std::get_if<Postponed>(&message)) {
+    delivery.onPostponed(postponed->verdict, local_.now);
   } else if (const auto* enforce = std::get_if<Enforce>(&message)) {
     delivery.onEnforce(enforce->verdict, local_.now);
   } else if (auto* answer = std::get_if<Answer>(&message)) {

@@ -35,7 +35,7 @@ void Monitor::awaitRescues(Millis patience) {
   const Settings settings = loop_->local.recorder->standing().settings;
   if (settings.raises && settings.rescueTime > 0) {
     loop_->tasks.run(patience, [&loop = *loop_] {
-      return loop.local.delivery.hasVerdict() || !loop.worlds().hasPeers();
+      return loop.local.delivery.hasOpenVerdict() || !loop.worlds().hasPeers();
     });
     loop_->tasks.run(
         std::min<Millis>(settings.rescueTime, INT32_MAX) + kTaskTime,
@@ -149,7 +149,7 @@ void Monitor::closeWorld(Life life) {
   flush();
   loop_->tasks.run(kTaskTime, [&loop = *loop_] {
     loop.local.recorder->clearWorld();
-    loop.local.delivery.forgetWorld(kDefaultWorld);
+    loop.local.delivery.forgetWorld(kDefaultWorld, loop.local.now);
     loop.worlds().enter({.self = {.rank = loop.worlds().find(kDefaultWorld)->channel.self().rank}});
     return true;
   });

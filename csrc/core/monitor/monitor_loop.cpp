@@ -45,7 +45,7 @@ void MonitorLoop::turn() {
   bool woken = false;
   bool hasRung = false;
   const bool isCalm = !secondLook_ && !local.sampler.hasWaitForPeers() && worlds_->isCalm() &&
-                      !local.delivery.hasVerdict();
+                      !local.delivery.hasOpenVerdict();
   const Millis gap = secondLook_ ? Sampler::kYoungestReported : isCalm ? kCalmTick : kTick;
   const auto tags =
       events_.wait(busy ? kBusyTick : std::max<Millis>(sampledAt_ + gap - local.now, 1));

@@ -4,6 +4,7 @@
 
 #include "core/base/detached.h"
 #include "core/base/fault.h"
+#include "core/deliver/hold.h"
 #include "core/host/host.h"
 
 namespace watchdog {
@@ -51,9 +52,16 @@ void Runtime::holdInterrupt() {
 }
 
 std::shared_ptr<Incident> Runtime::takeInterrupt() {
-  return *running ? running->monitor->delivery().armedError.take(
-                        processHost().currentSite(running->recorder->sites))
-                  : nullptr;
+  const auto incident = *running ? running->monitor->delivery().armedError.take(
+                                       processHost().currentSite(running->recorder->sites))
+                                 : nullptr;
+  if (incident) {
+    processHost().quarantine.begin(*incident);
+  }
+  if (incident && incident->exitReason != nullptr) {
+    awaitExit(*std::shared_ptr(running->recorder), *incident);
+  }
+  return incident;
 }
 
 void Runtime::deflectInterrupt() {

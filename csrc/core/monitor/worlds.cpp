@@ -152,9 +152,9 @@ void Worlds::passOnVerdicts() {
 }
 
 void Worlds::tick() {
-  for (const auto& incident : local_.delivery.tick(local_.now)) {
-    if (Membership* membership = find(incident->world)) {
-      membership->channel.report(Ready{incident->verdict.id});
+  for (auto& [world, message] : local_.delivery.tick(local_.now)) {
+    if (Membership* membership = find(world)) {
+      membership->channel.report(std::move(message));
     }
   }
   for (const auto& membership : memberships_) {
@@ -169,7 +169,7 @@ void Worlds::tick() {
                                                      local_.now - each->leftAt() >= kLeavingTime);
     if (isGone) {
       local_.recorder->dropLanesOf(each->world);
-      local_.delivery.forgetWorld(each->world);
+      local_.delivery.forgetWorld(each->world, local_.now);
     }
     return isGone;
   });

@@ -34,6 +34,12 @@ class Incident {
   const WorldId world; // in which it was reached, and whose ranks it names
   // Until every rank has been told and has run its rescue, calls wait instead of raising.
   std::atomic<bool> released{false};
+  // A closed verdict interrupts no thread and ends no process. Its failed lanes still raise it.
+  std::atomic<bool> closed{false};
+  std::atomic<bool> isSurvived{false}; // It closed because the job went on in the same world.
+  // Why the process exits where it would have raised; null if it does not.
+  std::atomic<const char*> exitReason{nullptr};
+  std::atomic<bool> mayAbort{true};
   struct Raised {
     std::atomic<bool> anywhere{false};
     std::atomic<bool> inMain{false};

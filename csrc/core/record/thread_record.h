@@ -41,6 +41,9 @@ struct ThreadRecord {
   std::atomic<bool> waitIsTimed{false};
   std::atomic<uint64_t> blockedOn{0}; // a Ticket
   std::atomic<uint64_t> readsBehind{0}; // a Ticket: it reads a value from the stream of that call
+  // Grows by one as a copy or a read begins to wait for a GPU, and again after. So it is odd in
+  // one.
+  std::atomic<uint64_t> gpuWaits{0};
   std::atomic<uint16_t> actsAs{0}; // the thread that an autograd thread is working for
 
   size_t regionsOf(WaitKind kind) const {

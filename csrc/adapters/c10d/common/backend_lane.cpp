@@ -38,10 +38,12 @@ std::exception_ptr BackendLane::explained(
     const std::exception_ptr& error, Ticket ticket, const Signature& call, SiteId site) {
   ++recorder->failedWaits;
   const GilReleased released;
+  // Once a verdict has come, the backend's error is only the echo of our own release.
+  const std::string torchsText = failureOf(call) ? "" : textOf(error);
   const auto incident = mayBeAPeersFault(error)
                             ? awaitCause(*recorder, *this, ticket, call, textOf(error))
                             : failureOf(call);
-  return incident ? raiseOf(*recorder, incident, site) : error;
+  return incident ? raiseOf(*recorder, incident, site, torchsText) : error;
 }
 
 Record BackendLane::credit(const Invocation& call, Record base) const {

@@ -2,6 +2,9 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
+
 #include "core/base/text.h"
 #include "core/deliver/hold.h"
 #include "core/host/host.h"
@@ -14,18 +17,73 @@ PyObject* errorsModule = nullptr;
 // Torch translates a subclass of its own PyTorchError everywhere, autograd included.
 class HangException : public torch::PyTorchError {
  public:
-  HangException(const std::string& message, Cause cause) : PyTorchError(message), cause_(cause) {}
+  HangException(const std::string& message, Cause cause, bool isBackendError)
+      : PyTorchError(message), cause_(cause), isBackendError_(isBackendError) {}
 
   PyObject* python_type() override {
-    // Late in Python's shut-down, the module is empty. Until then it keeps the class.
+    // Late in Python's shut-down, the module is empty. Until then it keeps the classes.
+    PyObject* classes = PyModule_GetDict(errorsModule);
+    classes = isBackendError_ ? PyDict_GetItemString(classes, "AS_BACKEND_ERRORS") : classes;
     const std::string name(textsOf(cause_).errorClass);
-    PyObject* found = PyDict_GetItemString(PyModule_GetDict(errorsModule), name.c_str());
+    PyObject* found = classes != nullptr && PyDict_Check(classes)
+                          ? PyDict_GetItemString(classes, name.c_str())
+                          : nullptr;
     return found != nullptr ? found : PyExc_RuntimeError;
   }
 
  private:
   Cause cause_;
+  bool isBackendError_;
 };
+
+// The failed lane that the calling thread waits on, or else any that the incident has failed.
+std::shared_ptr<Lane> laneOf(Recorder& recorder, const Incident& incident, Ticket awaited) {
+  std::shared_ptr<Lane> found;
+  for (const auto& lane : recorder.lanes()) {
+    if (std::ranges::count(incident.verdict.lanes, lane->info.id) > 0 &&
+        (!found || lane->info.number == awaited.lane())) {
+      found = lane;
+    }
+  }
+  return found;
+}
+
+// Our error came first, so torch's does not exist. Handlers look for these words of it.
+std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict) {
+  const Op op = opNamed(verdict.report.op);
+  const Millis timeout = lane.torchTimeoutOf(isTransfer(op));
+  if (lane.has(Trait::OrderedByStream)) {
+    // In all other modes torch ends the process, and raises nothing.
+    return c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)
+               ? cat("Watchdog caught collective operation timeout: the operation timed out after ",
+                     timeout, " milliseconds")
+               : "";
+  }
+  const RankSet& cutOff = verdict.cutOffIn(lane.info.id);
+  const bool hasLeft = isDeparture(verdict.report.cause);
+  if (cutOff.empty() ? hasLeft : !cutOff.contains(lane.info.self)) {
+    return "Connection closed by peer";
+  }
+  return cat(
+      "Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
+      " operation to complete. Application timeout caused pair closure");
+}
+
+std::exception_ptr errorOf(
+    const std::shared_ptr<Incident>& incident, const std::string& more, bool isBackendError) {
+  noteThrown(incident);
+  const Report& report = incident->verdict.report;
+  return std::make_exception_ptr(
+      HangException(report.message + more, report.cause, isBackendError));
+}
+
+void awaitTurnToRaise(Recorder& recorder, Incident& incident, SiteId site) {
+  std::optional<GilReleased> released;
+  if (!incident.released) {
+    released.emplace(); // Until then, on_hang needs the GIL.
+  }
+  beginRaise(recorder, incident, site);
+}
 
 } // namespace
 
@@ -38,16 +96,27 @@ std::exception_ptr raiseOf(
     const std::shared_ptr<Incident>& incident,
     SiteId site,
     std::string_view torchsText) {
-  std::optional<GilReleased> released;
-  if (!incident->released) {
-    released.emplace(); // until then, on_hang needs the GIL
+  // Without a site, this is a backend's thread that completes a future.
+  const Ticket awaited{site != 0 ? recorder.thread().blockedOn.load() : 0};
+  const auto lane = laneOf(recorder, *incident, awaited);
+  awaitTurnToRaise(recorder, *incident, site);
+  const std::string text = !torchsText.empty() ? printable(torchsText, 4000)
+                           : lane              ? whatTorchWouldSay(*lane, incident->verdict)
+                                               : "";
+  return errorOf(
+      incident, text.empty() ? "" : "\nTorch's error: " + text,
+      lane && lane->has(Trait::OrderedByStream));
+}
+
+void refuseInQuarantine(Recorder* recorder, std::string_view refused) {
+  const auto incident = processHost().quarantine.incident();
+  if (!incident) {
+    return;
   }
-  beginRaise(recorder, *incident, site);
-  noteThrown(incident);
-  const Report& report = incident->verdict.report;
-  const std::string more =
-      torchsText.empty() ? "" : cat("\nTorch's error: ", printable(torchsText, 4000));
-  return std::make_exception_ptr(HangException(report.message + more, report.cause));
+  if (recorder != nullptr) {
+    awaitTurnToRaise(*recorder, *incident, processHost().currentSite(recorder->sites));
+  }
+  std::rethrow_exception(errorOf(incident, '\n' + wordRefusal(refused), false));
 }
 
 std::string textOf(const std::exception_ptr& error) {

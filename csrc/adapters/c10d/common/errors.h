@@ -14,12 +14,16 @@ namespace watchdog {
 void useErrorClasses(PyObject* module);
 
 // Waits until the incident may be raised, notes that it is, and returns what to throw. It reaches
-// Python as the HangError of its cause, with `torchsText` as one more line.
+// Python as the HangError of its cause, which is also of torch's class and has torch's text as one
+// more line. `torchsText` is that text, if torch has raised first.
 std::exception_ptr raiseOf(
     Recorder& recorder,
     const std::shared_ptr<Incident>& incident,
     SiteId site,
     std::string_view torchsText = {});
+
+// Throws the error that began the quarantine, if that is on. `recorder` is null after disable().
+void refuseInQuarantine(Recorder* recorder, std::string_view refused);
 
 std::string textOf(const std::exception_ptr& error);
 

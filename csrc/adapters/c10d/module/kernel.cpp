@@ -1,19 +1,17 @@
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/ScopeExit.h>
 
+#include "adapters/c10d/common/errors.h"
 #include "adapters/c10d/common/torch_private.h"
 #include "adapters/c10d/module/groups.h"
 #include "adapters/c10d/module/kernel.h"
 #include "core/base/fault.h"
+#include "core/host/host.h"
 #ifdef WATCHDOG_NCCL
-#include "adapters/c10d/nccl/device.h"
+#include "adapters/c10d/module/read_kernels.h"
 #endif
 
 namespace watchdog {
 namespace {
-
-constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
-constexpr c10::DispatchKeySet kAfterUs(c10::DispatchKeySet::FULL_AFTER, kKey);
 
 // A call whose arguments lie on the dispatcher's stack. It lives on the caller's thread.
 class BoxedInvocation final : public Invocation {
@@ -71,7 +69,11 @@ class Kernel final : public c10::OperatorKernel {
   [[gnu::always_inline]] void operator()(
       const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     BoxedInvocation call(layout_, op, keys, *stack);
-    if (BackendLane* lane = prepare(call, keys)) {
+    BackendLane* lane = prepare(call, keys);
+    if (quarantine_.isOn()) [[unlikely]] {
+      refuseToSendGarbage(lane, call, keys);
+    }
+    if (lane != nullptr) {
       call.give(lane->intercept(call));
     } else {
       op.redispatchBoxed(keys & kAfterUs, stack);
@@ -79,6 +81,16 @@ class Kernel final : public c10::OperatorKernel {
   }
 
  private:
+  // A failed group raises its own error, and a barrier carries no data.
+  static void refuseToSendGarbage(
+      BackendLane* lane, const Invocation& call, c10::DispatchKeySet keys) {
+    if (keys.highestBackendKey() == c10::BackendComponent::CUDABit &&
+        (lane == nullptr || (!lane->hasFailed() && call.request.signature.op != Op::Barrier))) {
+      refuseInQuarantine(
+          lane != nullptr ? lane->recorder.get() : nullptr, "pass GPU tensors to another group");
+    }
+  }
+
   // Null for a call that passes through, such as one with meta tensors.
   BackendLane* prepare(BoxedInvocation& call, c10::DispatchKeySet keys) const {
     const c10::BackendComponent device = keys.highestBackendKey();
@@ -100,58 +112,43 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   const OpLayout layout_;
+  const Quarantine& quarantine_ = processHost().quarantine;
 };
-
-#ifdef WATCHDOG_NCCL
-// Stands in front of what item(), bool() and float() come to. On a GPU, that waits for the stream.
-class ReadKernel final : public c10::OperatorKernel {
- public:
-  void operator()(
-      const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const auto groups =
-        keys.highestBackendKey() == c10::BackendComponent::CUDABit ? currentGroups() : nullptr;
-    ThreadRecord* thread = groups ? &groups->recorder().thread() : nullptr;
-    if (thread != nullptr) {
-      thread->readsBehind =
-          lastCallOn(c10::cuda::getCurrentCUDAStream(stack->back().toTensor().device().index()))
-              .bits;
-    }
-    const auto leave = c10::make_scope_exit([&] {
-      if (thread != nullptr) {
-        thread->readsBehind = 0;
-      }
-    });
-    op.redispatchBoxed(keys & kAfterUs, stack);
-  }
-};
-#endif
 
 // Never undone: see setIntercepting.
-template <typename Functor>
-void registerKernel(const c10::OperatorName& name, std::unique_ptr<Functor> functor) {
-  auto kernel = c10::KernelFunction::makeFromBoxedKernel(
-      c10::BoxedKernel::makeFromFunctor(std::move(functor)));
+void registerKernel(const c10::OperatorName& name, c10::KernelFunction kernel) {
   new c10::RegistrationHandleRAII(
       c10::Dispatcher::singleton().registerImpl(
           name, kKey, std::move(kernel), std::nullopt, nullptr, "collective-watchdog"));
 }
 
-std::vector<c10::OperatorHandle> registerKernels() {
-  std::vector<c10::OperatorHandle> operators;
+using Operators = std::vector<c10::OperatorHandle>;
+
+Operators registerCallKernels() {
+  Operators operators;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
     const auto layout = op ? OpLayout::of(op->schema()) : std::nullopt;
     if (op && layout) {
-      registerKernel(name, std::make_unique<Kernel>(*layout));
+      registerKernel(
+          name, c10::KernelFunction::makeFromBoxedKernel(
+                    c10::BoxedKernel::makeFromFunctor(std::make_unique<Kernel>(*layout))));
       operators.push_back(*op);
     }
   }
+  return operators;
+}
+
+Operators registerReadKernels() {
+  Operators operators;
 #ifdef WATCHDOG_NCCL
-  if (const auto read = dispatcher.findSchema({torch_private::kReadScalar, ""});
-      read && !read->hasKernelForDispatchKey(kKey)) {
-    registerKernel(read->operator_name(), std::make_unique<ReadKernel>());
-    operators.push_back(*read);
+  for (auto& [name, kernel] : readKernels()) {
+    if (const auto op = c10::Dispatcher::singleton().findSchema({name, ""});
+        op && !op->hasKernelForDispatchKey(kKey)) {
+      registerKernel(op->operator_name(), std::move(kernel));
+      operators.push_back(*op);
+    }
   }
 #endif
   return operators;
@@ -162,9 +159,14 @@ std::vector<c10::OperatorHandle> registerKernels() {
 // Removing a kernel would free it under a thread that is running it. Telling the dispatcher to skip
 // its key is safe at any time, and leaves calls as they were without us.
 void setIntercepting(bool intercepts) {
-  static const auto* const operators = new std::vector(registerKernels());
-  for (const c10::OperatorHandle& op : *operators) {
-    torch_private::keyExtractor(op).setOperatorHasFallthroughForKey(kKey, !intercepts);
+  static const auto* const calls = new Operators(registerCallKernels());
+  static const auto* const reads = new Operators(registerReadKernels());
+  // A quarantine outlives disable(), and needs these kernels.
+  const bool skips = !intercepts && !processHost().quarantine.isExpected();
+  for (const Operators* operators : {calls, reads}) {
+    for (const c10::OperatorHandle& op : *operators) {
+      torch_private::keyExtractor(op).setOperatorHasFallthroughForKey(kKey, skips);
+    }
   }
 }
 

@@ -39,6 +39,7 @@ class C10dAdapter final : public Adapter {
 void watchGroup(c10d::ProcessGroup& group, Rank self, bool isDefault, bool mayHaveMissedTransfers) {
   if (const auto groups = currentGroups()) {
     groups->watch(group, {self, isDefault, mayHaveMissedTransfers});
+    processHost().quarantine.noteNewLanes(groups->lanesOf(group));
   }
 }
 
@@ -47,6 +48,7 @@ bool watchOutsideGroup(
     c10d::ProcessGroup& group, WorldId world, const std::string& name, bool isHandMade, bool late) {
   if (const auto groups = currentGroups()) {
     groups->watch(group, {group.getRank(), false, late, world, name, isHandMade});
+    processHost().quarantine.noteNewLanes(groups->lanesOf(group));
   }
   return !lanesOfGroup(group).empty();
 }

@@ -1,0 +1,215 @@
+// The half of Case that takes a verdict in. case_steps.cpp has the half that carries it out.
+#include "core/deliver/case.h"
+
+#include <algorithm>
+
+#include "core/deliver/failed_lanes.h"
+#include "core/deliver/trace_dump.h"
+
+namespace watchdog {
+
+Case::Case(Context& context, std::shared_ptr<Incident> given, Rank self, bool isNews, Millis now)
+    : incident(std::move(given)),
+      context_(context),
+      reachesUntoldPeer_(incident->verdict.forbidsAbort) {
+  const Verdict& verdict = incident->verdict;
+  const Recorder::Standing& standing = context_.sampler.standing();
+  const Lanes all = lanesThatCanFail();
+  announce(self, isNews);
+  if (standing.settings.raises) {
+    const bool isLive = standing.life == Life::Running || standing.life == Life::Exiting;
+    if (isLive) {
+      takePart(self, isNews);
+    }
+    // A rank that has crashed raises no more, but a peer's abort can spoil what its exit hooks
+    // save.
+    const Lanes failed = isLive ? lanes_ : lanesFailedBy(verdict, all);
+    spoilsDevice_ = spoilsDevice_ || abortSpoilsDevice(failed);
+    if (needAbort(failed) && (isLive || spoilsDevice_)) {
+      context_.host.quarantine.expect(incident, failed);
+      chores_.guarded =
+          startFlagged("watchdog-gil", [&host = context_.host] { host.prepareForAbort(); });
+    }
+  }
+  terms_ = {
+      .receivedAt = now,
+      .releaseWithin = verdict.releaseWithin,
+      .rescueTime = standing.settings.rescueTime,
+      .saveTime = standing.settings.raises ? timeUntilTorchFails(verdict, lanes_, all) : 0};
+  state_ = phases::State::initial(terms_);
+}
+
+// A GPU that has faulted runs nothing more, so its lanes need no abort and spoil nothing.
+Lanes Case::lanesThatCanFail() const {
+  Lanes lanes = context_.recorder->lanes();
+  if (!context_.sampler.standing().gpuFault.empty()) {
+    std::erase_if(lanes, [](const auto& lane) { return lane->has(Trait::OrderedByStream); });
+  }
+  return lanes;
+}
+
+void Case::announce(Rank self, bool isNews) {
+  const Verdict& verdict = incident->verdict;
+  const std::shared_ptr<const Report> report(incident, &verdict.report);
+  Announcer& announcer = context_.announcer;
+  if (verdict.speaker == self && !verdict.isRelayed) {
+    chores_.written = announcer.write(report);
+  }
+  if (verdict.speaker == self && isNews) {
+    chores_.printed = announcer.print(report);
+  }
+  if (verdict.poster == self && verdict.age == 0) {
+    chores_.posted = announcer.post(
+        context_.sampler.standing().settings, Event::Verdict, report->message, report);
+  }
+  if (verdict.logger == self && verdict.age == 0) {
+    announcer.log(Event::Verdict, report->message, report);
+  }
+}
+
+void Case::takePart(Rank self, bool isNews) {
+  const Verdict& verdict = incident->verdict;
+  const Settings& settings = context_.sampler.standing().settings;
+  if (incident->world == kDefaultWorld ? !verdict.breaksNothing() : !verdict.survivable) {
+    context_.recorder->hasHadVerdict = true;
+  }
+  tracedWait_ = verdict.crossingRank == self ? verdict.crossingWait : 0;
+  isInScope_ = verdict.scope.contains(self);
+  isSpared_ = verdict.spared.contains(self);
+  if (isInScope_ && verdict.survivable && onlyHasUnawaitedCalls()) {
+    isInScope_ = false;
+    isSpared_ = true;
+  }
+  if (settings.exits) {
+    incident->exitReason = "this rank runs with action=\"exit\"";
+  }
+  failLanes();
+  if (isInScope_) {
+    enterScope();
+  }
+  if (concernsThisRank()) {
+    passOn(lanes_);
+  }
+  if (verdict.forestallsDump) {
+    startDump();
+  }
+  // A verdict without a speaker repeats an earlier one, for which the rescue has run.
+  if (settings.rescueTime > 0 && verdict.speaker != kNoRank && !verdict.skipsRescue && isNews) {
+    rescue_ = Rescue::start(context_.recorder, context_.host, incident);
+  }
+}
+
+void Case::failLanes() {
+  const Verdict& verdict = incident->verdict;
+  const Sampler& sampler = context_.sampler;
+  const Lanes all = lanesThatCanFail();
+  lanes_ = lanesFailedBy(verdict, all);
+  spoilsDevice_ = abortSpoilsDevice(lanes_);
+  // A rank that holds garbage must raise, even if it arrived too late to be in the scope.
+  isInScope_ = isInScope_ || spoilsDevice_ || hasMadeMismatchedCall(verdict, lanes_);
+  if (spoilsDevice_) {
+    context_.recorder->devicesPaused = true;
+  }
+  for (const Wait& wait : sampler.waits()) {
+    for (const auto& thread : sampler.threads()) {
+      if (spoilsDevice_ && wait.isCall() && wait.hold == Hold::Likely && thread->alive &&
+          thread->id == wait.call.thread && thread->ident != context_.host.mainThread()) {
+        deviceCallers_.insert(thread->ident);
+      }
+    }
+  }
+  const Wait* traced = isInScope_ && !verdict.survivable ? sampler.wait(tracedWait_) : nullptr;
+  for (const auto& lane : all) {
+    if (traced != nullptr && lane->info.id == traced->lane && lane->canFail() &&
+        !lane->hasFailed() && std::ranges::count(lanes_, lane) == 0) {
+      lanes_.push_back(lane);
+    }
+  }
+  for (const auto& lane : lanes_) {
+    lane->fail(incident);
+  }
+}
+
+// A signal cannot reach a main thread that has since blocked on some other group.
+void Case::failBlockedLanes() {
+  for (const auto& thread : context_.sampler.threads()) {
+    const Ticket ticket{thread->blockedOn};
+    for (const auto& lane : context_.recorder->lanes()) {
+      if (ticket.lane() == lane->info.number && thread->ident == context_.host.mainThread() &&
+          lane->canFail() && !lane->hasFailed()) {
+        context_.host.quarantine.expect(incident, {lane});
+        context_.host.quarantine.begin(*incident);
+        lane->fail(incident);
+        passOn({lane});
+        releaseLane(lane);
+      }
+    }
+  }
+}
+
+void Case::passOn(Lanes failed) {
+  std::erase_if(failed, [&](const auto& lane) { return lane->info.world == incident->world; });
+  for (const auto& lane : failed) {
+    untold_.insert(lane->info.id);
+  }
+  context_.news.push_back(
+      {incident, std::move(failed), isInScope_ && !raisesOnlyInCalls_ ? tracedWait_ : 0});
+}
+
+void Case::noteRelayed(const Verdict& relayed) {
+  for (const LaneId lane : relayed.lanes) {
+    if (untold_.erase(lane) > 0 && relayed.forbidsAbort) {
+      forbidAbort();
+    }
+  }
+}
+
+// Gloo keeps the error of a call that nobody waits for in its Work, and the job goes on.
+bool Case::onlyHasUnawaitedCalls() const {
+  const Lanes lanes = context_.recorder->lanes();
+  bool hasCalls = false;
+  for (const Wait& wait : context_.sampler.waits()) {
+    const auto endsTheJob = [&](const auto& lane) {
+      return lane->info.id == wait.lane && !lane->has(Trait::DeadlineCanBeCaught);
+    };
+    if (std::ranges::count(incident->verdict.lanes, wait.lane) > 0) {
+      if (wait.hold != Hold::None || std::ranges::any_of(lanes, endsTheJob)) {
+        return false;
+      }
+      hasCalls = true;
+    }
+  }
+  return hasCalls;
+}
+
+void Case::enterScope() {
+  Sampler& sampler = context_.sampler;
+  isInScope_ = true;
+  context_.lastInScope = incident;
+  context_.recorder->setIncidentInScope(incident);
+  const auto isSetUp = [](const Wait& wait) {
+    return wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
+  };
+  raisesOnlyInCalls_ = incident->verdict.survivable && !isSpared_ && !needAbort(lanes_) &&
+                       std::ranges::none_of(sampler.waits(), isSetUp);
+  lastResort_.emplace(context_.recorder, sampler, context_.host, incident);
+  // Calls on other groups stay watched. What else the rank is in, this verdict has dealt with.
+  for (const Wait& wait : sampler.waits()) {
+    if (!wait.isCall() && (wait.kind != WaitKind::Section || wait.isOverdue())) {
+      sampler.mute(wait.id);
+    }
+  }
+}
+
+// Every rank writes a dump, as under torch, because the tools that read them compare them all.
+void Case::startDump() {
+  Lanes lanes = lanes_;
+  std::ranges::copy(context_.recorder->lanes(), std::back_inserter(lanes));
+  const auto lane = std::ranges::find_if(
+      lanes, [](const auto& each) { return each->has(Trait::DumpsAtTimeout) && !each->closed; });
+  if (lane != lanes.end()) {
+    chores_.dumped = startTraceDump(*lane, context_.sampler.standing().life == Life::Running);
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,276 @@
+// The half of Case that observes the facts for each step, and carries out its effects.
+#include <algorithm>
+#include <system_error>
+
+#include "core/base/text.h"
+#include "core/deliver/case.h"
+#include "core/deliver/failed_lanes.h"
+#include "core/deliver/output.h"
+
+namespace watchdog {
+namespace {
+
+constexpr const char* kUntoldPeer =
+    "aborting NCCL on this rank would hand garbage to a process that the watchdog cannot tell";
+constexpr const char* kUnreachable =
+    "aborting NCCL would let this rank run on garbage, because its main thread cannot be "
+    "interrupted";
+
+} // namespace
+
+using phases::Effect;
+using phases::Phase;
+
+void Case::handle(phases::Event event, Millis now) {
+  phases::Step step = phases::step(state_, event, terms_, observe(now), now);
+  state_ = step.state;
+  for (const Effect effect : step.effects) {
+    carryOut(effect);
+  }
+  if (state_.phase == Phase::Closed && event != phases::Event::WorldEnded) {
+    incident->isSurvived = true;
+  }
+}
+
+bool Case::isBusy() const {
+  return state_.phase == Phase::Preparing || state_.phase == Phase::Exiting ||
+         (state_.phase == Phase::AwaitingSaves && !hasLoggedSave_) ||
+         (state_.phase == Phase::Raising && !state_.isSignalled && !incident->raised);
+}
+
+// ---- Facts.
+
+phases::Facts Case::observe(Millis now) {
+  // A call may have slipped onto the GPU between the verdict and the pause of the devices.
+  if (!state_.isReleased() && !spoilsDevice_ && abortSpoilsDevice(lanes_)) {
+    spoilsDevice_ = true;
+    enterScope();
+  }
+  // A spared rank has come to the failed call after all. Should that end it, the others must know.
+  if (isSpared_ && incident->raised && (!context_.lastInScope || context_.lastInScope->closed)) {
+    context_.lastInScope = incident;
+  }
+  phases::Facts facts{
+      .isAnnounced = isDone(chores_.printed) && isDone(chores_.written),
+      .isDumpedAndPosted = isDone(chores_.dumped) && isDone(chores_.posted),
+      .areOtherWorldsTold = untold_.empty(),
+      .areGuardsUp = isDone(chores_.guarded),
+      .isRescuing = rescue_ && !rescue_->isDone(),
+      .saves = phases::Saves::Unknown,
+      .isInScope = isInScope_,
+      .isSpared = isSpared_,
+      .aborts = needAbort(lanes_),
+      .raisesOnlyInCalls = raisesOnlyInCalls_,
+      .isBlockedOnFailedCall = raisesOnlyInCalls_ && isBlockedOnFailedCall(),
+      .hasRaised = incident->raised,
+      .mustExit = incident->exitReason != nullptr && concernsThisRank(),
+      .hasMovedOn = hasMovedOn()};
+  const bool isJudged = state_.phase == Phase::Raising || state_.phase == Phase::Handling;
+  if (lastResort_ && isJudged) {
+    exitReason_ = lastResort_->reasonToExit(
+        now - state_.since, lanes_, context_.armedError.takenAt(incident),
+        std::ranges::all_of(releases_, isDone));
+    facts.isBeyondHelp = !exitReason_.empty();
+  }
+  if (phases::dependsOnSaves(state_, facts)) {
+    facts.saves = context_.saves->poll();
+  }
+  return facts;
+}
+
+// A call with a timeout of its own ends by itself, with the error that its caller asked for.
+bool Case::isBlockedOnFailedCall() const {
+  const auto blocks = [&](const auto& lane) {
+    if (lane->has(Trait::Polled)) {
+      return !lane->closed && lane->hasPendingCalls();
+    }
+    return std::ranges::any_of(context_.sampler.threads(), [&](const auto& thread) {
+      const Ticket ticket{thread->blockedOn};
+      const auto record = lane->info.number == ticket.lane() ? lane->read(ticket) : std::nullopt;
+      return !thread->waitIsTimed && record && lane->failureOf(record->signature) == incident;
+    });
+  };
+  return std::ranges::any_of(lanes_, blocks);
+}
+
+// Calls that raise at once are never recorded, so any new call is on a healthy group.
+bool Case::hasMovedOn() {
+  if (!state_.isReleased() || (state_.phase == Phase::Raising && !incident->raised)) {
+    callsAtError_.reset();
+    return false;
+  }
+  const uint64_t calls = context_.recorder->callsMade();
+  callsAtError_ = callsAtError_.value_or(calls);
+  return calls != callsAtError_ && context_.sampler.standing().life != Life::Crashed &&
+         !context_.host.quarantine.isOn() &&
+         (!needAbort(lanes_) || std::ranges::all_of(releases_, isDone));
+}
+
+// ---- Effects.
+
+void Case::carryOut(Effect effect) {
+  switch (effect) {
+    case Effect::StopRescue:
+      return stopRescue();
+    case Effect::AskToPostpone:
+      return askToPostpone();
+    case Effect::Quarantine:
+      return beginQuarantine();
+    case Effect::SayReady:
+      checkAbortIsSafe();
+      context_.forCoordinators.emplace_back(
+          incident->world, Ready{incident->verdict.id, reachesUntoldPeer_});
+      return;
+    case Effect::ReleaseBackends:
+      return releaseBackends();
+    case Effect::EnterScope:
+      enterScope();
+      return failBlockedLanes();
+    case Effect::Signal:
+      return signal();
+    case Effect::Force:
+      return force();
+    case Effect::RestartLastResort:
+      return lastResort_ ? lastResort_->restart() : void();
+    case Effect::Exit:
+      exitWithReport(
+          incident->verdict.report,
+          incident->exitReason != nullptr ? incident->exitReason.load() : exitReason_);
+    case Effect::Close:
+      return close();
+  }
+}
+
+void Case::stopRescue() {
+  const std::string late =
+      cat("the on_hang callback did not finish within ", duration(terms_.rescueTime));
+  if (!spoilsDevice_) {
+    context_.announcer.log(late);
+    return;
+  }
+  rescue_->stop();
+  context_.announcer.log(
+      cat(late,
+          ". A copy from the GPU can block behind the stuck call, and would hold garbage once "
+          "NCCL is aborted. So the callback is being stopped: do not use what it has saved"));
+}
+
+void Case::askToPostpone() {
+  context_.forCoordinators.emplace_back(incident->world, Saving{incident->verdict.id});
+  if (!std::exchange(hasLoggedSave_, true)) {
+    context_.announcer.log(
+        cat("the error waits for a save on rank ", context_.sampler.standing().rank, ", which is ",
+            context_.saves->found()));
+  }
+}
+
+// A rank whose GPU is not spoiled may finish its save. Its quarantine begins when it raises, so
+// that it does not put a newer shard beside the older ones of the ranks that are refused.
+void Case::beginQuarantine() {
+  if (spoilsDevice_ || hasMadeMismatchedCall(incident->verdict, lanes_)) {
+    context_.host.quarantine.begin(*incident);
+  }
+}
+
+void Case::exitWithoutAbort(const char* reason) {
+  if (spoilsDevice_ && isInScope_) {
+    incident->exitReason = reason;
+    incident->mayAbort = false;
+  }
+}
+
+void Case::checkAbortIsSafe() {
+  Host& host = context_.host;
+  // A thread that waits in one of our calls gets its error there.
+  const auto needsSignal = [&](const auto& thread) {
+    return thread->ident == host.mainThread() && thread->hasCalled && thread->blockedOn == 0;
+  };
+  reachesUntoldPeer_ =
+      reachesUntoldPeer_ || (spoilsDevice_ && hasCallToUntoldPeer(context_.recorder->lanes()));
+  if (reachesUntoldPeer_) {
+    exitWithoutAbort(kUntoldPeer);
+  } else if (incident->exitReason != nullptr) {
+    exitWithoutAbort(incident->exitReason);
+  } else if (
+      !isDone(chores_.guarded) || (std::ranges::any_of(context_.sampler.threads(), needsSignal) &&
+                                   !host.canSignalMainThread())) {
+    exitWithoutAbort(kUnreachable);
+  }
+}
+
+void Case::releaseBackends() {
+  if (reachesUntoldPeer_) {
+    exitWithoutAbort(kUntoldPeer);
+  }
+  incident->released = true;
+  for (const auto& lane : lanes_) {
+    if (incident->mayAbort || !lane->needsAbort()) {
+      releaseLane(lane);
+    }
+  }
+}
+
+// Each lane gets a thread, because an abort can wait for a kernel behind another group's.
+void Case::releaseLane(const std::shared_ptr<Lane>& lane) {
+  releases_.push_back(startFlagged("watchdog-abort", [lane] { lane->release(); }));
+}
+
+void Case::signal() {
+  Host& host = context_.host;
+  const bool aborts = needAbort(lanes_);
+  if (incident->exitReason != nullptr || host.isFinalizing() ||
+      (aborts ? incident->raisedInMain : incident->raised)) {
+    return;
+  }
+  context_.armedError.arm(incident, aborts);
+  if (!deviceCallers_.empty()) {
+    const std::string_view name = textsOf(incident->verdict.report.cause).errorClass;
+    runBounded("watchdog-gil", 200, [&host, idents = std::exchange(deviceCallers_, {}), name] {
+      for (const uint64_t ident : idents) {
+        host.raiseIn(ident, name, nullptr);
+      }
+    });
+  }
+  host.signalMainThread();
+}
+
+void Case::force() {
+  if (context_.host.isFinalizing()) {
+    return;
+  }
+  signal();
+  failBlockedLanes();
+  startDetached("watchdog-gil", [&host = context_.host, cause = incident->verdict.report.cause] {
+    host.raiseIn(host.mainThread(), textsOf(cause).errorClass, nullptr);
+  });
+}
+
+void Case::close() {
+  incident->released = true;
+  incident->closed = true;
+  context_.armedError.disarm(incident);
+}
+
+void Case::standDown() {
+  if (!state_.isReleased()) {
+    beginQuarantine();
+    pollUntil(phases::kGuardingTime, [&] { return isDone(chores_.guarded); });
+    try {
+      checkAbortIsSafe();
+      if (isInScope_ && needAbort(lanes_)) {
+        signal();
+      }
+      releaseBackends();
+    } catch (const std::system_error&) { // No thread is to be had, and this one has the time.
+      incident->released = true;
+      for (const auto& lane : incident->mayAbort ? lanes_ : Lanes{}) {
+        lane->release();
+      }
+    }
+  }
+  if (incident->exitReason != nullptr && isInScope_) {
+    exitWithReport(incident->verdict.report, incident->exitReason.load());
+  }
+}
+
+} // namespace watchdog

@@ -1,0 +1,242 @@
+#include "core/deliver/phases.h"
+
+#include <algorithm>
+
+#include "core/exchange/messages.h"
+
+namespace watchdog::phases {
+namespace {
+
+// How long a rank may spend on each of its preparations before it reports ready. The coordinator
+// waits a little longer than the longest of these.
+constexpr Millis kAnnouncingTime = 700;
+constexpr Millis kDumpingTime = 1200;
+constexpr Millis kRelayTime = 1000;
+constexpr Millis kAskToPostponeEvery = 400;
+// A saving rank gets ready this long before the others would release themselves.
+constexpr Millis kReadyAhead = 500;
+// A thread that waits in one of our calls raises by itself, well within this time.
+constexpr Millis kSignalAfter = 60;
+constexpr Millis kForceEvery = 1000;
+// For this long, a rank that was spared expects to hear that the error has ended another.
+constexpr Millis kEnforcementTime = 15'000;
+
+// One step, which may pass through several phases.
+class Stepper {
+ public:
+  Stepper(const State& state, const Terms& terms, const Facts& facts, Millis now)
+      : state_(state), terms_(terms), facts_(facts), now_(now) {}
+
+  Step run(Event event) {
+    if (state_.phase != Phase::Closed) {
+      take(event);
+    }
+    for (Phase before = state_.phase; advance(), state_.phase != before;) {
+      before = state_.phase;
+    }
+    return {state_, std::move(effects_)};
+  }
+
+ private:
+  void emit(Effect effect) {
+    effects_.push_back(effect);
+  }
+  void enter(Phase phase) {
+    state_.phase = phase;
+    state_.since = state_.repeatAt = now_;
+  }
+  void close() {
+    enter(Phase::Closed);
+    emit(Effect::Close);
+  }
+  Millis spent() const {
+    return now_ - terms_.receivedAt;
+  }
+  bool isDue(Millis period) {
+    const bool due = now_ >= state_.repeatAt;
+    state_.repeatAt = due ? now_ + period : state_.repeatAt;
+    return due;
+  }
+  bool isDueToRaise() const {
+    return !facts_.raisesOnlyInCalls || facts_.isBlockedOnFailedCall || facts_.hasRaised;
+  }
+  // What the saves are, as far as they may still hold anything up.
+  Saves saves() const {
+    return spent() < terms_.rescueTime + kLongestSave ? facts_.saves : Saves::None;
+  }
+
+  void take(Event event) {
+    if (event == Event::WorldEnded) {
+      close();
+    } else if (event == Event::Postponed && now_ < state_.releaseAt) {
+      state_.releaseAt = std::max(state_.releaseAt, now_ + kPostponement);
+    } else if (event == Event::Released && !state_.isReleased()) {
+      state_.releaseAt = now_;
+      if (state_.phase == Phase::Preparing) {
+        emit(Effect::Quarantine); // The other ranks are aborting already.
+      }
+    } else if (
+        event == Event::Enforced && state_.phase == Phase::Dormant && facts_.isSpared &&
+        !facts_.isInScope) {
+      emit(Effect::EnterScope);
+      enter(Phase::Raising);
+      isEnforced_ = true;
+    }
+  }
+
+  void advance() {
+    switch (state_.phase) {
+      case Phase::Preparing:
+        return prepare();
+      case Phase::AwaitingSaves:
+        return awaitSaves();
+      case Phase::Ready:
+        return awaitRelease();
+      case Phase::Dormant:
+        return lieDormant();
+      case Phase::Raising:
+        return raise();
+      case Phase::Handling:
+        return awaitRecovery();
+      case Phase::Exiting:
+        return exit();
+      case Phase::Closed:
+        return;
+    }
+  }
+
+  void prepare() {
+    const bool hasChores =
+        (!facts_.isAnnounced && spent() < kAnnouncingTime) ||
+        (!facts_.isDumpedAndPosted && spent() < kDumpingTime) ||
+        (!facts_.areOtherWorldsTold && spent() < kRelayTime + terms_.rescueTime) ||
+        (facts_.isRescuing && spent() < terms_.rescueTime);
+    if ((facts_.areGuardsUp || spent() >= kGuardingTime) &&
+        (!hasChores || now_ >= state_.releaseAt)) {
+      enter(Phase::AwaitingSaves);
+    }
+  }
+
+  // Without an answer to its requests, this rank must be ready before the others release
+  // themselves.
+  void awaitSaves() {
+    if (saves() != Saves::None && spent() < terms_.saveTime &&
+        now_ < state_.releaseAt - kReadyAhead) {
+      if (saves() == Saves::UnderWay && isDue(kAskToPostponeEvery)) {
+        emit(Effect::AskToPostpone);
+      }
+      return;
+    }
+    if (facts_.isRescuing) {
+      emit(Effect::StopRescue);
+    }
+    emit(Effect::Quarantine);
+    emit(Effect::SayReady);
+    signalBeforeAbort();
+    enter(Phase::Ready);
+    isJustReady_ = true;
+  }
+
+  // An abort frees a blocked host with garbage, so the exception must be there first.
+  void signalBeforeAbort() {
+    if (facts_.isInScope && facts_.aborts && saves() != Saves::UnderWay) {
+      emit(Effect::Signal);
+      state_.isSignalled = true;
+    }
+  }
+
+  // Saying ready decides whether the rank must exit, so the release needs facts from after it.
+  void awaitRelease() {
+    if (now_ < state_.releaseAt || isJustReady_) {
+      return;
+    }
+    emit(Effect::Quarantine); // A call may have slipped onto the GPU since.
+    signalBeforeAbort(); // Another verdict may have been armed since.
+    emit(Effect::ReleaseBackends);
+    enter(Phase::Dormant);
+  }
+
+  void lieDormant() {
+    const bool mayBeEnforced =
+        facts_.isSpared && !facts_.isInScope && now_ - state_.since < kEnforcementTime;
+    if (facts_.mustExit && facts_.hasRaised) {
+      enter(Phase::Exiting);
+    } else if (facts_.isInScope && isDueToRaise()) {
+      enter(Phase::Raising);
+    } else if (
+        !facts_.mustExit && !mayBeEnforced &&
+        (facts_.hasMovedOn || !(facts_.isInScope || facts_.isSpared))) {
+      close();
+    }
+  }
+
+  void raise() {
+    if (facts_.mustExit) {
+      return enter(Phase::Exiting);
+    }
+    // After an abort the main thread must raise, even if another thread has.
+    if (facts_.hasRaised && (state_.isSignalled || !facts_.aborts)) {
+      state_.phase = Phase::Handling;
+      return;
+    }
+    if (!isDueToRaise() && !isEnforced_) {
+      return enter(Phase::Dormant);
+    }
+    if (saves() == Saves::UnderWay) {
+      state_.since = now_;
+      state_.isSignalled = false;
+      emit(Effect::RestartLastResort);
+    } else if (facts_.isBeyondHelp) {
+      enter(Phase::Exiting);
+    } else if (saves() == Saves::None && !state_.isSignalled) {
+      if (now_ - state_.since >= kSignalAfter) {
+        emit(Effect::Signal);
+        state_.isSignalled = true;
+      }
+    } else if (saves() == Saves::None && now_ - state_.since >= kForceEvery && isDue(kForceEvery)) {
+      emit(Effect::Force);
+    }
+  }
+
+  void awaitRecovery() {
+    if (facts_.hasMovedOn) {
+      close();
+    } else if (facts_.isBeyondHelp && !hasReprieve_) {
+      enter(Phase::Exiting);
+    }
+  }
+
+  // A rank that turns out to be saving is not stuck, so the last resort judges it afresh.
+  void exit() {
+    if (saves() == Saves::None) {
+      emit(Effect::Exit);
+    } else if (saves() == Saves::UnderWay && !facts_.mustExit) {
+      emit(Effect::RestartLastResort);
+      enter(facts_.hasRaised ? Phase::Handling : Phase::Raising);
+      hasReprieve_ = true;
+    }
+  }
+
+  State state_;
+  const Terms& terms_;
+  const Facts& facts_;
+  const Millis now_;
+  std::vector<Effect> effects_;
+  // These three mark an effect of this step that the facts do not show yet.
+  bool isJustReady_ = false;
+  bool isEnforced_ = false;
+  bool hasReprieve_ = false;
+};
+
+} // namespace
+
+Step step(const State& state, Event event, const Terms& terms, const Facts& facts, Millis now) {
+  return Stepper(state, terms, facts, now).run(event);
+}
+
+bool dependsOnSaves(const State& state, const Facts& facts) {
+  return state.phase != Phase::Closed &&
+         ((state.phase != Phase::Dormant && state.phase != Phase::Handling) || facts.isBeyondHelp);
+}
+
+} // namespace watchdog::phases

@@ -1,0 +1,211 @@
+#include "core/deliver/save_watch.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <set>
+
+#include "core/base/detached.h"
+#include "core/base/hash.h"
+#include "core/base/process.h"
+#include "core/base/text.h"
+
+namespace watchdog {
+namespace {
+
+// A save that shows no sign of life for this long is stuck.
+constexpr Millis kStuckAfter = 5000;
+// The same, for what may be no save at all: an empty file, or one that is also open for reading.
+constexpr Millis kDoubtfulStuckAfter = 2000;
+// A thread that is first found in a saving function has this long to show progress.
+constexpr Millis kTimeToShowProgress = 1000;
+// A copy that lasts this long while a call is unfinished is queued behind that call.
+constexpr Millis kLongestCopy = 500;
+constexpr Millis kLookForSavesEvery = 50;
+constexpr Millis kAnswerHolds = 300;
+// A look blocks on a dead mount, where no save makes progress either.
+constexpr Millis kLongestLook = 1000;
+
+// A log consists of lines of text. `path` is a descriptor's link under /proc.
+bool endsLikeALog(const std::string& path, off_t size) {
+  std::array<char, 4096> buffer{};
+  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const off_t from = std::max<off_t>(0, size - std::ssize(buffer));
+  const ssize_t count = fd >= 0 ? pread(fd, buffer.data(), buffer.size(), from) : 0;
+  if (fd >= 0) {
+    close(fd);
+  }
+  const std::string_view tail(buffer.data(), std::max<ssize_t>(count, 0));
+  const auto isBinary = [](unsigned char byte) { return byte < '\a'; };
+  return tail.find_first_of("\n\r") != std::string_view::npos &&
+         std::ranges::none_of(tail, isBinary);
+}
+
+// The descriptors for which the kernel is writing or flushing, which can take minutes on a network.
+std::set<int> descriptorsBeingWritten() {
+  constexpr std::array kWrites{SYS_write, SYS_writev, SYS_pwrite64, SYS_fsync, SYS_fdatasync};
+  std::set<int> descriptors;
+  for (const int tid : listIds("/proc/self/task")) {
+    const std::string line = readFile(cat("/proc/self/task/", tid, "/syscall"));
+    char* rest = nullptr;
+    const long call = std::strtol(line.c_str(), &rest, 10);
+    if (rest != line.c_str() && std::ranges::count(kWrites, call) > 0) {
+      descriptors.insert(static_cast<int>(std::strtol(rest, nullptr, 16)));
+    }
+  }
+  return descriptors;
+}
+
+std::string targetOf(const std::string& link) {
+  std::array<char, 4096> target{};
+  const ssize_t size = readlink(link.c_str(), target.data(), target.size());
+  return printable({target.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))});
+}
+
+// The frames of our own signal handler are no sign that a save has moved.
+uint64_t keyOutsideHandler(const Stack& stack) {
+  const auto handler =
+      std::ranges::find(stack.rbegin(), stack.rend(), "_raise_verdict", &Frame::function);
+  return stackKey({handler.base(), stack.end()});
+}
+
+// Moves an entry of the last look into this one's, and returns when its value last changed.
+template <typename Changes>
+Millis lastChange(
+    const Changes& before, Changes& after, uint64_t key, uint64_t value, Millis ifNew, Millis now) {
+  const auto known = before.find(key);
+  const Millis at = known == before.end()          ? ifNew
+                    : known->second.value == value ? known->second.at
+                                                   : now;
+  after[key] = {value, at};
+  return at;
+}
+
+} // namespace
+
+// Closing any descriptor of a file drops the process's POSIX locks on it, so only a file that is
+// open for writing alone is read: databases and stores, which hold such locks, also read.
+std::string SaveWatch::growingFile(Millis now) {
+  const Changes before = std::exchange(files_, {});
+  const std::set<int> inKernel = descriptorsBeingWritten();
+  std::string found;
+  for (const int fd : listIds("/proc/self/fd")) {
+    const int flags = fcntl(fd, F_GETFL);
+    struct stat file = {};
+    if (fd <= STDERR_FILENO || flags < 0 || (flags & O_ACCMODE) == O_RDONLY ||
+        (flags & (O_APPEND | O_NONBLOCK)) != 0 || fstat(fd, &file) != 0 || !S_ISREG(file.st_mode) ||
+        file.st_nlink == 0) {
+      continue;
+    }
+    const Millis modified = (file.st_mtim.tv_sec * 1000) + (file.st_mtim.tv_nsec / 1'000'000);
+    const Millis age = std::abs((nanosBy(CLOCK_REALTIME) / 1'000'000) - modified);
+    const Millis changedAt = lastChange(
+        before, files_, mix(file.st_dev, file.st_ino), mix(file.st_size, modified), now - age, now);
+    const bool onlyWrites = (flags & O_ACCMODE) == O_WRONLY;
+    const Millis patience = onlyWrites && file.st_size > 0 ? kStuckAfter : kDoubtfulStuckAfter;
+    const std::string link = cat("/proc/self/fd/", fd);
+    if ((now - changedAt < patience || inKernel.contains(fd)) &&
+        !(onlyWrites && endsLikeALog(link, file.st_size))) {
+      found = cat("writing ", targetOf(link));
+    }
+  }
+  return found;
+}
+
+void SaveWatch::look() {
+  const Millis now = steadyMillis();
+  const auto records = recorder_->threads();
+  const bool isDeviceBusy = std::ranges::any_of(recorder_->lanes(), &Lane::isBusyOnStream);
+  const Changes threadsBefore = std::exchange(threads_, {});
+  const Changes copiesBefore = std::exchange(copies_, {});
+  std::string found;
+  size_t savers = 0;
+  size_t blockedSavers = 0;
+  for (const auto& [ident, stack] : host_.stacks({host_.mainThread()})) {
+    const auto saving = std::ranges::find(stack, KnownCode::Saves, &Frame::known);
+    if (saving == stack.end()) {
+      continue;
+    }
+    ++savers;
+    const auto record = std::ranges::find_if(
+        records, [own = ident](const auto& each) { return each->alive && each->ident == own; });
+    const uint64_t copies = record != records.end() ? (*record)->gpuWaits.load() : 0;
+    const bool isCopyStuck =
+        now - lastChange(copiesBefore, copies_, ident, copies, now, now) >= kLongestCopy &&
+        copies % 2 == 1 && isDeviceBusy;
+    const Millis movedAt = lastChange(
+        threadsBefore, threads_, ident, mix(keyOutsideHandler(stack), copies),
+        now - kStuckAfter + kTimeToShowProgress, now);
+    if (isCopyStuck || (record != records.end() && (*record)->blockedOn != 0)) {
+      ++blockedSavers;
+    } else if (now - std::max(movedAt, host_.saveProgressedAt.load()) < kStuckAfter) {
+      found = cat("in ", saving->function, "()");
+    }
+  }
+  // The file of a save that waits for the failed call is not going to grow.
+  if (savers == 0 || blockedSavers < savers) {
+    const std::string file = growingFile(now);
+    found = file.empty() ? found : file;
+  }
+  const std::lock_guard lock(mutex_);
+  found_ = found;
+  answeredAt_ = steadyMillis();
+  lookingSince_ = kNever;
+  ++answers_;
+}
+
+void SaveWatch::startLook() {
+  std::unique_lock lock(mutex_);
+  if (lookingSince_ == kNever) {
+    lookingSince_ = steadyMillis();
+    lock.unlock();
+    startDetached("watchdog-look", [self = shared_from_this()] { self->look(); });
+  }
+}
+
+phases::Saves SaveWatch::poll() {
+  std::unique_lock lock(mutex_);
+  const Millis now = steadyMillis();
+  const Millis age = now - answeredAt_;
+  const bool isBlocked = now - lookingSince_ >= (found_.empty() ? kLongestLook : kStuckAfter);
+  const bool wasUnderWay = !found_.empty() && age < kStuckAfter;
+  const auto answer = isBlocked            ? phases::Saves::None
+                      : wasUnderWay        ? phases::Saves::UnderWay
+                      : age < kAnswerHolds ? phases::Saves::None
+                                           : phases::Saves::Unknown;
+  lock.unlock();
+  if (age >= kLookForSavesEvery) {
+    startLook();
+  }
+  return answer;
+}
+
+bool SaveWatch::lookNow() {
+  const auto answers = [&] {
+    const std::lock_guard lock(mutex_);
+    return std::pair(answers_, lookingSince_ != kNever);
+  };
+  // A look that is under way may have passed this thread before it began to save.
+  const auto [given, isLooking] = answers();
+  const uint64_t wanted = given + (isLooking ? 2 : 1);
+  const bool isAnswered = pollUntil(kLongestLook, [&] {
+    if (answers().first >= wanted) {
+      return true;
+    }
+    startLook();
+    return false;
+  });
+  return isAnswered && !found().empty();
+}
+
+std::string SaveWatch::found() const {
+  const std::lock_guard lock(mutex_);
+  return found_;
+}
+
+} // namespace watchdog

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "core/deliver/phases.h"
+#include "core/host/host.h"
+#include "core/record/recorder.h"
+
+namespace watchdog {
+
+// Tells whether this process is making progress in writing a checkpoint. A save shows as a thread
+// inside a library's saving function, or as a file that is being written and is no log.
+class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
+ public:
+  SaveWatch(std::shared_ptr<Recorder> recorder, Host& host)
+      : recorder_(std::move(recorder)), host_(host) {}
+
+  // For the monitor. Gives the answer of a recent look, and starts the next on another thread.
+  phases::Saves poll();
+  // For a thread of the job, which must not be interrupted on the strength of an older answer.
+  bool lookNow();
+  // What the last look has found, such as "writing /runs/last.pt".
+  std::string found() const;
+
+ private:
+  // When something last changed, in steady time.
+  struct Change {
+    uint64_t value = 0;
+    Millis at = 0;
+  };
+  using Changes = std::map<uint64_t, Change>;
+
+  void startLook();
+  void look();
+  std::string growingFile(Millis now);
+
+  const std::shared_ptr<Recorder> recorder_;
+  Host& host_;
+  // One look runs at a time, and owns these.
+  Changes threads_;
+  Changes copies_;
+  Changes files_;
+
+  mutable std::mutex mutex_; // a leaf, for all below
+  Millis lookingSince_ = kNever;
+  Millis answeredAt_ = -kNever;
+  uint64_t answers_ = 0;
+  std::string found_;
+};
+
+} // namespace watchdog

@@ -1,0 +1,57 @@
+#include "python/saves.h"
+
+#include <pybind11/stl.h>
+
+#include "core/base/detached.h"
+#include "core/deliver/hold.h"
+#include "core/explain/explain.h"
+#include "core/host/host.h"
+#include "core/monitor/runtime.h"
+
+namespace watchdog {
+namespace {
+
+// The report of the error that began the quarantine and the line to add to it, if that is on.
+std::optional<std::pair<std::string, std::string>> refusal(const std::string& refused) {
+  const auto incident = processHost().quarantine.incident();
+  if (!incident) {
+    return std::nullopt;
+  }
+  if (const Runtime runtime = Runtime::current()) {
+    const SiteId site = processHost().currentSite(runtime.recorder->sites);
+    const GilReleased released;
+    beginRaise(*runtime.recorder, *incident, site);
+  }
+  return std::pair(toJson(incident->verdict.report), wordRefusal(refused));
+}
+
+bool isSaving() {
+  const Runtime runtime = Runtime::current();
+  const GilReleased released;
+  return runtime && runtime.monitor->delivery().saves().lookNow();
+}
+
+// An error that ends the main thread would otherwise tear the save of a daemon thread.
+void awaitSaves() {
+  const auto incident = Runtime::latestIncident();
+  const Millis deadline = steadyMillis() + phases::kLongestSave;
+  while (incident && incident->raised && !incident->isSurvived && steadyMillis() < deadline &&
+         isSaving()) {
+    const GilReleased released;
+    sleepFor(50);
+  }
+}
+
+} // namespace
+
+void bindSaves(pybind11::module_& module) {
+  module.def("is_in_quarantine", [] { return processHost().quarantine.isOn(); });
+  module.def("refusal", refusal);
+  module.def("lift_quarantine", [] { processHost().quarantine.lift(); });
+  module.def("note_save_progress", [] { processHost().saveProgressedAt = steadyMillis(); });
+  module.def("is_saving", isSaving);
+  module.def("await_saves", awaitSaves);
+  module.def("can_signal_main_thread", [] { return processHost().canSignalMainThread(); });
+}
+
+} // namespace watchdog

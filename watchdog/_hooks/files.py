@@ -1,0 +1,103 @@
+"""The audit hook that keeps a job in quarantine from spoiling its files.
+
+A job may append to any file and make new ones, such as logs. It may not overwrite an older file,
+start a file of tensors, or remove a checkpoint to make room for one that is going to be refused.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+from .. import _state
+from .._errors import refuse_in_quarantine
+from .._savers import DATA_SUFFIXES, TENSOR_SUFFIXES
+
+_NOT_DATA = ("/dev/", "/proc/", "/sys/")
+_new_files: set[str] = set()  # The job has made these during a quarantine.
+
+
+def audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if (check := _CHECKS.get(event)) is not None and _state.native.is_in_quarantine():
+        check(*arguments)
+
+
+def _open(file: Any, _mode: object, flags: int) -> None:
+    if isinstance(file, int) or flags & os.O_ACCMODE == os.O_RDONLY or flags & os.O_APPEND:
+        return
+    path = _resolve(file)
+    if _has_suffix(path, TENSOR_SUFFIXES):
+        _refuse("write", path)
+    if not os.path.exists(path):
+        _new_files.add(path)
+    elif not flags & os.O_EXCL:
+        _overwrite(path)
+
+
+def _truncate(file: Any, _length: int) -> None:
+    if not isinstance(file, int):
+        _overwrite(_resolve(file))
+
+
+def _rename(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
+    old, new = _resolve(source, source_folder), _resolve(target, target_folder)
+    _overwrite(new)
+    _keep_checkpoints(old, "move")
+    if old in _new_files:
+        if _has_suffix(new, TENSOR_SUFFIXES):
+            _refuse("write", new)
+        _new_files.add(new)
+
+
+def _remove(file: Any, folder: int | None = None) -> None:
+    _keep_checkpoints(_resolve(file, folder), "remove")
+
+
+def _overwrite(path: str) -> None:
+    if _holds_older_data(path):
+        _refuse("overwrite", path)
+
+
+def _keep_checkpoints(path: str, verb: str) -> None:
+    inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for each in inside if os.path.isdir(path) else [path]:
+        if _has_suffix(each, TENSOR_SUFFIXES | DATA_SUFFIXES) and _holds_older_data(each):
+            _refuse(verb, path)
+
+
+def _holds_older_data(path: str) -> bool:
+    try:
+        file = os.stat(path)
+    except (OSError, ValueError):
+        return False
+    is_data = stat.S_ISREG(file.st_mode) and file.st_size > 0 and not path.startswith(_NOT_DATA)
+    is_kept_in_memory = path.startswith("/dev/shm/") and _has_suffix(path, TENSOR_SUFFIXES)
+    return (is_data or is_kept_in_memory) and path not in _new_files
+
+
+def _has_suffix(path: str, suffixes: frozenset[str]) -> bool:
+    """Also for the draft of such a file, as in `last.pt.tmp`, but not for its log or its lock."""
+    own = PurePath("x" + os.path.basename(path)).suffixes
+    return not suffixes.isdisjoint(own) and own[-1] not in (".json", ".lock", ".log", ".txt")
+
+
+def _resolve(file: Any, folder: int | None = None) -> str:
+    base = "" if folder is None or folder < 0 else f"/proc/self/fd/{folder}"
+    return os.path.realpath(os.path.join(base, os.fsdecode(file)))
+
+
+def _refuse(verb: str, path: str) -> None:
+    # Code that can do without a file, as Python can without its bytecode, expects an OSError.
+    refuse_in_quarantine(f"{verb} {path}", PermissionError)
+
+
+_CHECKS: dict[str, Callable[..., None]] = {
+    "open": _open,
+    "os.remove": _remove,
+    "os.rename": _rename,
+    "os.truncate": _truncate,
+    "shutil.rmtree": _remove,
+}

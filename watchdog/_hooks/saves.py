@@ -1,0 +1,64 @@
+"""Follows the progress of torch.save, and refuses every save during a quarantine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from .. import _state
+from .. import _torch_private as private
+from .._errors import refuse_in_quarantine
+from .._savers import SAVERS, WRITERS
+from . import files
+from .patches import Patches
+
+
+def install(patches: Patches) -> None:
+    if private.SAVES:
+        patches.wrap(*private.BEGIN_SAVE, _begin_save)
+        patches.wrap(*private.WRITE_RECORD, _write_record)
+
+
+def _begin_save(original: Callable[..., Any], file: object, /) -> Any:
+    refuse_in_quarantine("save")  # The other guards may still be waiting for the GIL.
+    _state.native.note_save_progress()
+    return original(file)
+
+
+def _write_record(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return original(*arguments, **keywords)
+    finally:
+        _state.native.note_save_progress()
+
+
+@functools.cache
+def guard() -> None:
+    """Puts up the guards for the rest of the process's life, because a quarantine outlives
+    disable(). They let everything pass while no quarantine is on."""
+    sys.addaudithook(files.audit)
+    for path in (*WRITERS, *SAVERS):
+        module, _, names = path.partition(":")
+        wrapt.register_post_import_hook(functools.partial(_guard_function, names), module)
+
+
+def _guard_function(names: str, module: ModuleType) -> None:
+    *owners, name = names.split(".")
+    with contextlib.suppress(AttributeError):  # Not every release has every function.
+        owner = functools.reduce(getattr, owners, module)
+        original = inspect.getattr_static(owner, name)
+        original = original if inspect.isfunction(original) else getattr(owner, name)
+
+        @functools.wraps(original)
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            refuse_in_quarantine("save")
+            return original(*arguments, **keywords)
+
+        setattr(owner, name, guarded)
