@@ -6,11 +6,10 @@ import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from differential.generate import generate
-from differential.judge import Judge, jobs_of
+from differential.judge import Judge
 from differential.shrink import shrink
 from harness import Backend, Launcher
 from watchdog._build import load_native
@@ -19,13 +18,11 @@ from watchdog._build import load_native
 def run(backend, options, say):
     began, launcher = time.monotonic(), Launcher(Backend(backend))
     seeds = range(options.first_seed, options.first_seed + options.programs)
-    with (
-        contextlib.closing(launcher),
-        tempfile.TemporaryDirectory() as folder,
-        ThreadPoolExecutor(options.jobs) as pool,
-    ):
+    with contextlib.closing(launcher), tempfile.TemporaryDirectory() as folder:
         judge, differences = Judge(launcher, Path(folder)), []
-        for found in pool.map(judge.differences, jobs_of(generate(it, backend) for it in seeds)):
+        for found in judge.differences_by_job(
+            [generate(it, backend) for it in seeds], options.jobs
+        ):
             differences += found
             for difference in found:
                 say(difference)

@@ -1,11 +1,17 @@
 """Random programs, as JSON data.
 
-A program is one list of events for the whole job, and each rank does its part of each in turn. So
-it finishes, unless a rank is absent from a call, and it is still a program when any event is taken
-out.
+A program of calls is one list of events for the whole job, and each rank does its part of each in
+turn. So it finishes, unless a rank is absent from a call, and it is still a program when any event
+is taken out.
+
+A training program takes a few steps, in one of which a rank may fail. It has a handler for the
+error, and saves its weights in several places.
 """
 
 import random
+
+from differential.checkpoints import WRITERS
+from differential.handlers import HANDLERS
 
 COLLECTIVES = ("all_reduce", "barrier", "all_gather", "broadcast", "empty_all_reduce")
 HELPERS = ("daemon", "thread", "pool", "timer", "callback")
@@ -14,14 +20,69 @@ SHORT_TIMEOUTS = (1.0, 1.0, 2.0)
 # Longer than a cycle takes to be proved, and well short of any deadline.
 PROOF_TIME = {"gloo": 0.3, "nccl": 1.3}
 
+# A training program needs processes of its own, which makes it several times as dear.
+TRAINING_EVERY = 4
+FAULTY_STEP, LAST_STEP = 3, 4
+TRAINING_TIMEOUT = 3
+FAULTS = {None: 1, "slow": 1, "stall": 5, "crash": 3, "exit": 1, "kill": 2, "mismatch": 2}
+BACKGROUND = ("thread", "pool", "daemon")
+PLACES = ("step", "except", "finally", "finally", "exit hook", "end", "thread", "pool")
+# Within the timeout, beyond it, and beyond the 10 s after which a stuck rank is ended.
+SLOW_SAVES = {1: 4, 7: 3, 14: 1}
+
 
 def generate(seed, backend):
+    source = random.Random(f"{backend} {seed}")
+    if seed % TRAINING_EVERY == 0:
+        return {"seed": seed} | _draw_training(source)
+    return {"seed": seed} | _DrawCalls(source, backend).program()
+
+
+def is_training(program):
+    return "saves" in program
+
+
+def _draw_training(source):
+    def weighted(weights):
+        return source.choices(list(weights), weights.values())[0]
+
+    ranks = source.choice((2, 2, 2, 3))
+    saves = [
+        {
+            "file": f"checkpoint{number}",
+            "rank": source.randrange(ranks),
+            "when": source.choice(PLACES),
+            "writer": source.choice(WRITERS),
+            "via_host": source.random() < 0.5,
+            "exists": source.random() < 0.7,
+            "seconds": 0,
+        }
+        for number in range(source.randint(2, 6))
+    ]
+    if source.random() < 0.4:
+        saves[0] |= {
+            "when": source.choice((*BACKGROUND, "step", "step", "except", "finally", "exit hook")),
+            "writer": source.choice(("open file", "rename")),
+            "seconds": weighted(SLOW_SAVES),
+        }
+    tests = source.choice(([], ["RuntimeError"], source.sample(list(HANDLERS), 3)))
+    return {
+        "ranks": ranks,
+        "fault": weighted(FAULTS),
+        "faulty_rank": source.randrange(ranks),
+        "call": weighted({None: 7, "barrier": 1, "new_group": 1, "store": 1}),
+        "is_async": source.random() < 0.3,
+        "waits_by": source.choice(("item", "cpu", "synchronize", None)),
+        "handler": {"tests": tests, "then": source.choice(("raise", "stop", "go on"))},
+        "destroys": source.random() < 0.4,
+        "dumps": source.random() < 0.1,
+        "saves": saves,
+    }
+
+
+class _DrawCalls:
     """Only on Gloo may a call fail: on NCCL, torch then ends the process."""
-    draw = _Draw(random.Random(f"{backend} {seed}"), backend)
-    return {"seed": seed} | draw.program()
 
-
-class _Draw:
     def __init__(self, source, backend):
         self.source, self.backend = source, backend
         self.ranks = range(source.choice((2, 3, 3)))

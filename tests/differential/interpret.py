@@ -1,4 +1,4 @@
-"""Does one rank's part of a program, as a job that catches the errors of its calls."""
+"""Does one rank's part of a program of calls, as a job that catches the errors of its calls."""
 
 import contextlib
 import faulthandler
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import watchdog
 from differential.generate import COLLECTIVES, SIZES
+from differential.handlers import describe
 from differential.prepare import prepare
 from harness import folder
 from harness.order import post, wait_for
@@ -198,7 +199,7 @@ class _Rank:
 
 
 class _Call:
-    """Its outcome gets `began`, `took` and either `value` or `error`."""
+    """Its outcome gets `began`, `took` and either `value`, or `error` and `handlers`."""
 
     def __init__(self, event, rank, group, on_gpu):
         self.event, self.rank, self.group = event, rank, group
@@ -212,7 +213,7 @@ class _Call:
         try:
             yield
         except RuntimeError as error:
-            self.outcome["error"] = f"{type(error).__name__}: {error}"[:300]
+            self.outcome.update(describe(error))
         self.outcome["took"] += time.monotonic() - began
 
     def begin(self, is_async):

@@ -1,79 +1,45 @@
-"""Runs programs both ways, and finds those whose outcome the watchdog has changed."""
+"""Runs programs both ways, and finds those that fare worse with the watchdog."""
 
 import itertools
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
-from differential.interpret import LONGEST_PROGRAM, run_programs
-from differential.prepare import prepare
+from differential.calls_run import CallsRun, run_calls
+from differential.generate import is_training
+from differential.training_run import TrainingRun, run_training
 
 MOST_IN_ONE_JOB = 100
 # Torch's own outcome can hang on a race, as between an error and a peer's last message.
 TRIES_FOR_TORCH = 6
-SLACK = 2.0
-
-
-@dataclass
-class Run:
-    """One run of one program."""
-
-    calls: list  # by rank: the outcome of each call, or None if the rank did not get through
-    log: str
-    groups_were_slow: bool
-
-    def results(self):
-        return [
-            own and {number: it.get("value") for number, it in own.items()} for own in self.calls
-        ]
-
-    def is_whole(self):
-        return None not in self.calls
-
-    def was_crowded(self, program):
-        """The machine has brought a call near its deadline, so its outcome proves nothing."""
-        for event in prepare(program):
-            began = [it["began"] for it in self._outcomes(event) if "began" in it]
-            if "timeout" in event and began and max(began) - min(began) > 0.7 * event["timeout"]:
-                return True
-        return self.groups_were_slow
-
-    def late_errors(self, program):
-        """Each member's arrival may start the clock again, and no more than that."""
-        return [
-            event["number"]
-            for event in prepare(program)
-            for it in self._outcomes(event)
-            if (timeout := program["groups"][event["group"]]["timeout"])
-            and it["took"] > timeout * len(event["parts"]) + SLACK
-        ]
-
-    def _outcomes(self, event):
-        number = str(event.get("number"))
-        return [own[number] for own in self.calls if own and number in own]
+# A training program mostly waits, and its processes are small.
+TRAININGS_FOR_A_JOB = 3
 
 
 @dataclass
 class Difference:
-    program: dict
-    what: str
-    stock: Run
-    watched: Run
+    complaints: set
+    stock: CallsRun | TrainingRun
+    watched: CallsRun | TrainingRun
+
+    @property
+    def program(self):
+        return self.watched.program
 
     def __str__(self):
         return "\n".join(
             [
-                f"{self.what}: {json.dumps(self.program)}",
-                *(f"torch, rank {rank}: {own}" for rank, own in enumerate(self.stock.calls)),
-                *(f"we, rank {rank}: {own}" for rank, own in enumerate(self.watched.calls)),
+                f"{'; '.join(sorted(self.complaints))}: {json.dumps(self.program)}",
+                *(f"torch, {line}" for line in self.stock.summary()),
+                *(f"we, {line}" for line in self.watched.summary()),
                 self.watched.log[-6000:],
             ]
         )
 
 
-def jobs_of(programs):
-    """Lists of programs that can share their processes."""
+def _jobs_of(programs):
+    """Lists of programs of calls that can share their processes."""
     open_jobs = {}
     for program in programs:
         job = open_jobs.setdefault(program["ranks"], [])
@@ -92,50 +58,59 @@ class Judge:
         self.numbers = itertools.count()
         self.judged, self.with_errors, self.void = [], [], []  # programs
 
+    def differences_by_job(self, programs, jobs):
+        """Runs that many jobs at a time, and yields each one's differences as it ends."""
+        with (
+            ThreadPoolExecutor(jobs) as calls,
+            ThreadPoolExecutor(jobs * TRAININGS_FOR_A_JOB) as trainings,
+        ):
+            shared = _jobs_of(itertools.filterfalse(is_training, programs))
+            futures = [calls.submit(self.differences, job) for job in shared]
+            futures += [
+                trainings.submit(self.differences, [it]) for it in filter(is_training, programs)
+            ]
+            try:
+                yield from (future.result() for future in as_completed(futures))
+            finally:
+                for future in futures:
+                    future.cancel()
+
     def differences(self, job):
         with ThreadPoolExecutor(2) as pool:
             stock, watched = pool.map(self.run, [job] * 2, (False, True))
-        return list(filter(None, map(self.compare, job, stock, watched)))
+        return list(filter(None, map(self.compare, stock, watched)))
 
-    def compare(self, program, stock, watched):
-        for _ in range(TRIES_FOR_TORCH):
-            if watched.was_crowded(program):
+    def compare(self, stock, watched):
+        """A complaint stands only if it holds against every run on torch alone."""
+        program, standing = watched.program, None
+        for attempt in range(TRIES_FOR_TORCH):
+            if watched.was_crowded():
                 (watched,) = self.run([program], True)
-            elif watched.is_whole() and watched.results() == stock.results():
-                self.judged.append(program)
-                if any("error" in it for own in stock.calls for it in own.values()):
-                    self.with_errors.append(program)
-                if "internal error" in watched.log:
-                    return Difference(program, "a fault of the watchdog", stock, watched)
-                late = watched.late_errors(program)
-                return Difference(program, f"late in {late}", stock, watched) if late else None
-            elif not stock.is_whole():
-                break
-            else:
+                continue
+            if attempt:
                 (stock,) = self.run([program], False)
-        if not stock.is_whole() or watched.was_crowded(program):
+            if stock.is_whole() and (complaints := watched.complaints(stock)) is not None:
+                standing = complaints if standing is None else standing & complaints
+            if standing == set() or not stock.is_whole():
+                break
+        if standing != set() and (not stock.is_whole() or watched.was_crowded()):
             self.void.append(program)
             return None
-        return Difference(program, "another outcome", stock, watched)
+        complaints = {"another outcome"} if standing is None else standing
+        if "internal error" in watched.log:
+            complaints.add("a fault of the watchdog")
+        if complaints:
+            return Difference(complaints, stock, watched)
+        self.judged.append(program)
+        if stock.has_errors():
+            self.with_errors.append(program)
+        return None
 
     def run(self, programs, is_watched):
-        """A Run for each program. Those after one that ends its processes get new ones."""
-
-        def job(rank):
-            run_programs(rank, programs, is_watched)
-
-        folder, size = self.folder / f"job{next(self.numbers)}", programs[0]["ranks"]
-        limit = LONGEST_PROGRAM * len(programs)
-        ranks = self.launcher.run(job, folder, size, enable=None, init=None, limit=limit)
-        runs = []
-        while len(runs) < len(programs) and all(run.is_whole() for run in runs):
-            files = [folder / f"outcome{len(runs)}.{rank}" for rank in range(size)]
-            calls = [json.loads(file.read_text()) if file.exists() else None for file in files]
-            crowded = (folder / f"{len(runs)}.crowded.event").exists()
-            runs.append(Run(calls, "".join(rank.log for rank in ranks), crowded))
-        for rank, ending in enumerate(ranks):
-            if ending.code != 0:
-                runs[-1].calls[rank] = None
+        """A run for each program. Those after one that ends its processes get new ones."""
+        folder = self.folder / f"job{next(self.numbers)}"
+        start = run_training if is_training(programs[0]) else run_calls
+        runs = start(self.launcher, folder, programs, is_watched)
         shutil.rmtree(folder)
         rest = programs[len(runs) :]
         return runs + (self.run(rest, is_watched) if rest else [])

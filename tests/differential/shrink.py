@@ -2,10 +2,24 @@
 
 import copy
 
+from differential.generate import is_training
+
+_PLAIN_TRAINING = {
+    "handler": {"tests": [], "then": "raise"},
+    "call": None,
+    "is_async": False,
+    "waits_by": "item",
+    "destroys": False,
+    "dumps": False,
+}
+
 
 def shrink(judge, difference):
+    ways = (_without_event, _with_plain_part, _without_late)
+    if is_training(difference.program):
+        ways = (_without_save, _with_plain_choice)
     for _ in range(2):  # What is left may allow more.
-        for simplify in (_without_event, _with_plain_part, _without_late):
+        for simplify in ways:
             place = 0
             while (smaller := simplify(copy.deepcopy(difference.program), place)) is not None:
                 found = smaller != difference.program and judge.differences([smaller])
@@ -36,3 +50,15 @@ def _without_late(program, place):
         return None
     del program["late"][place]
     return program
+
+
+def _without_save(program, place):
+    if place >= len(program["saves"]):
+        return None
+    del program["saves"][place]
+    return program
+
+
+def _with_plain_choice(program, place):
+    choices = list(_PLAIN_TRAINING.items())
+    return program | dict([choices[place]]) if place < len(choices) else None

@@ -1,13 +1,12 @@
 """A seeded minute of the differential test, and the programs that it has found faults with."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from differential.generate import generate
-from differential.judge import Judge, jobs_of
+from differential.judge import Judge
 
 FOUND = Path(__file__).with_name("found.jsonl").read_text().splitlines()
 
@@ -16,10 +15,7 @@ FOUND = Path(__file__).with_name("found.jsonl").read_text().splitlines()
 def differences(launchers, tmp_path):
     def find(backend, programs):
         judge = Judge(launchers(backend), tmp_path)
-        with ThreadPoolExecutor(2) as pool:
-            found = [
-                str(it) for job in pool.map(judge.differences, jobs_of(programs)) for it in job
-            ]
+        found = [str(it) for job in judge.differences_by_job(programs, jobs=2) for it in job]
         assert len(judge.void) <= len(programs) // 4
         return found
 

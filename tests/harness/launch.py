@@ -80,6 +80,7 @@ class Rank:
     error: str | None = None  # the name of the exception's class
     message: str = field(default="", repr=False)
     report: dict | None = field(default=None, repr=False)
+    ended_at: float | None = field(default=None, repr=False)  # by time.monotonic()
 
 
 def free_port():
@@ -147,7 +148,7 @@ class Launcher:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
             self._wait(pids, codes, time.monotonic() + 30)
-        return [_read_rank(folder, rank, ended.get(pid)) for rank, pid in enumerate(pids)]
+        return [_read_rank(folder, rank, *ended.get(pid, ())) for rank, pid in enumerate(pids)]
 
     def _variables(self, folder, ranks):
         return {
@@ -171,14 +172,15 @@ class Launcher:
         while True:
             for pid in set(pids) - set(codes):
                 if (code := self._ask(do="poll", pid=pid)) is not None:
-                    codes[pid] = code
+                    codes[pid] = code, time.monotonic()
             if set(pids) <= set(codes) or time.monotonic() > deadline:
                 return
             time.sleep(0.03)
 
 
-def _read_rank(folder, rank, code):
+def _read_rank(folder, rank, code=None, ended_at=None):
     log, outcome = (folder / f"{rank}.{suffix}" for suffix in ("log", "json"))
     text = log.read_text(errors="replace") if log.exists() else ""
     print(f"---- rank {rank}: exit code {code}\n{text}")  # pytest shows it if the test fails
-    return Rank(code, text, **json.loads((outcome.exists() and outcome.read_text()) or "{}"))
+    told = json.loads((outcome.exists() and outcome.read_text()) or "{}")
+    return Rank(code, text, ended_at=ended_at, **told)

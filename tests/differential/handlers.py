@@ -1,0 +1,33 @@
+"""The tests by which jobs recognise torch's errors: a class, and perhaps words of the text."""
+
+import torch.distributed as dist
+
+HANDLERS = {
+    "RuntimeError": (RuntimeError, ""),
+    "DistError": (dist.DistError, ""),
+    "DistBackendError": (dist.DistBackendError, ""),
+    "DistNetworkError": (dist.DistNetworkError, ""),
+    "DistStoreError": (dist.DistStoreError, ""),
+    "timed out": (RuntimeError, "timed out"),
+    "wait timeout": (RuntimeError, "wait timeout"),
+    "by peer": (RuntimeError, "by peer"),
+    "monitoredBarrier": (RuntimeError, "monitoredbarrier"),
+}
+
+
+def describe(error):
+    """The start of the error, and the names of the handlers that would take it."""
+    text = str(error).lower()
+    return {
+        "error": f"{type(error).__name__}: {error}"[:300],
+        "handlers": [
+            name
+            for name, (kind, words) in HANDLERS.items()
+            if isinstance(error, kind) and words in text
+        ],
+    }
+
+
+def missed_handlers(stock, watched):
+    """The handlers that take torch's error and not ours. Each outcome may hold no error."""
+    return set(stock.get("handlers", ())) - set(watched.get("handlers", ()))
