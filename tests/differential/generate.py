@@ -34,7 +34,7 @@ SLOW_SAVES = {1: 4, 7: 3, 14: 1}
 def generate(seed, backend):
     source = random.Random(f"{backend} {seed}")
     if seed % TRAINING_EVERY == 0:
-        return {"seed": seed} | _draw_training(source)
+        return {"seed": seed} | _draw_training(source, backend)
     return {"seed": seed} | _DrawCalls(source, backend).program()
 
 
@@ -42,7 +42,7 @@ def is_training(program):
     return "saves" in program
 
 
-def _draw_training(source):
+def _draw_training(source, backend):
     def weighted(weights):
         return source.choices(list(weights), weights.values())[0]
 
@@ -66,7 +66,7 @@ def _draw_training(source):
             "seconds": weighted(SLOW_SAVES),
         }
     tests = source.choice(([], ["RuntimeError"], source.sample(list(HANDLERS), 3)))
-    return {
+    program = {
         "ranks": ranks,
         "fault": weighted(FAULTS),
         "faulty_rank": source.randrange(ranks),
@@ -78,6 +78,15 @@ def _draw_training(source):
         "dumps": source.random() < 0.1,
         "saves": saves,
     }
+    return _without_spinning(program) if backend == "nccl" else program
+
+
+def _without_spinning(program):
+    """NCCL spins with no deadline while it waits for a peer to make or destroy a group."""
+    call = None if program["call"] == "new_group" else program["call"]
+    fails_in_nccl = program["fault"] not in (None, "slow") and call != "store"
+    destroys = program["destroys"] and fails_in_nccl and bool(program["waits_by"])
+    return program | {"call": call, "destroys": destroys}
 
 
 class _DrawCalls:

@@ -21,7 +21,7 @@ from differential.handlers import describe
 from harness import folder, set_torchs_timeout
 from harness.order import meet, post, wait_for
 
-# Some calls have no deadline, as NCCL's set-up of a group.
+# The others may never leave the loop, as when their handler goes on.
 LONGEST_STALL = 3 * TRAINING_TIMEOUT
 
 
@@ -76,6 +76,7 @@ class _Trainer:
             wait_for("listening")  # A client that is refused waits long before it tries again.
         self.store = dist.TCPStore("127.0.0.1", port, None, self.rank == 0, wait_for_workers=False)
         post("listening")
+        meet("start")  # NCCL spins while it waits for a late rank.
         backend = "nccl" if self.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size)
         for step in range(1, FAULTY_STEP):
