@@ -62,13 +62,15 @@ class Worth:
 
 
 GARBAGE, TORN, MISSING = Worth(-2, "garbage"), Worth(-1, "torn"), Worth(0, "missing")
+EMPTY = Worth(TORN.score, "empty")
 
 
 def worth_of(path, writer, last_step):
     """After a whole step, each weight is the number of that step."""
-    # A new file may be opened under the quarantine, and it stays empty when the save is refused.
-    if not path.exists() or not path.stat().st_size:
+    if not path.exists():
         return MISSING
+    if not path.stat().st_size:
+        return EMPTY
     try:
         if writer == "json":
             values = json.loads(path.read_text())
@@ -78,3 +80,8 @@ def worth_of(path, writer, last_step):
         return TORN
     is_good = len(set(values)) == 1 and values[0] in range(1, last_step + 1)
     return Worth(int(values[0]), f"step {values[0]:.0f}") if is_good else GARBAGE
+
+
+def is_worse(ours, theirs):
+    """A new file may be opened under the quarantine, and stays empty when its save is refused."""
+    return ours < theirs and not (ours is EMPTY and theirs is MISSING)

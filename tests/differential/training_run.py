@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 
-from differential.checkpoints import worth_of
+from differential.checkpoints import is_worse, worth_of
 from differential.generate import LAST_STEP, TRAINING_TIMEOUT
 from differential.handlers import missed_handlers
 from differential.train import train
@@ -82,7 +82,9 @@ class TrainingRun:
         if not self.is_whole():
             return None
         found = {
-            f"{name} is {worth}" for name, worth in self.files.items() if worth < stock.files[name]
+            f"{name} is {worth}"
+            for name, worth in self.files.items()
+            if is_worse(worth, stock.files[name])
         }
         if self._has_failed() and not stock._has_failed():
             found.add("the job failed")

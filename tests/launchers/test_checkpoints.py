@@ -91,7 +91,9 @@ def fit_lightning(checkpoints, before_step, resume_from=None):
         def configure_optimizers(self):
             return CountingOptimizer(self.weight, lambda: self.global_step)
 
-    every_step = ModelCheckpoint(checkpoints, "{step}", every_n_train_steps=1, save_top_k=-1)
+    every_step = ModelCheckpoint(
+        checkpoints, "{step}", every_n_train_steps=1, save_top_k=-1, save_last=True
+    )
     trainer = lightning.Trainer(
         accelerator="cuda",
         devices=[rank % torch.cuda.device_count() for rank in range(2)],
@@ -125,7 +127,7 @@ def test_lightning_resumes_from_its_last_good_checkpoint(run, nccl, tmp_path):
         path.name: torch.load(path, "cpu")["state_dict"]["weight"].tolist()
         for path in checkpoints.iterdir()
     }
-    assert saved == {"step=1.ckpt": [1] * 4, "step=2.ckpt": [2] * 4}
+    assert saved == {"step=1.ckpt": [1] * 4, "step=2.ckpt": [2] * 4, "last.ckpt": [2] * 4}
     ranks = run(resumes, "resumed")
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [[[GOOD_STEPS] * 4, [ALL_STEPS] * 4]] * 2
