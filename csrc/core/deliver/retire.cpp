@@ -27,7 +27,20 @@ void retire(const std::vector<std::shared_ptr<Lane>>& lanes) {
       --*left;
     }
   }
-  pollUntil(4000, [&] { return *left == 0; });
+  awaitWhileCallsEnd(lanes, 4000, [&] { return *left == 0; });
+}
+
+void awaitWhileCallsEnd(const Lanes& lanes, Millis patience, const std::function<bool()>& done) {
+  const auto position = [&] {
+    uint64_t sum = 0;
+    for (const auto& lane : lanes) {
+      sum += lane->hasFailed() ? lane->ring.nextPending(0) : 0;
+    }
+    return sum;
+  };
+  for (uint64_t before = position(); !pollUntil(patience, done) && position() != before;) {
+    before = position();
+  }
 }
 
 } // namespace watchdog

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -9,5 +10,9 @@ namespace watchdog {
 
 // Retires them all within a bounded time: after a failure, anything may block.
 void retire(const std::vector<std::shared_ptr<Lane>>& lanes);
+
+// Waits for `done`, and gives up once none of the lanes' calls has ended for `patience`. An abort
+// works through a GPU's queue call by call, and a process that exits meanwhile crashes in CUDA.
+void awaitWhileCallsEnd(const Lanes& lanes, Millis patience, const std::function<bool()>& done);
 
 } // namespace watchdog

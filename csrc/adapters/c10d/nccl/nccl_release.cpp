@@ -5,6 +5,7 @@
 #include "adapters/c10d/nccl/nccl_lane.h"
 #include "core/base/detached.h"
 #include "core/base/fault.h"
+#include "core/deliver/retire.h"
 
 namespace watchdog {
 namespace {
@@ -176,7 +177,7 @@ void NcclLane::retire() {
   }
   // This rank may be leaving before the others have all been told.
   startDetached("watchdog-abort", [lane = self()] { lane->release(); });
-  pollUntil(kAbortTime, [&] { return aborted_ || ending_ == Ending::Shutdown; });
+  awaitWhileCallsEnd({self()}, kAbortTime, [&] { return aborted_ || ending_ == Ending::Shutdown; });
 }
 
 void NcclLane::standDown() {
