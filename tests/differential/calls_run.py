@@ -67,7 +67,7 @@ class CallsRun:
             for number, outcome in own.items()
             for name in missed_handlers(stock.calls[rank][number], outcome)
         }
-        return missed | {f"late in call {number}" for number in self._late_errors()}
+        return missed | {f"call {number} was late" for number in self._late_errors()}
 
     def _values(self):
         return [

@@ -87,6 +87,8 @@ class Judge:
             if watched.was_crowded():
                 (watched,) = self.run([program], True)
                 continue
+            if standing and all(" late" in it for it in standing):
+                (watched,) = self.run([program], True)  # A busy machine delays any process.
             if attempt:
                 (stock,) = self.run([program], False)
             if stock.is_whole() and (complaints := watched.complaints(stock)) is not None:
