@@ -16,7 +16,7 @@ from . import _errors as errors
 from . import _known_code, _ray, _state
 from ._background import background, cached_line
 from ._communicator import abort
-from ._hooks import cuda, saves
+from ._hooks import cuda, files, saves
 from ._hooks.nccl_profiler import meet_on_nccl
 from ._threads import list_threads
 
@@ -68,6 +68,7 @@ def _has_signal() -> bool:
 
 def prepare_for_abort() -> None:
     with _visiting():
+        files.prepare_quarantine()
         saves.guard()
     if not _has_signal() or _runs_greenlets():
         _state.native.set_handles_signal(False)
@@ -77,7 +78,7 @@ def _raise_verdict(number: int, frame: FrameType | None) -> None:
     if _ray.is_idle(frame):
         _state.native.deflect_interrupt()
         return
-    if _state.native.is_saving():
+    if _state.native.defer_interrupt():
         return  # The extension signals again when the save has ended.
     _state.native.hold_interrupt()  # Other ranks may still be saving.
     if (report_json := _state.native.take_interrupt()) is not None:

@@ -20,7 +20,14 @@ std::optional<std::pair<std::string, std::string>> refusal(const std::string& re
   if (const Runtime runtime = Runtime::current()) {
     const SiteId site = processHost().currentSite(runtime.recorder->sites);
     const GilReleased released;
-    beginRaise(*runtime.recorder, *incident, site);
+    // Another thread, such as one that keeps a heartbeat file, may be refused again and again. That
+    // says nothing about how the job deals with the error.
+    if (runtime.recorder->thread().ident == processHost().mainThread() ||
+        incident->exitReason != nullptr) {
+      beginRaise(*runtime.recorder, *incident, site);
+    } else {
+      awaitRelease(*runtime.recorder, *incident);
+    }
   }
   return std::pair(toJson(incident->verdict.report), wordRefusal(refused));
 }
@@ -29,6 +36,16 @@ bool isSaving() {
   const Runtime runtime = Runtime::current();
   const GilReleased released;
   return runtime && runtime.monitor->delivery().saves().lookNow();
+}
+
+// For the signal's handler, which does not raise during a save.
+bool deferInterrupt() {
+  const Runtime runtime = Runtime::current();
+  const bool defers = runtime && isSaving();
+  if (defers) {
+    runtime.monitor->delivery().armedError.defer();
+  }
+  return defers;
 }
 
 // An error that ends the main thread would otherwise tear the save of a daemon thread.
@@ -49,7 +66,7 @@ void bindSaves(pybind11::module_& module) {
   module.def("refusal", refusal);
   module.def("lift_quarantine", [] { processHost().quarantine.lift(); });
   module.def("note_save_progress", [] { processHost().saveProgressedAt = steadyMillis(); });
-  module.def("is_saving", isSaving);
+  module.def("defer_interrupt", deferInterrupt);
   module.def("await_saves", awaitSaves);
   module.def("can_signal_main_thread", [] { return processHost().canSignalMainThread(); });
 }

@@ -111,6 +111,20 @@ TEST_CASE("A rank is neither interrupted nor ended while it saves", "[phases]") 
   }
 }
 
+TEST_CASE("A signal that a save has deferred comes again after another thread raised", "[phases]") {
+  Driver rank;
+  rank.facts.aborts = true;
+  rank.release();
+  rank.facts.hasRaised = true;
+  rank.pass(10);
+  REQUIRE(rank.state.phase == Phase::Handling);
+  rank.facts.isSignalDeferred = true;
+  rank.facts.saves = Saves::UnderWay;
+  CHECK_FALSE(has(rank.pass(5000), Effect::Signal));
+  rank.facts.saves = Saves::None;
+  CHECK(has(rank.pass(100), Effect::Signal));
+}
+
 TEST_CASE("The last resort spares a rank that turns out to be saving", "[phases]") {
   Driver rank;
   rank.facts.hasRaised = true;
@@ -167,6 +181,7 @@ TEST_CASE("In any history, effects keep their order and a closed verdict has non
         .raisesOnlyInCalls = oneIn(4),
         .isBlockedOnFailedCall = oneIn(2),
         .hasRaised = oneIn(4),
+        .isSignalDeferred = oneIn(4),
         .mustExit = oneIn(30),
         .isBeyondHelp = oneIn(10),
         .hasMovedOn = oneIn(10)};

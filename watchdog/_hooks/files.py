@@ -17,7 +17,13 @@ from .._errors import refuse_in_quarantine
 from .._savers import DATA_SUFFIXES, TENSOR_SUFFIXES
 
 _NOT_DATA = ("/dev/", "/proc/", "/sys/")
-_new_files: set[str] = set()  # The job has made these during a quarantine.
+_new_files: set[str] = set()  # The job has made these during this quarantine.
+
+
+def prepare_quarantine() -> None:
+    """A file from an earlier quarantine may have been filled with good data since."""
+    if not _state.native.is_in_quarantine():
+        _new_files.clear()
 
 
 def audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -14,6 +14,7 @@ void ArmedError::arm(const std::shared_ptr<Incident>& incident, bool isForAbort)
     takenAt_ = 0;
   }
   isForAbort_ = isForAbort;
+  isDeferred_ = false;
 }
 
 void ArmedError::disarm(const std::shared_ptr<Incident>& incident) {
@@ -21,6 +22,20 @@ void ArmedError::disarm(const std::shared_ptr<Incident>& incident) {
   if (incident_ == incident) {
     incident_.reset();
   }
+}
+
+void ArmedError::defer() {
+  const std::lock_guard lock(mutex_);
+  isDeferred_ = true;
+}
+
+bool ArmedError::isDeferred(const std::shared_ptr<Incident>& incident) const {
+  const std::lock_guard lock(mutex_);
+  return isDeferred_ && incident_ == incident && isDue();
+}
+
+bool ArmedError::isDue() const {
+  return incident_ && !(isForAbort_ ? incident_->raisedInMain : incident_->raised);
 }
 
 void ArmedError::hold(const Recorder& recorder) const {
@@ -35,7 +50,7 @@ void ArmedError::hold(const Recorder& recorder) const {
 
 std::shared_ptr<Incident> ArmedError::take(SiteId site) {
   const std::lock_guard lock(mutex_);
-  if (!incident_ || (isForAbort_ ? incident_->raisedInMain : incident_->raised)) {
+  if (!isDue()) {
     return nullptr;
   }
   takenAt_ = site;

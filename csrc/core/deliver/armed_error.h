@@ -16,6 +16,11 @@ class ArmedError {
   void arm(const std::shared_ptr<Incident>& incident, bool isForAbort);
   void disarm(const std::shared_ptr<Incident>& incident);
 
+  // The signal's handler has found a save under way, and has not raised.
+  void defer();
+  // Whether the main thread needs another signal for this incident.
+  bool isDeferred(const std::shared_ptr<Incident>& incident) const;
+
   // Waits for its verdict's release, without the GIL.
   void hold(const Recorder& recorder) const;
   // The incident that the interrupted main thread must raise, if that is still due.
@@ -28,10 +33,12 @@ class ArmedError {
 
  private:
   std::shared_ptr<Incident> incident() const;
+  bool isDue() const; // under the lock
 
   mutable std::mutex mutex_; // for all below; an Incident's lock may follow it
   std::shared_ptr<Incident> incident_;
   bool isForAbort_ = false;
+  bool isDeferred_ = false;
   SiteId takenAt_ = 0;
 };
 

@@ -137,6 +137,11 @@ void Case::failBlockedLanes() {
     for (const auto& lane : context_.recorder->lanes()) {
       if (ticket.lane() == lane->info.number && thread->ident == context_.host.mainThread() &&
           lane->canFail() && !lane->hasFailed()) {
+        // The verdict may have needed no guards so far. Without them, the next Force tries again.
+        const auto guard = [&host = context_.host] { host.prepareForAbort(); };
+        if (lane->needsAbort() && !runBounded("watchdog-gil", phases::kGuardingTime, guard)) {
+          continue;
+        }
         context_.host.quarantine.expect(incident, {lane});
         context_.host.quarantine.begin(*incident);
         lane->fail(incident);

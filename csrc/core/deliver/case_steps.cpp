@@ -63,6 +63,7 @@ phases::Facts Case::observe(Millis now) {
       .raisesOnlyInCalls = raisesOnlyInCalls_,
       .isBlockedOnFailedCall = raisesOnlyInCalls_ && isBlockedOnFailedCall(),
       .hasRaised = incident->raised,
+      .isSignalDeferred = context_.armedError.isDeferred(incident),
       .mustExit = incident->exitReason != nullptr && concernsThisRank(),
       .hasMovedOn = hasMovedOn()};
   const bool isJudged = state_.phase == Phase::Raising || state_.phase == Phase::Handling;

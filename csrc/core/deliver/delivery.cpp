@@ -96,6 +96,10 @@ std::vector<std::pair<WorldId, Message>> Delivery::tick(Millis now) {
     handle(&current, phases::Event::Tick, now);
   }
   tidy();
+  // A verdict that closed with its world is survived once the job makes calls in another.
+  if (const auto incident = latest(); incident && incident->closed && !incident->isSurvived) {
+    incident->isSurvived = context_.recorder->callsMade() > callsAtWorldEnd_;
+  }
   return std::exchange(context_.forCoordinators, {});
 }
 
@@ -133,6 +137,7 @@ void Delivery::forgetWorld(WorldId world, Millis now) {
   for (Case& current : cases_) {
     if (current.incident->world == world) {
       handle(&current, phases::Event::WorldEnded, now);
+      callsAtWorldEnd_ = context_.recorder->callsMade();
     }
   }
   tidy();

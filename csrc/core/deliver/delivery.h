@@ -61,6 +61,7 @@ class Delivery {
   Case::Context context_;
   std::list<Case> cases_;
   std::set<uint64_t> seen_;
+  uint64_t callsAtWorldEnd_ = 0; // when that last closed a verdict
 
   mutable std::mutex mutex_; // a leaf, for `latest_`
   std::shared_ptr<Incident> latest_;

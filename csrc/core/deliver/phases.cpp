@@ -28,6 +28,7 @@ class Stepper {
       : state_(state), terms_(terms), facts_(facts), now_(now) {}
 
   Step run(Event event) {
+    state_.isSignalled = state_.isSignalled && !facts_.isSignalDeferred;
     if (state_.phase != Phase::Closed) {
       take(event);
     }
@@ -201,6 +202,8 @@ class Stepper {
   void awaitRecovery() {
     if (facts_.hasMovedOn) {
       close();
+    } else if (facts_.aborts && !state_.isSignalled && facts_.isSignalDeferred) {
+      enter(Phase::Raising); // Only another thread has raised.
     } else if (facts_.isBeyondHelp && !hasReprieve_) {
       enter(Phase::Exiting);
     }

@@ -68,6 +68,7 @@ struct Facts {
   bool raisesOnlyInCalls = false; // Torch would have raised there, and the job may catch that.
   bool isBlockedOnFailedCall = false;
   bool hasRaised = false;
+  bool isSignalDeferred = false; // The main thread has let the last signal pass, for a save.
   bool mustExit = false; // The rank exits in place of raising.
   bool isBeyondHelp = false; // as the last resort sees it
   bool hasMovedOn = false; // The job makes calls again, and nothing of the failure is left.

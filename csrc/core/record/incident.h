@@ -36,7 +36,7 @@ class Incident {
   std::atomic<bool> released{false};
   // A closed verdict interrupts no thread and ends no process. Its failed lanes still raise it.
   std::atomic<bool> closed{false};
-  std::atomic<bool> isSurvived{false}; // It closed because the job went on in the same world.
+  std::atomic<bool> isSurvived{false}; // The job has gone on making calls since.
   // Why the process exits where it would have raised; null if it does not.
   std::atomic<const char*> exitReason{nullptr};
   std::atomic<bool> mayAbort{true};
