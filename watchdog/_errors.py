@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import traceback
 from typing import Any
 
@@ -96,7 +97,7 @@ def error_from(report_json: str, replaced: BaseException | None = None) -> HangE
     """In place of another error, ours also has its class and text, so that handlers still run."""
     if replaced is None:
         return _error_of(report_json, "")
-    owner = "Torch" if is_torchs(replaced) else "The library"
+    owner = "Torch" if _is_torchs(replaced) else "The library"
     text = " ".join(str(replaced).partition("\nException raised from")[0].split())
     error = also_of_class(
         _error_of(report_json, f"\n{owner}'s error: {_state.masked(text)}"), type(replaced)
@@ -107,7 +108,16 @@ def error_from(report_json: str, replaced: BaseException | None = None) -> HangE
     return error
 
 
-def is_torchs(error: BaseException) -> bool:
+def error_for_interrupt(report_json: str) -> HangError:
+    """For the main thread, which a signal has interrupted."""
+    # A call that ignores signals may just have ended with torch's error, which ours would hide.
+    if (handled := sys.exc_info()[1]) is not None and _is_torchs(handled):
+        return error_from(report_json, handled)
+    is_native = hasattr(_state.native, "torchs_text_for_interrupt")
+    return _error_of(report_json, _state.native.torchs_text_for_interrupt() if is_native else "")
+
+
+def _is_torchs(error: BaseException) -> bool:
     """Whether torch.distributed has raised this error."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     module = str(frames[-1].f_globals.get("__name__")) if frames else ""

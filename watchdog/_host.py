@@ -82,11 +82,7 @@ def _raise_verdict(number: int, frame: FrameType | None) -> None:
         return  # The extension signals again when the save has ended.
     _state.native.hold_interrupt()  # Other ranks may still be saving.
     if (report_json := _state.native.take_interrupt()) is not None:
-        # A call that ignores signals has just ended with torch's error, which ours would hide.
-        handled = sys.exc_info()[1]
-        raise errors.error_from(
-            report_json, handled if handled and errors.is_torchs(handled) else None
-        )
+        raise errors.error_for_interrupt(report_json)
 
 
 def must_be_forced(ident: int) -> bool:

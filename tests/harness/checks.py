@@ -5,7 +5,7 @@ import re
 
 MOST_LINES = 40
 # An error has one line more than its report if it replaces another error, or refuses something.
-ADDED_LINE = re.compile(r"\n(Torch's error:|The library's error:|The watchdog refused to) .*$")
+ADDED_LINE = re.compile(r"\n(Torch's error|The library's error:|The watchdog refused to).*$")
 
 
 def assert_healthy(ranks):

@@ -62,6 +62,16 @@ def test_a_departure_has_gloos_words(run_gloo, how):
     assert ["by peer" in text for text in run_gloo(job, ranks=2)[0].value] == [True, True]
 
 
+def test_a_stalled_rank_is_interrupted_with_the_words_of_its_next_call(run_gloo):
+    def job(rank):
+        set_torchs_timeout(1)
+        hang() if rank else check_sum()
+
+    ranks = run_gloo(job, ranks=2)
+    assert_verdict(ranks, "StallError", suspects=[1])
+    assert ["by peer" in rank.message for rank in ranks] == [False, True]
+
+
 def test_a_failed_set_up_is_also_of_torchs_class(run_gloo):
     def job(rank):
         with pytest.raises(dist.DistStoreError, match=r"(?i)timed out after") as caught:

@@ -134,7 +134,7 @@ def test_the_other_groups_are_still_compared(run_nccl):
         warm_up()
         values = ones(4 + rank)
         dist.all_reduce(values, group=other)
-        values.tolist()
+        watchdog.fence()
 
     assert_verdict(run_nccl(job, ranks=2), "MismatchError", seq=4)
 
@@ -157,6 +157,6 @@ def test_an_empty_collective_takes_no_number(run_nccl, is_first):
                 dist.all_reduce(ones(size))
         values = ones(4 + rank)
         dist.all_reduce(values)
-        values.tolist()
+        watchdog.fence()
 
     assert_verdict(run_nccl(job, ranks=2), "MismatchError", seq=3)

@@ -13,6 +13,7 @@ namespace watchdog {
 namespace {
 
 PyObject* errorsModule = nullptr;
+constexpr std::string_view kClosedByPeer = "Connection closed by peer";
 
 // Torch translates a subclass of its own PyTorchError everywhere, autograd included.
 class HangException : public torch::PyTorchError {
@@ -49,7 +50,7 @@ std::shared_ptr<Lane> laneOf(Recorder& recorder, const Incident& incident, Ticke
 }
 
 // Our error came first, so torch's does not exist. Handlers look for these words of it.
-std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict) {
+std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict, bool isFirstError) {
   const Op op = opNamed(verdict.report.op);
   const Millis timeout = lane.torchTimeoutOf(isTransfer(op));
   if (lane.has(Trait::OrderedByStream)) {
@@ -60,13 +61,21 @@ std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict) {
                : "";
   }
   const RankSet& cutOff = verdict.cutOffIn(lane.info.id);
-  const bool hasLeft = isDeparture(verdict.report.cause);
-  if (cutOff.empty() ? hasLeft : !cutOff.contains(lane.info.self)) {
-    return "Connection closed by peer";
+  const bool timesOut = cutOff.contains(lane.info.self);
+  const std::string timedOut =
+      cat("Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
+          " operation to complete");
+  if (isDeparture(verdict.report.cause) && !timesOut) {
+    return std::string(kClosedByPeer);
   }
-  return cat(
-      "Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
-      " operation to complete. Application timeout caused pair closure");
+  // The first rank to time out closes its connections, and the others get that error. Where
+  // several ranks are about to, a race decides which of them says what.
+  const bool isRace =
+      cutOff.size() != 1 || (verdict.report.cause == Cause::Deadlock && verdict.spared.empty());
+  if (isRace || !isFirstError) {
+    return cat(timedOut, ", or Application timeout caused pair closure, or ", kClosedByPeer);
+  }
+  return timesOut ? timedOut : std::string(kClosedByPeer);
 }
 
 std::exception_ptr errorOf(
@@ -99,13 +108,21 @@ std::exception_ptr raiseOf(
   // Without a site, this is a backend's thread that completes a future.
   const Ticket awaited{site != 0 ? recorder.thread().blockedOn.load() : 0};
   const auto lane = laneOf(recorder, *incident, awaited);
+  const bool isFirstError = awaited || site == 0 || !incident->raised;
   awaitTurnToRaise(recorder, *incident, site);
   const std::string text = !torchsText.empty() ? printable(torchsText, 4000)
-                           : lane              ? whatTorchWouldSay(*lane, incident->verdict)
-                                               : "";
+                           : lane ? whatTorchWouldSay(*lane, incident->verdict, isFirstError)
+                                  : "";
   return errorOf(
       incident, text.empty() ? "" : "\nTorch's error: " + text,
       lane && lane->has(Trait::OrderedByStream));
+}
+
+std::string torchsTextForInterrupt(Recorder& recorder, const Incident& incident) {
+  const auto lane = laneOf(recorder, incident, {});
+  return lane && lane->has(Trait::DeadlineCanBeCaught)
+             ? cat("\nTorch's error at the next call: ", kClosedByPeer)
+             : "";
 }
 
 void refuseInQuarantine(Recorder* recorder, std::string_view refused) {

@@ -22,6 +22,10 @@ std::exception_ptr raiseOf(
     SiteId site,
     std::string_view torchsText = {});
 
+// The line to add for a thread that is interrupted outside a call. Under torch it would have come
+// to a call on the failed group, and its handlers are written for that error.
+std::string torchsTextForInterrupt(Recorder& recorder, const Incident& incident);
+
 // Throws the error that began the quarantine, if that is on. `recorder` is null after disable().
 void refuseInQuarantine(Recorder* recorder, std::string_view refused);
 

@@ -71,6 +71,11 @@ PYBIND11_MODULE(_c10d, module) {
   using namespace watchdog;
   using Group = c10d::ProcessGroup;
   module.def("use_error_classes", [](py::handle errors) { useErrorClasses(errors.ptr()); });
+  module.def("torchs_text_for_interrupt", [] {
+    const auto recorder = Runtime::current().recorder;
+    const auto incident = recorder ? recorder->incidentInScope() : nullptr;
+    return incident ? torchsTextForInterrupt(*recorder, *incident) : "";
+  });
   module.def("missing_torch_names", missingNames);
   module.def("watch_group", watchGroup);
   module.def("watch_outside_group", watchOutsideGroup);
