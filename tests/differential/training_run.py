@@ -92,13 +92,21 @@ class TrainingRun:
         slack = SLACK + max((save["seconds"] for save in self.program["saves"]), default=0)
         exit_slack = slack + LONGEST_DUMP * self.program["dumps"]
         for rank, (ours, theirs) in enumerate(zip(self.endings, stock.endings, strict=True)):
-            for name in missed_handlers(theirs.first_error, ours.first_error):
-                found.add(f"no match for {name!r} on rank {rank}")
+            if not self._is_interrupted_before_the_store(rank):
+                for name in missed_handlers(theirs.first_error, ours.first_error):
+                    found.add(f"no match for {name!r} on rank {rank}")
             if ours.first_error and ours.failed_after > theirs.failed_after + slack:
                 found.add(f"rank {rank} failed later")
             if ours.ended_after > theirs.ended_after + exit_slack:
                 found.add(f"rank {rank} ended later")
         return found
+
+    def _is_interrupted_before_the_store(self, rank):
+        """A stalled rank raises where it stands. Under torch it goes on, and the store's error
+        that it meets later is none that ours takes the place of."""
+        program = self.program
+        is_stalled = program["fault"] == "stall" and program["faulty_rank"] == rank
+        return is_stalled and program["call"] in ("store", "new_group")
 
     def _has_failed(self):
         return any(it.code != 0 for it in self.endings)

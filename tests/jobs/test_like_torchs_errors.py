@@ -83,6 +83,18 @@ def test_a_failed_set_up_is_also_of_torchs_class(run_gloo):
     assert_healthy(run_gloo(job, ranks=1, init=None))
 
 
+def test_a_set_up_with_a_short_timeout_raises_when_its_peer_has_crashed(run_gloo):
+    def job(rank):
+        warm_up()
+        if rank == 1:
+            raise ValueError("bad batch")
+        with pytest.raises(dist.DistError) as caught:
+            dist.new_group(timeout=timedelta(seconds=5))
+        return isinstance(caught.value, dist.DistStoreError), caught.value.report.cause
+
+    assert run_gloo(job, ranks=2)[0].value == [True, "crashed"]
+
+
 def test_a_blocking_wait_on_nccl_raises_torchs_class_and_words(run_nccl):
     def job(rank):
         set_torchs_timeout(1)

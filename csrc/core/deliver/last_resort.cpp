@@ -40,10 +40,10 @@ LastResort::LastResort(
       giveUpAt_(kGiveUpAt) {
   for (const Wait& wait : sampler_.waits()) {
     const bool isSetUp = wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
-    const Millis timeLeft = std::max<Millis>(0, wait.limit - wait.counted);
+    const Millis timeLeft = std::max<Millis>(0, wait.groupTimeout - wait.counted);
     if (isSetUp && wait.torchLimit && isAsUnderTorch() && timeLeft <= kLongestWaitForTorch) {
       // Torch retries a connection, so its error can come several timeouts late.
-      giveUpAt_ = timeLeft + std::min(4 * wait.limit, kLongestWaitForTorch) + kGiveUpAt;
+      giveUpAt_ = timeLeft + std::min(4 * wait.groupTimeout, kLongestWaitForTorch) + kGiveUpAt;
     } else if (isSetUp || (wait.kind == WaitKind::Store && wait.isOverdue())) {
       giveUpAt_ = kGiveUpInSetUpAt;
     }
