@@ -31,7 +31,7 @@ def disagree(group):
     check_sum(group)
     values = ones(4 + group.rank())
     dist.all_reduce(values, group=group)
-    values.tolist()
+    watchdog.fence()
 
 
 @BOTH_FLAGS

@@ -16,7 +16,14 @@ bool isDestroyed(const std::shared_ptr<Lane>& lane) {
   return lane->closed || lane->isGone();
 }
 
-bool replaces(const Lane& made, const std::shared_ptr<Lane>& aborted) {
+// Whether the new group has the members of the aborted one, less the ranks that are to blame.
+bool isOfSurvivors(const Lane& made, const Lane& aborted, const RankSet& suspects) {
+  std::vector<Rank> survivors = aborted.info.globalRanks;
+  std::erase_if(survivors, [&](Rank rank) { return suspects.contains(rank); });
+  return survivors.size() < aborted.info.globalRanks.size() && made.members == RankSet(survivors);
+}
+
+bool replaces(const Lane& made, const std::shared_ptr<Lane>& aborted, const Report& report) {
   // A group that has made calls is an old one, which a later enable() has found again.
   if (!made.has(Trait::OrderedByStream) || made.issued() > 0 ||
       (made.info.world == kDefaultWorld) != (aborted->info.world == kDefaultWorld)) {
@@ -24,6 +31,9 @@ bool replaces(const Lane& made, const std::shared_ptr<Lane>& aborted) {
   }
   if (made.info.world != kDefaultWorld) {
     return isDestroyed(aborted) || made.info.label == aborted->info.label;
+  }
+  if (isDeparture(report.cause) && isOfSurvivors(made, *aborted, report.suspects)) {
+    return true;
   }
   if (isDefaultGroup(made) || isDefaultGroup(*aborted)) {
     return isDefaultGroup(made) && isDestroyed(aborted);
@@ -62,14 +72,16 @@ void Quarantine::begin(const Incident& incident) {
 }
 
 void Quarantine::noteNewLanes(const Lanes& made) {
-  const auto isReplaced = [&](const std::shared_ptr<Lane>& aborted) {
-    return std::ranges::any_of(made, [&](const auto& each) { return replaces(*each, aborted); });
-  };
   const bool isNewWorld =
       std::ranges::any_of(made, [](const auto& each) { return isDefaultGroup(*each); });
   update([&] {
     bool rebuilds = false;
     for (Entry& entry : entries_) {
+      const auto isReplaced = [&](const std::shared_ptr<Lane>& aborted) {
+        return std::ranges::any_of(made, [&](const auto& each) {
+          return replaces(*each, aborted, entry.incident->verdict.report);
+        });
+      };
       rebuilds |= entry.incident->released && std::erase_if(entry.aborted, isReplaced) > 0;
     }
     // A job that rebuilds need not bring back every group that it has destroyed.
