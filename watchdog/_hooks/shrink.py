@@ -50,6 +50,9 @@ def _shrink(
     if group is not private.DEFAULT_GROUP.get():
         with harmless("shrink_group"):
             shrunk.options.global_ranks_in_group = members  # Torch leaves the parent's there.
+            if shrink_flags & dist.distributed_c10d.SHRINK_ABORT:  # Torch will not destroy it.
+                for region in _state.native.announce_shutdown(group, False):
+                    _state.native.leave(region)
     return shrunk
 
 

@@ -130,20 +130,14 @@ void Case::failLanes() {
   }
 }
 
-// A signal cannot reach a main thread that has since blocked on some other group.
+// A signal cannot reach a main thread that has since blocked on some other group. A group that
+// needs an abort is left alone, because its other members have not been told.
 void Case::failBlockedLanes() {
   for (const auto& thread : context_.sampler.threads()) {
     const Ticket ticket{thread->blockedOn};
     for (const auto& lane : context_.recorder->lanes()) {
       if (ticket.lane() == lane->info.number && thread->ident == context_.host.mainThread() &&
-          lane->canFail() && !lane->hasFailed()) {
-        // The verdict may have needed no guards so far. Without them, the next Force tries again.
-        const auto guard = [&host = context_.host] { host.prepareForAbort(); };
-        if (lane->needsAbort() && !runBounded("watchdog-gil", phases::kGuardingTime, guard)) {
-          continue;
-        }
-        context_.host.quarantine.expect(incident, {lane});
-        context_.host.quarantine.begin(*incident);
+          lane->canFail() && !lane->hasFailed() && !lane->needsAbort()) {
         lane->fail(incident);
         passOn({lane});
         releaseLane(lane);

@@ -29,6 +29,10 @@ void Case::handle(phases::Event event, Millis now) {
   }
   if (state_.phase == Phase::Closed && event != phases::Event::WorldEnded) {
     incident->isSurvived = true;
+    // A rank that has no part in the verdict cannot tell whether the others get over it.
+    if ((isInScope_ || isSpared_) && !isDeparture(incident->verdict.report.cause)) {
+      context_.recorder->hasHadVerdict = false;
+    }
   }
 }
 

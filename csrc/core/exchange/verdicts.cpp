@@ -321,6 +321,11 @@ void Verdicts::tick(Millis now) {
     awaited.erase(awaited.begin());
   }
   if (awaited.empty() || now >= spreading_->deadline) {
+    // A rank that joins later gets the verdict again, and must not abort either.
+    for (Past& past : past_) {
+      past.verdict.forbidsAbort |=
+          past.verdict.id == spreading_->verdict && spreading_->forbidsAbort;
+    }
     roster_.broadcast(Release{spreading_->verdict, spreading_->forbidsAbort});
     spreading_.reset();
   }
