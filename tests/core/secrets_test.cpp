@@ -25,6 +25,11 @@ TEST_CASE("Credentials in prose are masked", "[secrets]") {
           {"Config(user=me, password=swordfish)", "Config(user=me, password=***)"},
           {"PGPASSWORD=swordfish psql", "PGPASSWORD=*** psql"},
           {"['hub', '--hf-token', 'swordfish'] failed", "['hub', '--hf-token', '***'] failed"},
+          {"['wandb', 'login', '0123456789abcdef0123']", "['wandb', 'login', '***']"},
+          {"['curl', '--user', 'me:swordfish'] failed", "['curl', '--user', '***'] failed"},
+          {"sshpass -p swordfish scp a b", "sshpass -p *** scp a b"},
+          {"mysql -u me -pswordfish runs", "mysql -u me -p*** runs"},
+          {"[(b'authorization', b'Token abc')]", "[(b'authorization', b'***')]"},
           {"hub --api-key swordfish --verbose", "hub --api-key *** --verbose"},
           {cat("bad hf_", std::string(34, 'a'), '.'), "bad ***."},
           {cat("bad AKIA", std::string(16, 'A')), "bad ***"},
@@ -47,6 +52,8 @@ TEST_CASE("Credentials in source are masked", "[secrets]") {
           {R"(get(url, auth=("me", "abc")))", R"(get(url, auth=("***", "***")))"},
           {R"(wandb.login(key="0123456789abcdef0123"))", R"(wandb.login(key="***"))"},
           {R"(run("curl -H 'Cookie: a=b; c=d'"))", R"(run("curl -H 'Cookie: ***'"))"},
+          {R"(run("docker login -u me -p swordfish"))", R"(run("docker login -u me -p ***"))"},
+          {R"(add("--password", default="abc"))", R"(add("--password", default="***"))"},
           {"connect()  # password: swordfish", "connect()  # password: ***"},
       }));
   CHECK(maskSecrets(text, TextKind::Source) == masked);
@@ -64,6 +71,7 @@ TEST_CASE("Ordinary source is left as it is", "[secrets]") {
       R"(connect(password=os.environ["DB_PASSWORD"], host="db"))",
       R"(get(f"https://me:{password}@hub/x?token={token}"))",
       R"(url = "https://hub/x?token=" + token + "&page=2")", R"(password = input("Password: "))",
+      R"(run("mkdir -p out && python -u train.py"))", R"(run(["wandb", "login", key]))",
       R"(headers = {"Authorization": f"Bearer {token}"})",
       R"(parser.add_argument("--hf-token", default=None, help="for the hub"))");
   CHECK(maskSecrets(line, TextKind::Source) == line);

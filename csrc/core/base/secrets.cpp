@@ -202,6 +202,9 @@ class SecretFinder {
     if (name == "Bearer" && letter(end) == ' ') {
       return hideValue(Secrecy::Token, skipAny(end, " "), end);
     }
+    if (const size_t hiddenTo = hideArgumentOf(start, end); hiddenTo != end) {
+      return hiddenTo;
+    }
     const bool isOption = name.starts_with("--");
     if (!isOption && !isOneOf("=:,(", letter(sign))) {
       return end;
@@ -214,15 +217,41 @@ class SecretFinder {
       return hideValue(Secrecy::Certain, end + 1, end, "&#");
     }
     if (letter(sign) == ',') { // as in setdefault("HF_TOKEN", "..."), but not in ["token", "label"]
-      const bool isPair =
-          isQuote(letter(end)) && (isOption || letter(start - 2) == '(') && name != "token";
-      return isPair ? hideLiterals(secrecy, skipAny(sign + 1, " "), end) : end;
+      const bool opensPair = letter(start - (letter(start - 2) == 'b' ? 3 : 2)) == '(';
+      const bool isPair = isQuote(letter(end)) && (isOption || opensPair) && name != "token";
+      constexpr std::string_view kDefault = "default=";
+      const size_t next = skipAny(sign + 1, " ");
+      const size_t value = next + (text_.substr(next).starts_with(kDefault) ? kDefault.size() : 0);
+      return isPair ? hideLiterals(secrecy, value, end) : end;
     }
     const size_t value = skipAny(skipAny(pastAnnotation(sign), "=:>"), " ");
     if (letter(value) == '(') { // as in auth=("me", "...") and HTTPBasicAuth("me", "...")
       return secrecy == Secrecy::Certain ? hideLiterals(secrecy, value + 1, end) : end;
     }
     return isOption && letter(value) == '-' ? end : hideValue(secrecy, value, end);
+  }
+
+  // Commands take credentials under names that do not say so, as in `curl -u me:...`. Returns the
+  // end of such an argument of the word between these positions, and else `end`.
+  size_t hideArgumentOf(size_t start, size_t end) {
+    const std::string_view word = text_.substr(start, end - start);
+    const size_t next = skipAny(end, " \"',");
+    const size_t from = start - std::min(start, kLookAhead);
+    const auto follows = [&](std::string_view command) {
+      return contains(text_.substr(from, start - from), command);
+    };
+    if (word.starts_with("-p") && word.size() > 2 && follows("mysql")) {
+      return hideValue(Secrecy::Certain, start + 2, end);
+    }
+    if (next == end) {
+      return end;
+    }
+    if ((word == "-p" && (follows("sshpass") || follows("login"))) ||
+        ((word == "-u" || word == "--user") && follows("curl"))) {
+      return hideValue(Secrecy::Certain, next, end);
+    }
+    const bool mayPrecedeKey = word == "login" || word == "Token" || word.ends_with("_key");
+    return mayPrecedeKey ? hideValue(Secrecy::Possible, next, end) : end;
   }
 
   // In `password: str = "..."`, the sign that counts is the second one.
