@@ -1,6 +1,9 @@
 #include "python/saves.h"
 
+#include <fcntl.h>
 #include <pybind11/stl.h>
+
+#include <algorithm>
 
 #include "core/base/detached.h"
 #include "core/deliver/hold.h"
@@ -59,6 +62,33 @@ void awaitSaves() {
   }
 }
 
+// An audit hook. Small files are closed again before a look can find them. This hook is native,
+// because Python calls it for every audited event of a healthy job.
+int noteOpenedFile(const char* event, PyObject* arguments, void* suffixes) {
+  if (std::string_view(event) != "open" || PyTuple_Size(arguments) != 3) {
+    return 0;
+  }
+  PyObject* path = PyTuple_GetItem(arguments, 0);
+  const long flags = PyLong_AsLong(PyTuple_GetItem(arguments, 2));
+  const bool writes = (flags & O_ACCMODE) != O_RDONLY && (flags & O_APPEND) == 0;
+  const char* text = writes && PyUnicode_Check(path) ? PyUnicode_AsUTF8(path) : nullptr;
+  PyErr_Clear();
+  const std::string_view name = text != nullptr ? text : "";
+  const auto endsIt = [&](const std::string& suffix) { return name.ends_with(suffix); };
+  if (std::ranges::any_of(*static_cast<const std::vector<std::string>*>(suffixes), endsIt)) {
+    processHost().saveProgressedAt = steadyMillis();
+  }
+  return 0;
+}
+
+// Python cannot remove an audit hook, so the suffixes are never freed.
+void watchFiles(std::vector<std::string> suffixes) {
+  static auto* const kept = new std::vector(std::move(suffixes));
+  if (PySys_AddAuditHook(noteOpenedFile, kept) != 0) {
+    PyErr_Clear(); // Another hook forbids new ones.
+  }
+}
+
 } // namespace
 
 void bindSaves(pybind11::module_& module) {
@@ -67,6 +97,7 @@ void bindSaves(pybind11::module_& module) {
   module.def("lift_quarantine", [] { processHost().quarantine.lift(); });
   module.def("note_save_progress", [] { processHost().saveProgressedAt = steadyMillis(); });
   module.def("defer_interrupt", deferInterrupt);
+  module.def("watch_files", watchFiles);
   module.def("await_saves", awaitSaves);
   module.def("can_signal_main_thread", [] { return processHost().canSignalMainThread(); });
 }

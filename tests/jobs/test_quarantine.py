@@ -65,6 +65,11 @@ def contents(top):
     return {str(path): path.is_file() and path.read_bytes() for path in Path(top).rglob("*")}
 
 
+def dump(value, path):
+    with open(path, "wb") as file:
+        pickle.dump(value, file)
+
+
 def on_a_thread(function):
     return ThreadPoolExecutor().submit(function).result()
 
@@ -106,6 +111,7 @@ def test_every_save_is_refused_before_it_touches_a_file(run_nccl):
         os.chdir(f"own{rank}")
         host, on_host = torch.ones(4), dist.new_group(backend="gloo")
         save(host, "last.pt")
+        save(host, "step_2")
         Path("state").write_text("step 3")
         dcp.save({"weights": host}, checkpoint_id="sharded", no_dist=True)
         before = contents(".")
@@ -127,6 +133,9 @@ def test_every_save_is_refused_before_it_touches_a_file(run_nccl):
             "replace": lambda: os.replace("state", "last.pt"),
             "rotate": lambda: os.rename("last.pt", "older.pt"),
             "remove": lambda: os.remove("last.pt"),
+            "remove without a suffix": lambda: os.remove("step_2"),
+            "in a new folder": lambda: (os.makedirs("step/3"), save(host, "step/3/model.pt")),
+            "pickle": lambda: dump(host, "step_3.pkl"),
             "rmtree": lambda: shutil.rmtree("sharded"),
         }
         with contextlib.suppress(ImportError):
@@ -152,19 +161,30 @@ def test_logs_and_new_files_stay_writable(run_nccl):
         note.rename(moved := Path(f"moved{rank}.json"))
         moved.write_text("third")
         Path(os.devnull).write_text("nothing")
+        (crash := Path(f"crash{rank}")).mkdir()
+        assert not allowed({"save": lambda: torch.save(1, crash / "model.pt")})
+        (crash / "why.txt").write_text("a hang")
         return log.read_text(), moved.read_text()
 
     assert [rank.value for rank in run_nccl(job, ranks=2)] == [["before\nafter\n", "third"]] * 2
 
 
-def test_a_copy_that_is_blocked_at_the_abort_returns_no_garbage(run_nccl):
+@pytest.mark.parametrize("waits_on", [None, "event", "stream", "device"])
+def test_a_copy_that_is_blocked_at_the_abort_returns_no_garbage(run_nccl, waits_on):
     def job(rank):
         def copy():
             torch.cuda.set_device(device)
             wait_for(f"queued{rank}")
-            outcome.extend(allowed({"copy": values.cpu}))
+            outcome.extend(allowed({"copy": stage if waits_on else values.cpu}))
+
+        def stage():
+            pinned.copy_(values, non_blocking=True)
+            stream = torch.cuda.current_stream()
+            waits = {"event": stream.record_event(), "stream": stream, "device": torch.cuda}
+            waits[waits_on].synchronize()
 
         device, values, outcome = own_gpu(), ones(), ["started"]
+        pinned = torch.zeros(4).pin_memory()
         warm_up()
         watchdog.enable(timeout=1.5)
         if rank == 1:
@@ -180,6 +200,19 @@ def test_a_copy_that_is_blocked_at_the_abort_returns_no_garbage(run_nccl):
     rank, _ = run_nccl(job, ranks=2)
     assert rank.value == ["started"]
     assert "refused to read from the GPU" in rank.log
+
+
+def test_a_wait_for_the_gpu_can_still_be_compiled(run_nccl):
+    def job(rank):
+        @torch.compile(backend="eager", fullgraph=True)
+        def step(values):
+            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
+            return values + 1
+
+        return step(torch.ones(1)).item()
+
+    assert run_nccl(job, ranks=1)[0].value == 2
 
 
 def test_only_a_replacement_of_the_failed_group_ends_the_quarantine(run_nccl):

@@ -2,18 +2,20 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 import watchdog
 from harness import assert_verdict, check_sum, folder, ones, warm_up
-from harness.order import hang, post, wait_for
+from harness.order import hang, post, wait_for, wait_until
 
 PARTS = 20
 
@@ -48,11 +50,28 @@ def by_hand(seconds):
     post("saved")
 
 
+def in_shards(seconds):
+    for part in range(PARTS):
+        np.save(f"shard{part}", np.ones(4))
+        post("saving")
+        time.sleep(seconds / PARTS)
+    post("saved")
+
+
+def by_a_child(seconds):
+    script = f"for _ in $(seq {PARTS}); do head -c 9000 /dev/zero; sleep {seconds / PARTS}; done"
+    with subprocess.Popen(f"{script} > saved", shell=True) as child:
+        wait_until(Path("saved").exists)
+        post("saving")
+        child.wait()
+    post("saved")
+
+
 def is_saved(job_folder):
     return (job_folder / "saved.event").exists()
 
 
-@pytest.mark.parametrize("save", [with_torch.__name__, by_hand.__name__])
+@pytest.mark.parametrize("save", ["with_torch", "by_hand", "in_shards", "by_a_child"])
 def test_a_stalled_rank_raises_when_its_save_has_ended(run, save):
     def job(rank):
         warm_up()

@@ -6,6 +6,8 @@ start a file of tensors, or remove a checkpoint to make room for one that is goi
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import stat
 from collections.abc import Callable
@@ -18,12 +20,45 @@ from .._savers import DATA_SUFFIXES, TENSOR_SUFFIXES
 
 _NOT_DATA = ("/dev/", "/proc/", "/sys/")
 _new_files: set[str] = set()  # The job has made these during this quarantine.
+_new_folders: set[str] = set()
+_withdrawn_folders: set[str] = set()
+# How the files of torch.save, pickle, numpy and HDF5 begin.
+_CHECKPOINT_HEADS = (b"PK\3\4", b"\x80", b"\x93NUMPY", b"\x89HDF")
 
 
 def prepare_quarantine() -> None:
     """A file from an earlier quarantine may have been filled with good data since."""
     if not _state.native.is_in_quarantine():
         _new_files.clear()
+        _new_folders.clear()
+
+
+def refuse_save(*arguments: object) -> None:
+    """Refuses a save during a quarantine. The paths and files among its arguments say where to."""
+    if not _state.native.is_in_quarantine():
+        return
+    for each in arguments:
+        target = each.name if isinstance(each, io.BufferedWriter) else each
+        if isinstance(target, str | PurePath):
+            with contextlib.suppress(ValueError):  # Not every string is a path.
+                _withdraw(_resolve(target))
+    for path in list(_new_files):  # pickle.dump saves its tensors into a buffer.
+        if _has_suffix(path, DATA_SUFFIXES):
+            _withdraw(path)
+    refuse_in_quarantine("save")
+
+
+def _withdraw(path: str) -> None:
+    """Removes the empty file and folders that the job has made for a save that is refused. The
+    next run would take them for the newest checkpoint."""
+    with contextlib.suppress(OSError):
+        if path in _new_files and os.path.getsize(path) == 0:
+            os.remove(path)
+    for folder in (path, *map(str, PurePath(path).parents)):
+        with contextlib.suppress(OSError):
+            if folder in _new_folders:
+                os.rmdir(folder)
+                _withdrawn_folders.add(folder)
 
 
 def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -36,11 +71,19 @@ def _open(file: Any, _mode: object, flags: int) -> None:
         return
     path = _resolve(file)
     if _has_suffix(path, TENSOR_SUFFIXES):
+        _withdraw(path)
         _refuse("write", path)
+    if (folder := os.path.dirname(path)) in _withdrawn_folders:
+        os.makedirs(folder, exist_ok=True)  # The job has another use for it, such as a log.
     if not os.path.exists(path):
         _new_files.add(path)
     elif not flags & os.O_EXCL:
         _overwrite(path)
+
+
+def _mkdir(folder: Any, _mode: int, parent: int) -> None:
+    if not os.path.exists(path := _resolve(folder, parent)):
+        _new_folders.add(path)
 
 
 def _truncate(file: Any, _length: int) -> None:
@@ -70,8 +113,18 @@ def _overwrite(path: str) -> None:
 def _keep_checkpoints(path: str, verb: str) -> None:
     inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
     for each in inside if os.path.isdir(path) else [path]:
-        if _has_suffix(each, TENSOR_SUFFIXES | DATA_SUFFIXES) and _holds_older_data(each):
+        if _holds_older_data(each) and _is_checkpoint(each):
             _refuse(verb, path)
+
+
+def _is_checkpoint(path: str) -> bool:
+    if _has_suffix(path, TENSOR_SUFFIXES | DATA_SUFFIXES):
+        return True
+    try:
+        with open(path, "rb") as file:
+            return file.read(8).startswith(_CHECKPOINT_HEADS)
+    except OSError:
+        return False
 
 
 def _holds_older_data(path: str) -> bool:
@@ -102,6 +155,7 @@ def _refuse(verb: str, path: str) -> None:
 
 _CHECKS: dict[str, Callable[..., None]] = {
     "open": _open,
+    "os.mkdir": _mkdir,
     "os.remove": _remove,
     "os.rename": _rename,
     "os.truncate": _truncate,

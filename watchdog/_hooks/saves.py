@@ -6,16 +6,18 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 import wrapt
 
 from .. import _state
 from .. import _torch_private as private
 from .._errors import refuse_in_quarantine
-from .._savers import SAVERS, WRITERS
+from .._savers import SAVERS, TENSOR_SUFFIXES, WRITERS
 from . import files
 from .patches import Patches
 
@@ -24,10 +26,33 @@ def install(patches: Patches) -> None:
     if private.SAVES:
         patches.wrap(*private.BEGIN_SAVE, _begin_save)
         patches.wrap(*private.WRITE_RECORD, _write_record)
+    _watch_files()
+    for owner in (torch.cuda, torch.cuda.Event, torch.cuda.Stream):
+        patches.wrap(owner, "synchronize", _await_gpu)
+    for owner in (torch.cuda.Event, torch.cuda.Stream):
+        patches.wrap(owner, "query", _await_gpu)
+
+
+@functools.cache
+def _watch_files() -> None:
+    _state.native.watch_files([*TENSOR_SUFFIXES, ".pickle", ".pkl"])
+
+
+def _await_gpu(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A non-blocking copy that was queued before the abort delivers garbage, and a saver thread
+    learns of its end here. The main thread has been given the error, and may be cleaning up."""
+    result = original(*arguments, **keywords)
+    if (
+        not torch.compiler.is_compiling()
+        and _state.native.is_in_quarantine()
+        and threading.current_thread() is not threading.main_thread()
+    ):
+        refuse_in_quarantine("read from the GPU")
+    return result
 
 
 def _begin_save(original: Callable[..., Any], file: object, /) -> Any:
-    refuse_in_quarantine("save")  # The other guards may still be waiting for the GIL.
+    files.refuse_save(file)  # The other guards may still be waiting for the GIL.
     _state.native.note_save_progress()
     return original(file)
 
@@ -58,7 +83,7 @@ def _guard_function(names: str, module: ModuleType) -> None:
 
         @functools.wraps(original)
         def guarded(*arguments: Any, **keywords: Any) -> Any:
-            refuse_in_quarantine("save")
+            files.refuse_save(*arguments, *keywords.values())
             return original(*arguments, **keywords)
 
         setattr(owner, name, guarded)

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <map>
 #include <system_error>
 
 #include "core/base/hash.h"
@@ -90,6 +91,23 @@ std::vector<int> listIds(const std::string& folder) {
     closedir(listing);
   }
   return ids;
+}
+
+std::vector<int> descendantsInSession() {
+  const int session = getsid(0);
+  std::multimap<int, int> children;
+  for (const int pid : listIds("/proc")) {
+    if (getsid(pid) == session) {
+      children.emplace(readStat(cat("/proc/", pid)).parent, pid);
+    }
+  }
+  std::vector<int> found{getpid()};
+  for (size_t at = 0; at < found.size(); ++at) {
+    while (const auto child = children.extract(found[at])) {
+      found.push_back(child.mapped());
+    }
+  }
+  return {found.begin() + 1, found.end()};
 }
 
 std::string hostName() {

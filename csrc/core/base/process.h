@@ -40,6 +40,9 @@ int64_t starvedMillis();
 // The numbered entries of a folder under /proc.
 std::vector<int> listIds(const std::string& folder);
 
+// This process's children, their children and so on, except those in a session of their own.
+std::vector<int> descendantsInSession();
+
 std::string hostName();
 
 // Equal for two processes if and only if they can see each other's pids.

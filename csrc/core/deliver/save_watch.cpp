@@ -24,6 +24,8 @@ constexpr Millis kStuckAfter = 5000;
 constexpr Millis kDoubtfulStuckAfter = 2000;
 // A thread that is first found in a saving function has this long to show progress.
 constexpr Millis kTimeToShowProgress = 1000;
+// A checkpoint is often several files and a rename, with up to this long between them.
+constexpr Millis kBetweenFiles = 1000;
 // A copy that lasts this long while a call is unfinished is queued behind that call.
 constexpr Millis kLongestCopy = 500;
 constexpr Millis kLookForSavesEvery = 50;
@@ -61,6 +63,40 @@ std::set<int> descriptorsBeingWritten() {
   return descriptors;
 }
 
+struct OpenFile {
+  std::string link; // under /proc
+  int flags = -1;
+  bool isInKernel = false;
+};
+
+// Those of this process and of its children. Services such as loggers have their own session.
+std::vector<OpenFile> openFiles() {
+  std::vector<OpenFile> all;
+  const std::set<int> inKernel = descriptorsBeingWritten();
+  for (const int fd : listIds("/proc/self/fd")) {
+    if (fd > STDERR_FILENO) {
+      all.push_back({cat("/proc/self/fd/", fd), fcntl(fd, F_GETFL), inKernel.contains(fd)});
+    }
+  }
+  const std::array ownOutputs{linkTarget("/proc/self/fd/1"), linkTarget("/proc/self/fd/2")};
+  for (const int pid : descendantsInSession()) {
+    for (const int fd : listIds(cat("/proc/", pid, "/fd"))) {
+      const std::string link = cat("/proc/", pid, "/fd/", fd);
+      const std::string target = linkTarget(link);
+      if (!target.starts_with('/') || target.starts_with("/dev/") ||
+          std::ranges::count(ownOutputs, target) > 0) {
+        continue;
+      }
+      constexpr std::string_view kLabel = "flags:";
+      const std::string info = readFile(cat("/proc/", pid, "/fdinfo/", fd));
+      if (const size_t at = info.find(kLabel); at != std::string::npos) {
+        all.push_back({link, static_cast<int>(std::strtol(&info[at + kLabel.size()], nullptr, 8))});
+      }
+    }
+  }
+  return all;
+}
+
 std::string targetOf(const std::string& link) {
   std::array<char, 4096> target{};
   const ssize_t size = readlink(link.c_str(), target.data(), target.size());
@@ -92,14 +128,11 @@ Millis lastChange(
 // open for writing alone is read: databases and stores, which hold such locks, also read.
 std::string SaveWatch::growingFile(Millis now) {
   const Changes before = std::exchange(files_, {});
-  const std::set<int> inKernel = descriptorsBeingWritten();
   std::string found;
-  for (const int fd : listIds("/proc/self/fd")) {
-    const int flags = fcntl(fd, F_GETFL);
+  for (const auto& [link, flags, isInKernel] : openFiles()) {
     struct stat file = {};
-    if (fd <= STDERR_FILENO || flags < 0 || (flags & O_ACCMODE) == O_RDONLY ||
-        (flags & (O_APPEND | O_NONBLOCK)) != 0 || fstat(fd, &file) != 0 || !S_ISREG(file.st_mode) ||
-        file.st_nlink == 0) {
+    if (flags < 0 || (flags & O_ACCMODE) == O_RDONLY || (flags & (O_APPEND | O_NONBLOCK)) != 0 ||
+        stat(link.c_str(), &file) != 0 || !S_ISREG(file.st_mode) || file.st_nlink == 0) {
       continue;
     }
     const Millis modified = (file.st_mtim.tv_sec * 1000) + (file.st_mtim.tv_nsec / 1'000'000);
@@ -108,8 +141,7 @@ std::string SaveWatch::growingFile(Millis now) {
         before, files_, mix(file.st_dev, file.st_ino), mix(file.st_size, modified), now - age, now);
     const bool onlyWrites = (flags & O_ACCMODE) == O_WRONLY;
     const Millis patience = onlyWrites && file.st_size > 0 ? kStuckAfter : kDoubtfulStuckAfter;
-    const std::string link = cat("/proc/self/fd/", fd);
-    if ((now - changedAt < patience || inKernel.contains(fd)) &&
+    if ((now - changedAt < patience || isInKernel) &&
         !(onlyWrites && endsLikeALog(link, file.st_size))) {
       found = cat("writing ", targetOf(link));
     }
@@ -151,6 +183,11 @@ void SaveWatch::look() {
   if (savers == 0 || blockedSavers < savers) {
     const std::string file = growingFile(now);
     found = file.empty() ? found : file;
+    if (!found.empty()) {
+      lastSeenAt_ = now;
+    } else if (now - std::max(lastSeenAt_, host_.saveProgressedAt.load()) < kBetweenFiles) {
+      found = "between two files";
+    }
   }
   const std::lock_guard lock(mutex_);
   found_ = found;

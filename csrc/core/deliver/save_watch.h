@@ -12,7 +12,8 @@
 namespace watchdog {
 
 // Tells whether this process is making progress in writing a checkpoint. A save shows as a thread
-// inside a library's saving function, or as a file that is being written and is no log.
+// inside a library's saving function, or as a file that is being written and is no log. A
+// child process's file counts too, because an error in its parent would end the child.
 class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
  public:
   SaveWatch(std::shared_ptr<Recorder> recorder, Host& host)
@@ -43,6 +44,7 @@ class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
   Changes threads_;
   Changes copies_;
   Changes files_;
+  Millis lastSeenAt_ = -kNever;
 
   mutable std::mutex mutex_; // a leaf, for all below
   Millis lookingSince_ = kNever;
