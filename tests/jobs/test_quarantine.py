@@ -142,6 +142,10 @@ def test_every_save_is_refused_before_it_touches_a_file(run_nccl):
             from safetensors.torch import save_file
 
             attempts["safetensors"] = lambda: save_file({"weights": host}, "last.pt")
+        with contextlib.suppress(ImportError):
+            import h5py
+
+            attempts["hdf5"] = lambda: h5py.File("state", "w")
         return allowed(attempts), contents(".") == before
 
     ranks = run_nccl(job, ranks=2)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
 import threading
 import time
@@ -141,6 +142,22 @@ def test_a_save_that_is_stuck_does_not_hold_the_error_back_for_long(run_gloo):
         check_sum()
 
     assert_verdict(run_gloo(job, ranks=2, limit=30), "StallError", suspects=[0])
+
+
+def test_a_database_that_keeps_changing_does_not_hold_the_error_back_for_long(run_gloo):
+    def job(rank):
+        warm_up()
+        database = sqlite3.connect(f"metrics{rank}.db", isolation_level=None)
+        database.execute("create table losses (loss)")
+        while rank == 0:
+            database.execute("insert into losses values (1)")
+            post("logging")
+            time.sleep(0.05)
+        wait_for("logging")
+        watchdog.enable(timeout=0.5)
+        check_sum()
+
+    assert_verdict(run_gloo(job, ranks=2, limit=45), "StallError", suspects=[0])
 
 
 @pytest.mark.parametrize(("mode", "line"), [("w", "still waiting\n"), ("ab", b"\0\1\2")])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -72,6 +73,19 @@ def guard() -> None:
     for path in (*WRITERS, *SAVERS):
         module, _, names = path.partition(":")
         wrapt.register_post_import_hook(functools.partial(_guard_function, names), module)
+    wrapt.register_post_import_hook(_guard_hdf5, "h5py._hl.files")
+
+
+def _guard_hdf5(module: ModuleType) -> None:
+    """HDF5 opens its files natively, unseen by an audit hook."""
+
+    def make_fid(name: Any, mode: str, *arguments: Any, **keywords: Any) -> Any:
+        files.audit("open", (name, mode, os.O_RDONLY if mode == "r" else os.O_RDWR))
+        return original(name, mode, *arguments, **keywords)
+
+    original: Any = vars(module).get("make_fid")
+    if original is not None:
+        vars(module)["make_fid"] = make_fid
 
 
 def _guard_function(names: str, module: ModuleType) -> None:

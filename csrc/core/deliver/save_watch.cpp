@@ -22,6 +22,10 @@ namespace {
 constexpr Millis kStuckAfter = 5000;
 // The same, for what may be no save at all: an empty file, or one that is also open for reading.
 constexpr Millis kDoubtfulStuckAfter = 2000;
+// A database that logs changes for ever. After this long, a file that is also open for reading
+// makes progress only by growing as a checkpoint does, by so many blocks of 512 bytes at a time.
+constexpr Millis kBenefitOfDoubt = 15'000;
+constexpr blkcnt_t kBlocksOfProgress = 1024;
 // A thread that is first found in a saving function has this long to show progress.
 constexpr Millis kTimeToShowProgress = 1000;
 // A checkpoint is often several files and a rename, with up to this long between them.
@@ -137,11 +141,19 @@ std::string SaveWatch::growingFile(Millis now) {
     }
     const Millis modified = (file.st_mtim.tv_sec * 1000) + (file.st_mtim.tv_nsec / 1'000'000);
     const Millis age = std::abs((nanosBy(CLOCK_REALTIME) / 1'000'000) - modified);
-    const Millis changedAt = lastChange(
-        before, files_, mix(file.st_dev, file.st_ino), mix(file.st_size, modified), now - age, now);
     const bool onlyWrites = (flags & O_ACCMODE) == O_WRONLY;
+    const bool mustGrow = !onlyWrites && now - watchingSince_ >= kBenefitOfDoubt;
+    const uint64_t progress =
+        mustGrow ? file.st_blocks / kBlocksOfProgress : mix(file.st_size, modified);
+    const Millis changedAt = lastChange(
+        before, files_, mix(file.st_dev, file.st_ino), progress,
+        now - (mustGrow ? kStuckAfter : age), now);
+    // A checkpoint's last flush adds no blocks, but a database flushes its small files all the
+    // time.
+    const bool isFlushing =
+        isInKernel && (!mustGrow || (progress > 0 && now - changedAt < kBenefitOfDoubt));
     const Millis patience = onlyWrites && file.st_size > 0 ? kStuckAfter : kDoubtfulStuckAfter;
-    if ((now - changedAt < patience || isInKernel) &&
+    if ((now - changedAt < patience || isFlushing) &&
         !(onlyWrites && endsLikeALog(link, file.st_size))) {
       found = cat("writing ", targetOf(link));
     }
@@ -151,6 +163,9 @@ std::string SaveWatch::growingFile(Millis now) {
 
 void SaveWatch::look() {
   const Millis now = steadyMillis();
+  if (now - std::exchange(lastLookAt_, now) >= kStuckAfter) {
+    watchingSince_ = now;
+  }
   const auto records = recorder_->threads();
   const bool isDeviceBusy = std::ranges::any_of(recorder_->lanes(), &Lane::isBusyOnStream);
   const Changes threadsBefore = std::exchange(threads_, {});

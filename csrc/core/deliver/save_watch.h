@@ -45,6 +45,8 @@ class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
   Changes copies_;
   Changes files_;
   Millis lastSeenAt_ = -kNever;
+  Millis lastLookAt_ = -kNever;
+  Millis watchingSince_ = 0;
 
   mutable std::mutex mutex_; // a leaf, for all below
   Millis lookingSince_ = kNever;
