@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -24,6 +25,9 @@ class HangError(DistError):
         # Native code can pass only the text, or nothing at all to a thread that it interrupts.
         if message is None and _state.native is not None:
             _state.native.hold_interrupt()  # Other ranks may still be saving.
+            # A thread that is asleep gets a forced error only when it wakes, which is now.
+            if threading.current_thread() is threading.main_thread():
+                _state.native.take_interrupt()
         report = report or _state.report_for(message)
         if message is None:
             message = report.message if report else "the job hangs"

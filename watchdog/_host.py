@@ -94,8 +94,7 @@ def must_be_forced(ident: int) -> bool:
     if _ray.is_idle(sys._current_frames().get(ident)):
         _state.native.deflect_interrupt()
         return False
-    can_signal = _has_signal() and _state.native.can_signal_main_thread()
-    return not can_signal and _state.native.take_interrupt() is not None
+    return not (_has_signal() and _state.native.can_signal_main_thread())
 
 
 def is_in_task(ident: int) -> bool:

@@ -163,6 +163,12 @@ WRITING_CODE = (
     "torch.distributed.checkpoint.state_dict_saver:_stateful_to_state_dict",
 )
 
+SHARING = Feature("a tensor can be handed to another process during a quarantine")
+SHARE_STORAGE = [
+    SHARING.name(f"storage.UntypedStorage._share_{how}_")
+    for how in ("fd_cpu", "filename_cpu", "cuda")
+]
+
 LOADERS = Feature("DataLoaders are not watched")
 NEXT_BATCH = LOADERS.name("utils.data.dataloader._BaseDataLoaderIter.__next__")
 

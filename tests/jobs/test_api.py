@@ -81,7 +81,7 @@ def test_errors_and_reports_are_values_that_survive_pickling(run_gloo):
             disagree(rank)
         error, report = caught.value, caught.value.report
         assert isinstance(error, dist.DistError) and len(error.args) == 2
-        assert str(error) == str(report) == report.message
+        assert str(report) == report.message == str(error).rpartition("\nTorch's error: ")[0]
         assert (report.cause, report.suspects, report.op) == ("mismatch", [0], "all_reduce")
         with pytest.raises(dataclasses.FrozenInstanceError):
             report.cause = "none"

@@ -113,6 +113,7 @@ def test_destroying_a_subgroup_fails_only_that_group(run):
         else:
             with pytest.raises(watchdog.PeerError, match="rank 1 destroyed the group"):
                 check_sum(group)
+            watchdog.lift_quarantine()
             post("raised")
         wait_for("raised")
         check_sum()

@@ -252,6 +252,7 @@ def test_a_subgroup_that_one_rank_has_destroyed_fails_and_spares_the_rest(run_nc
         else:
             with pytest.raises(watchdog.PeerError, match="rank 1 destroyed the group"):
                 check_sum(group)
+            watchdog.lift_quarantine()
         warm_up()
 
     assert_healthy(run_nccl(job, ranks=2))
@@ -297,6 +298,7 @@ def test_groups_that_share_their_resources_fail_together(run_nccl, how):
                 dist.all_reduce(values := ones(4 + rank), group=pair)
                 values.tolist()
                 hang()
+            watchdog.lift_quarantine()
             post("failed")
         wait_for("failed")
         check_sum()

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,8 @@ def test_no_data_leaves_the_gpu(run_nccl):
                 "foreach": lambda: torch._foreach_copy_([pinned], [weights]),
                 "storage": weights.untyped_storage().cpu,
                 "pickle": lambda: pickle.dumps(weights),
+                "pinned as numpy": pinned.numpy,
+                "to a process": lambda: ForkingPickler.dumps(pinned),
                 "thread": lambda: on_a_thread(weights.cpu),
                 "another group": lambda: dist.all_reduce(weights, group=other),
                 "gloo": lambda: dist.all_reduce(weights, group=on_host),

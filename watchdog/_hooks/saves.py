@@ -74,6 +74,27 @@ def guard() -> None:
         module, _, names = path.partition(":")
         wrapt.register_post_import_hook(functools.partial(_guard_function, names), module)
     wrapt.register_post_import_hook(_guard_hdf5, "h5py._hl.files")
+    _guard_hand_overs()
+
+
+def _guard_hand_overs() -> None:
+    """Another process is in no quarantine, and would save whatever it is handed."""
+    pid, lasting = os.getpid(), Patches()
+
+    def refuse_if(is_suspect: Callable[[Any], bool], original: Callable[..., Any]) -> Any:
+        @functools.wraps(original)
+        def guarded(data: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            # A DataLoader's worker that is forked during the quarantine must share its batches.
+            if _state.native.is_in_quarantine() and os.getpid() == pid and is_suspect(data):
+                refuse_in_quarantine("hand a tensor on")
+            return original(data, *arguments, **keywords)
+
+        return guarded
+
+    for name in private.SHARE_STORAGE if private.SHARING else ():
+        lasting.replace(*name, functools.partial(refuse_if, lambda _: True))
+    # Only pinned memory can be the target of a copy that was queued before the abort.
+    lasting.replace(torch.Tensor, "numpy", functools.partial(refuse_if, torch.Tensor.is_pinned))
 
 
 def _guard_hdf5(module: ModuleType) -> None:

@@ -245,8 +245,9 @@ void Case::force() {
   }
   signal();
   failBlockedLanes();
-  startDetached("watchdog-gil", [&host = context_.host, cause = incident->verdict.report.cause] {
-    host.raiseIn(host.mainThread(), textsOf(cause).errorClass, nullptr);
+  const std::atomic<bool>* isOver = needAbort(lanes_) ? &incident->raisedInMain : &incident->raised;
+  startDetached("watchdog-gil", [&host = context_.host, held = incident, isOver] {
+    host.raiseIn(host.mainThread(), textsOf(held->verdict.report.cause).errorClass, isOver);
   });
 }
 
