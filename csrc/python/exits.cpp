@@ -26,6 +26,7 @@ template <typename Change>
 void announce(const Change& change) {
   if (const Runtime runtime = Runtime::current()) {
     const GilReleased released;
+    runtime.monitor->checkBackends(); // A fault of the GPU must be known before the end is.
     runtime.recorder->update(change);
     runtime.monitor->flush();
   }

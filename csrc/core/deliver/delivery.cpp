@@ -8,7 +8,7 @@
 
 namespace watchdog {
 
-Delivery::Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host)
+Delivery::Delivery(const std::shared_ptr<Recorder>& recorder, Sampler& sampler, Host& host)
     : announcer(host),
       context_{recorder,  sampler,    host,
                announcer, armedError, std::make_shared<SaveWatch>(recorder, host)} {}

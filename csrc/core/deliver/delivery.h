@@ -15,7 +15,7 @@ class Delivery {
  public:
   using News = Case::News;
 
-  Delivery(std::shared_ptr<Recorder> recorder, Sampler& sampler, Host& host);
+  Delivery(const std::shared_ptr<Recorder>& recorder, Sampler& sampler, Host& host);
 
   // ---- On the monitor's thread.
   void onVerdict(Verdict verdict, Rank self, Millis now, WorldId world = kDefaultWorld);
