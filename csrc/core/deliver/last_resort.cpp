@@ -41,7 +41,8 @@ LastResort::LastResort(
   for (const Wait& wait : sampler_.waits()) {
     const bool isSetUp = wait.kind == WaitKind::Init || wait.kind == WaitKind::NewGroup;
     const Millis timeLeft = std::max<Millis>(0, wait.groupTimeout - wait.counted);
-    if (isSetUp && wait.torchLimit && isAsUnderTorch() && timeLeft <= kLongestWaitForTorch) {
+    const bool torchRaises = wait.catchable || (isSetUp && !wait.splits && isAsUnderTorch());
+    if (isSetUp && torchRaises && wait.torchLimit && timeLeft <= kLongestWaitForTorch) {
       // Torch retries a connection, so its error can come several timeouts late.
       giveUpAt_ = timeLeft + std::min(4 * wait.groupTimeout, kLongestWaitForTorch) + kGiveUpAt;
     } else if (isSetUp || (wait.kind == WaitKind::Store && wait.isOverdue())) {

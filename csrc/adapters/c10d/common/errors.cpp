@@ -69,13 +69,10 @@ std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict, bool isF
     return std::string(kClosedByPeer);
   }
   // The first rank to time out closes its connections, and the others get that error. Where
-  // several ranks are about to, a race decides which of them says what.
-  const bool isRace =
-      cutOff.size() != 1 || (verdict.report.cause == Cause::Deadlock && verdict.spared.empty());
-  if (isRace || !isFirstError) {
-    return cat(timedOut, ", or Application timeout caused pair closure, or ", kClosedByPeer);
-  }
-  return timesOut ? timedOut : std::string(kClosedByPeer);
+  // several ranks fail together, a race decides which of them says what.
+  return timesOut && isFirstError && verdict.scope == RankSet({lane.info.self})
+             ? timedOut
+             : cat(timedOut, ", or Application timeout caused pair closure, or ", kClosedByPeer);
 }
 
 std::exception_ptr errorOf(
