@@ -91,7 +91,7 @@ ncclResult_t stateOf(ncclComm_t comm, Twin& twin) {
 // Makes a child of the communicator, and one of its twin.
 template <typename MakeReal, typename MakeModel>
 ncclResult_t deriveBoth(
-    ncclComm_t comm, ncclComm_t* child, MakeReal makeReal, MakeModel makeModel) {
+    ncclComm_t comm, ncclComm_t* child, MakeReal makeReal, const MakeModel& makeModel) {
   const auto parent = twinOf(comm);
   // A non-blocking parent returns at once, and its caller waits for the handle to appear.
   const auto real = std::make_shared<ncclComm_t>();

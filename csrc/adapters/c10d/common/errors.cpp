@@ -65,7 +65,9 @@ std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict, bool isF
   const std::string timedOut =
       cat("Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
           " operation to complete");
-  if (isDeparture(verdict.report.cause) && !timesOut) {
+  // In a larger collective, Gloo may be waiting for a third rank, and never hear of the departure.
+  const bool hasOnePeer = isTransfer(op) || lane.members.size() == 2;
+  if (isDeparture(verdict.report.cause) && !timesOut && hasOnePeer) {
     return std::string(kClosedByPeer);
   }
   // The first rank to time out closes its connections, and the others get that error. Where
