@@ -65,9 +65,10 @@ std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict, bool isF
   const std::string timedOut =
       cat("Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
           " operation to complete");
-  // In a larger collective, Gloo may be waiting for a third rank, and never hear of the departure.
+  // In a larger collective, Gloo may be waiting for a third rank, and never hear of a death. A
+  // rank that has crashed or finished may keep its connections for longer than the timeout.
   const bool hasOnePeer = isTransfer(op) || lane.members.size() == 2;
-  if (isDeparture(verdict.report.cause) && !timesOut && hasOnePeer) {
+  if (verdict.report.cause == Cause::Lost && !timesOut && hasOnePeer) {
     return std::string(kClosedByPeer);
   }
   // The first rank to time out closes its connections, and the others get that error. Where
