@@ -49,31 +49,41 @@ std::shared_ptr<Lane> laneOf(Recorder& recorder, const Incident& incident, Ticke
   return found;
 }
 
-// Our error came first, so torch's does not exist. Handlers look for these words of it.
-std::string whatTorchWouldSay(const Lane& lane, const Verdict& verdict, bool isFirstError) {
+// The words of torch's error that handlers look for. `raised` is empty if our error came first.
+std::string torchsWords(
+    const Lane& lane, const Verdict& verdict, const std::string& raised, bool isFirstError) {
   const Op op = opNamed(verdict.report.op);
   const Millis timeout = lane.torchTimeoutOf(isTransfer(op));
   if (lane.has(Trait::OrderedByStream)) {
-    // In all other modes torch ends the process, and raises nothing.
-    return c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)
+    // Only a blocking wait raises. In all other modes torch ends the process.
+    const bool wouldRaise =
+        c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
+    return raised.empty() && wouldRaise
                ? cat("Watchdog caught collective operation timeout: the operation timed out after ",
                      timeout, " milliseconds")
-               : "";
+               : raised;
   }
-  const RankSet& cutOff = verdict.cutOffIn(lane.info.id);
-  const bool timesOut = cutOff.contains(lane.info.self);
   const std::string timedOut =
       cat("Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
           " operation to complete");
+  // Our clock starts a little after Gloo's, whose timeout may therefore have come first.
+  constexpr Millis kClockLag = 500;
+  const bool isNearTimeout = verdict.waited + kClockLag >= timeout;
+  if (!raised.empty()) {
+    return isNearTimeout ? cat(raised, ", or ", timedOut) : raised;
+  }
   // In a larger collective, Gloo may be waiting for a third rank, and never hear of a death. A
   // rank that has crashed or finished may keep its connections for longer than the timeout.
   const bool hasOnePeer = isTransfer(op) || lane.members.size() == 2;
-  if (verdict.report.cause == Cause::Lost && !timesOut && hasOnePeer) {
+  if (verdict.report.cause == Cause::Lost && hasOnePeer && !isNearTimeout) {
     return std::string(kClosedByPeer);
   }
   // The first rank to time out closes its connections, and the others get that error. Where
   // several ranks fail together, a race decides which of them says what.
-  return timesOut && isFirstError && verdict.scope == RankSet({lane.info.self})
+  const bool timesOutAlone = verdict.cutOffIn(lane.info.id).contains(lane.info.self) &&
+                             verdict.scope == RankSet({lane.info.self}) &&
+                             !isDeparture(verdict.report.cause);
+  return timesOutAlone && isFirstError
              ? timedOut
              : cat(timedOut, ", or Application timeout caused pair closure, or ", kClosedByPeer);
 }
@@ -110,9 +120,9 @@ std::exception_ptr raiseOf(
   const auto lane = laneOf(recorder, *incident, awaited);
   const bool isFirstError = awaited || site == 0 || !incident->raised;
   awaitTurnToRaise(recorder, *incident, site);
-  const std::string text = !torchsText.empty() ? printable(torchsText, 4000)
-                           : lane ? whatTorchWouldSay(*lane, incident->verdict, isFirstError)
-                                  : "";
+  const std::string raised = printable(torchsText, 4000);
+  const std::string text =
+      lane ? torchsWords(*lane, incident->verdict, raised, isFirstError) : raised;
   return errorOf(
       incident, text.empty() ? "" : "\nTorch's error: " + text,
       lane && lane->has(Trait::OrderedByStream));
