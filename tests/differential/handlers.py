@@ -30,4 +30,10 @@ def describe(error):
 
 def missed_handlers(stock, watched):
     """The handlers that take torch's error and not ours. Each outcome may hold no error."""
-    return set(stock.get("handlers", ())) - set(watched.get("handlers", ()))
+    missed = set(stock.get("handlers", ())) - set(watched.get("handlers", ()))
+    # Torch names its barrier only if the peer goes after that has begun. Where the error is torch's
+    # own on both sides, that race is all that differs.
+    is_torchs_own = watched.get("error", "").startswith("RuntimeError:")
+    if is_torchs_own and "by peer" in watched["handlers"]:
+        missed.discard("monitoredBarrier")
+    return missed

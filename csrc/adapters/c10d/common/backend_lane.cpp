@@ -29,7 +29,7 @@ void BackendLane::introduce(Invocation& call) {
 void BackendLane::raiseIfFailed(const Signature& call, SiteId site) const {
   if (hasFailed() && !closed) [[unlikely]] {
     if (const auto incident = failureOf(call)) {
-      std::rethrow_exception(raiseOf(*recorder, incident, site));
+      std::rethrow_exception(raiseOf(*this, incident, site));
     }
   }
 }
@@ -43,7 +43,7 @@ std::exception_ptr BackendLane::explained(
   const auto incident = mayBeAPeersFault(error)
                             ? awaitCause(*recorder, *this, ticket, call, textOf(error))
                             : failureOf(call);
-  return incident ? raiseOf(*recorder, incident, site, torchsText) : error;
+  return incident ? raiseOf(*this, incident, site, torchsText) : error;
 }
 
 Record BackendLane::credit(const Invocation& call, Record base) const {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
+#include "adapters/c10d/common/backend_lane.h"
 #include "core/base/text.h"
 #include "core/deliver/hold.h"
 #include "core/host/host.h"
@@ -37,21 +38,9 @@ class HangException : public torch::PyTorchError {
   bool isBackendError_;
 };
 
-// The failed lane that the calling thread waits on, or else any that the incident has failed.
-std::shared_ptr<Lane> laneOf(Recorder& recorder, const Incident& incident, Ticket awaited) {
-  std::shared_ptr<Lane> found;
-  for (const auto& lane : recorder.lanes()) {
-    if (std::ranges::count(incident.verdict.lanes, lane->info.id) > 0 &&
-        (!found || lane->info.number == awaited.lane())) {
-      found = lane;
-    }
-  }
-  return found;
-}
-
 // The words of torch's error that handlers look for. `raised` is empty if our error came first.
 std::string torchsWords(
-    const Lane& lane, const Verdict& verdict, const std::string& raised, bool isFirstError) {
+    const BackendLane& lane, const Verdict& verdict, const std::string& raised, bool isFirstError) {
   const Op op = opNamed(verdict.report.op);
   const Millis timeout = lane.torchTimeoutOf(isTransfer(op));
   if (lane.has(Trait::OrderedByStream)) {
@@ -69,8 +58,13 @@ std::string torchsWords(
   // Our clock starts a little after Gloo's, whose timeout may therefore have come first.
   constexpr Millis kClockLag = 500;
   const bool isNearTimeout = verdict.waited + kClockLag >= timeout;
+  // A verdict without a speaker repeats an earlier report, for a rank that has left since.
+  const bool hasLeft = isDeparture(verdict.report.cause) || verdict.speaker == kNoRank;
   if (!raised.empty()) {
-    return isNearTimeout ? cat(raised, ", or ", timedOut) : raised;
+    const bool isEcho = contains(raised, "pair closure"); // of an earlier call's timeout
+    return cat(
+        raised, isNearTimeout || isEcho ? ", or " + timedOut : "",
+        (hasLeft || isEcho) && !contains(raised, "by peer") ? cat(", or ", kClosedByPeer) : "");
   }
   // In a larger collective, Gloo may be waiting for a third rank, and never hear of a death. A
   // rank that has crashed or finished may keep its connections for longer than the timeout.
@@ -80,9 +74,12 @@ std::string torchsWords(
   }
   // The first rank to time out closes its connections, and the others get that error. Where
   // several ranks fail together, a race decides which of them says what.
-  const bool timesOutAlone = verdict.cutOffIn(lane.info.id).contains(lane.info.self) &&
-                             verdict.scope == RankSet({lane.info.self}) &&
-                             !isDeparture(verdict.report.cause);
+  // A rank that was enabled late, or knows nothing of its peer, cannot tell that it is alone.
+  const bool seesAll =
+      !lane.recorder->standing().late &&
+      std::ranges::count(verdict.report.summaries, "unknown", &RankSummary::state) == 0;
+  const bool timesOutAlone = seesAll && verdict.cutOffIn(lane.info.id).contains(lane.info.self) &&
+                             verdict.scope == RankSet({lane.info.self}) && !hasLeft;
   return timesOutAlone && isFirstError
              ? timedOut
              : cat(timedOut, ", or Application timeout caused pair closure, or ", kClosedByPeer);
@@ -111,26 +108,26 @@ void useErrorClasses(PyObject* module) {
 }
 
 std::exception_ptr raiseOf(
-    Recorder& recorder,
+    const BackendLane& lane,
     const std::shared_ptr<Incident>& incident,
     SiteId site,
     std::string_view torchsText) {
+  Recorder& recorder = *lane.recorder;
   // Without a site, this is a backend's thread that completes a future.
-  const Ticket awaited{site != 0 ? recorder.thread().blockedOn.load() : 0};
-  const auto lane = laneOf(recorder, *incident, awaited);
-  const bool isFirstError = awaited || site == 0 || !incident->raised;
+  const bool isFirstError = site == 0 || recorder.thread().blockedOn != 0 || !incident->raised;
   awaitTurnToRaise(recorder, *incident, site);
-  const std::string raised = printable(torchsText, 4000);
   const std::string text =
-      lane ? torchsWords(*lane, incident->verdict, raised, isFirstError) : raised;
+      torchsWords(lane, incident->verdict, printable(torchsText, 4000), isFirstError);
   return errorOf(
-      incident, text.empty() ? "" : "\nTorch's error: " + text,
-      lane && lane->has(Trait::OrderedByStream));
+      incident, text.empty() ? "" : "\nTorch's error: " + text, lane.has(Trait::OrderedByStream));
 }
 
-std::string torchsTextForInterrupt(Recorder& recorder, const Incident& incident) {
-  const auto lane = laneOf(recorder, incident, {});
-  return lane && lane->has(Trait::DeadlineCanBeCaught)
+std::string torchsTextForInterrupt(const Recorder& recorder, const Incident& incident) {
+  const auto wouldRaise = [&](const auto& lane) {
+    return lane->has(Trait::DeadlineCanBeCaught) &&
+           std::ranges::count(incident.verdict.lanes, lane->info.id) > 0;
+  };
+  return std::ranges::any_of(recorder.lanes(), wouldRaise)
              ? cat("\nTorch's error at the next call: ", kClosedByPeer)
              : "";
 }

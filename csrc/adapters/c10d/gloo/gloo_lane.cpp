@@ -99,7 +99,7 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
         causeOfFailedBarrier(batch.first, call.request.signature, error, earlier.get());
     finish(batch, beganNanos);
     if (incident) {
-      std::rethrow_exception(raiseOf(*recorder, incident, call.site, error));
+      std::rethrow_exception(raiseOf(*this, incident, call.site, error));
     }
     throw;
   }

@@ -131,7 +131,7 @@ bool ProxyWork::wait(std::chrono::milliseconds timeout) {
   settle();
   if (const auto incident = completed ? failureDespiteSuccess(*lane_, facts_.call, hasFailed)
                                       : lane_->failureOf(facts_.call)) {
-    const auto error = raiseOf(*lane_->recorder, incident, facts_.site);
+    const auto error = raiseOf(*lane_, incident, facts_.site);
     if (facts_.call.op == Op::Send) {
       lane_->awaitClosing();
     }
@@ -163,9 +163,8 @@ c10::intrusive_ptr<Future> ProxyWork::getFuture() {
   const auto relay = std::make_shared<Relay>(inner->createInstance(inner->elementType()));
   future_ = relay->future;
   lock.unlock(); // what follows may let go of the GIL
-  const auto fail = [relay,
-                     recorder = lane_->recorder.get()](const std::shared_ptr<Incident>& incident) {
-    relay->fail(raiseOf(*recorder, incident, 0));
+  const auto fail = [relay, lane = lane_.get()](const std::shared_ptr<Incident>& incident) {
+    relay->fail(raiseOf(*lane, incident, 0));
   };
   const auto sleeper =
       lane_->addSleeper({facts_.call, fail, kNever, relay->future.get(), facts_.batch.first});
