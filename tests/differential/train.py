@@ -22,7 +22,8 @@ from harness import folder, set_torchs_timeout
 from harness.order import meet, post, wait_for
 
 # The others may never leave the loop, as when their handler goes on.
-LONGEST_STALL = 3 * TRAINING_TIMEOUT
+# A stall must outlast the 8 s or so for which ProcessGroupNCCL lingers after its timeout.
+LONGEST_STALL = 7 * TRAINING_TIMEOUT
 
 
 def train(rank, program, is_watched):

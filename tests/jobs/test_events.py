@@ -72,8 +72,7 @@ def test_a_wait_is_posted_once_however_often_it_is_logged_and_then_its_end(run_g
         if rank == 1:
             wait_for_log('EVENT ["warning"', 2)
         check_sum()
-        if rank == 2:  # No other rank could post the end.
-            wait_for_log('EVENT ["resolved"')
+        wait_for_log('EVENT ["resolved"')  # Rank 2 must be there to post it, and another to log it.
 
     ranks = run_gloo(job)
     assert_healthy(ranks)
