@@ -23,7 +23,7 @@ from harness.order import meet, post, wait_for
 
 # The others may never leave the loop, as when their handler goes on.
 # A stall must outlast the 8 s or so for which ProcessGroupNCCL lingers after its timeout.
-LONGEST_STALL = 7 * TRAINING_TIMEOUT
+LONGEST_STALL = 5 * TRAINING_TIMEOUT
 
 
 def train(rank, program, is_watched):
@@ -150,6 +150,8 @@ class _Trainer:
             deadline = time.monotonic() + LONGEST_STALL
             while time.monotonic() < deadline and not all(map(_has_left, self.others)):
                 time.sleep(0.1)
+            if self.device == "cuda" and time.monotonic() >= deadline:
+                self.end_the_job()
             time.sleep(1)
         elif self.fault == "crash":
             raise ValueError("a bad sample")
@@ -159,6 +161,12 @@ class _Trainer:
             os.kill(os.getpid(), signal.SIGKILL)
         elif self.fault == "mismatch":
             dist.broadcast(self.gradients[0], (self.rank + 1) % self.size)
+
+    def end_the_job(self):
+        """After its timeout, ProcessGroupNCCL waits for the GIL, which a stuck torch.save keeps.
+        Ending the stall would let such a job train on, so it is killed, as by a scheduler."""
+        for rank in (*filter(_is_alive, self.others), self.rank):
+            os.kill(int((folder() / f"{rank}.pid").read_text()), signal.SIGKILL)
 
     def end_if_left_behind(self):
         """The stand-in would finish a collective with what a dead rank gave it, unlike NCCL."""
