@@ -90,7 +90,7 @@ def enable(
     from ._build import load_for
 
     try:
-        # It imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
+        # load_for() imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
         native, adapter_name = load_for(settings.adapter, _state.logger.warning)
         from . import _lifecycle
         from ._hooks.patches import harmless

@@ -56,7 +56,7 @@ def tell_extension() -> None:
 
 
 def _unattended_prompts() -> set[CodeType]:
-    """Those that hold a thread which nobody can let go on, as a forgotten breakpoint() does."""
+    """The debugger prompts that nobody can type into, such as a forgotten breakpoint()."""
     prompts, in_notebook = set(filter(None, map(code_of, _PROMPTS))), code_of(_NOTEBOOK_PROMPT)
     variable_of = _state.native.variable_of
     attended, held = set(), set()

@@ -138,7 +138,7 @@ def _holds_older_data(path: str) -> bool:
 
 
 def _has_suffix(path: str, suffixes: frozenset[str]) -> bool:
-    """Also for the draft of such a file, as in `last.pt.tmp`, but not for its log or its lock."""
+    """A file's draft, such as `last.pt.tmp`, has its suffix too. Its log and its lock do not."""
     own = PurePath("x" + os.path.basename(path)).suffixes
     return not suffixes.isdisjoint(own) and own[-1] not in (".json", ".lock", ".log", ".txt")
 

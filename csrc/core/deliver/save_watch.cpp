@@ -73,7 +73,8 @@ struct OpenFile {
   bool isInKernel = false;
 };
 
-// Those of this process and of its children. Services such as loggers have their own session.
+// Lists the open files of this process and of the children in its session. Services such as
+// loggers start a session of their own, and so are left out.
 std::vector<OpenFile> openFiles() {
   std::vector<OpenFile> all;
   const std::set<int> inKernel = descriptorsBeingWritten();

@@ -304,8 +304,8 @@ struct Snapshot {
   // Of the frame at this index among the site's programFrames(); empty if unknown.
   Surroundings surroundingsOf(SiteId id, size_t frame) const;
   bool waitsOutside() const;
-  // Also true of a rank that destroys its world while an exception is on its way out. A caller may
-  // yet catch that, so this only chooses the name of the cause.
+  // A rank seems crashed also if it destroys its world while an exception is on its way out. A
+  // caller may yet catch that exception, so this only chooses the name of the cause.
   bool seemsCrashed() const {
     return life == Life::Crashed || (!crash.type.empty() && life != Life::Finished);
   }

@@ -257,7 +257,7 @@ void Sampler::followMessages(const Lane& lane, Wait& wait, Clock& clock) const {
     clock.countsFrom = now_ - *age;
     clock.stoppedBefore = stopped_;
   } else {
-    // Of the suspensions, only those count that came after the message began.
+    // A suspension counts only if it came after the message began.
     clock.stoppedBefore = std::max(clock.stoppedBefore, stopped_ - (*age - counted));
   }
 }

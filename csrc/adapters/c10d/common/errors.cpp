@@ -72,12 +72,12 @@ std::string torchsWords(
   if (verdict.report.cause == Cause::Lost && hasOnePeer && !isNearTimeout) {
     return std::string(kClosedByPeer);
   }
-  // The first rank to time out closes its connections, and the others get that error. Where
-  // several ranks fail together, a race decides which of them says what.
   // A rank that was enabled late, or knows nothing of its peer, cannot tell that it is alone.
   const bool seesAll =
       !lane.recorder->standing().late &&
       std::ranges::count(verdict.report.summaries, "unknown", &RankSummary::state) == 0;
+  // The first rank to time out closes its connections, and the others get that error. Where
+  // several ranks fail together, a race decides which of them says what.
   const bool timesOutAlone = seesAll && verdict.cutOffIn(lane.info.id).contains(lane.info.self) &&
                              verdict.scope == RankSet({lane.info.self}) && !hasLeft;
   return timesOutAlone && isFirstError

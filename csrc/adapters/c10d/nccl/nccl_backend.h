@@ -40,7 +40,7 @@ class NcclBackend {
   };
   virtual Quirks quirks() const = 0;
   virtual uint64_t collectiveCount() const = 0;
-  // Of collectives and transfers together. The lookout reads it too.
+  // The count of collectives and transfers together. The watchdog's own threads read it too.
   virtual uint64_t callCount() const = 0;
   // Nothing if the backend keeps no count.
   virtual std::optional<bool> hasMadeTransfers() const = 0;
