@@ -23,7 +23,7 @@ class Figure:
         if self.value is None:
             return "not measured"
         excess = self.value - self.target
-        words = "met" if excess <= 0 else f"MISSED by {_number(excess)} {self.unit}".rstrip()
+        words = "met" if excess <= 0 else f"MISSED by {number(excess)} {self.unit}".rstrip()
         if self.low is not None and self.high is not None and self.low <= self.target < self.high:
             return f"{words}, within noise"
         return words
@@ -37,6 +37,7 @@ class Findings:
     details: dict[str, Any] = field(default_factory=dict)
     # A failure is wrong behaviour. A missed target is not one.
     failures: list[str] = field(default_factory=list)
+    markdown: str = ""  # A part whose figures need other columns has its own table here.
 
     def add(
         self,
@@ -65,18 +66,19 @@ def table(parts: dict[str, Findings]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     failures = [f"FAILED {part}: {why}" for part in parts for why in parts[part].failures]
-    return "\n".join(lines + failures)
+    own = [f"\n{findings.markdown}\n" for findings in parts.values() if findings.markdown]
+    return "\n".join((lines if len(rows) > 1 else []) + own + failures)
 
 
 def _cells(figure: Figure) -> tuple[str, str, str, str, str]:
-    value = "-" if figure.value is None else f"{_number(figure.value)} {figure.unit}"
+    value = "-" if figure.value is None else f"{number(figure.value)} {figure.unit}"
     interval = ""
     if figure.low is not None and figure.high is not None:
-        interval = f"{_number(figure.low)} to {_number(figure.high)}"
-    target = "" if figure.target is None else f"<= {_number(figure.target)} {figure.unit}"
+        interval = f"{number(figure.low)} to {number(figure.high)}"
+    target = "" if figure.target is None else f"<= {number(figure.target)} {figure.unit}"
     remarks = "; ".join(filter(None, [figure.outcome, figure.note]))
     return figure.name, value, interval, target, remarks
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

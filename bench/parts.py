@@ -9,7 +9,7 @@ from .options import Options
 from .processes import ChildFailed, in_new_interpreter
 
 DEFAULT = (
-    *("calls", "declared", "steps", "footprint", "latency", "backlog", "scale"),
+    *("calls", "hooks", "declared", "steps", "footprint", "latency", "backlog", "scale"),
     *("recovery", "restarts"),
 )
 ALL = (*DEFAULT, "slow", "causes", "killed", "soak", "explain")

@@ -10,8 +10,8 @@ from bench.figures import Figure
 from bench.stats import median
 
 
-def measure_calls(backend, *arguments):
-    command = [sys.executable, "-m", "bench", "calls", "--quick", *arguments]
+def measure(part, backend, *arguments):
+    command = [sys.executable, "-m", "bench", part, "--quick", *arguments]
     done = subprocess.run(
         command, env=backend.environment(), capture_output=True, text=True, timeout=240
     )
@@ -22,7 +22,7 @@ def measure_calls(backend, *arguments):
 def test_a_quick_part_prints_its_table_and_replaces_only_its_own_results(gloo, tmp_path):
     results = tmp_path / "results.json"
     results.write_text(json.dumps({"soak": "kept", "calls": "replaced"}))
-    table = measure_calls(gloo, "--out", tmp_path, "--standin", tmp_path / "absent")
+    table = measure("calls", gloo, "--out", tmp_path, "--standin", tmp_path / "absent")
     assert "Gloo, 60 frames: watchdog adds" in table
     saved = json.loads(results.read_text())
     assert saved["soak"] == "kept"
@@ -31,7 +31,20 @@ def test_a_quick_part_prints_its_table_and_replaces_only_its_own_results(gloo, t
 
 @pytest.mark.standin
 def test_calls_are_measured_on_the_default_nccl_backend(nccl, tmp_path):
-    assert "NCCL (stand-in), async: Flight Recorder adds" in measure_calls(nccl, "--out", tmp_path)
+    assert "NCCL (stand-in), async: Flight Recorder adds" in measure(
+        "calls", nccl, "--out", tmp_path
+    )
+
+
+def test_each_hook_gets_a_row_with_two_inputs(gloo, tmp_path):
+    table = measure("hooks", gloo, "--out", tmp_path, "--standin", tmp_path / "absent")
+    rows = json.loads((tmp_path / "results.json").read_text())["hooks"]["details"]["micros"]
+    assert {"`item()`", "`send` and `recv`, two ranks"} < set(rows)
+    assert any("`.pth`" in name for name in rows)
+    for name, inputs in rows.items():
+        small, large = inputs
+        assert f"| {name} | {small} | " in table
+        assert min(inputs[large][0].values()) > 0
 
 
 @pytest.mark.parametrize(
