@@ -1,6 +1,5 @@
 """What a small all_reduce costs with and without the watchdog. It is shown, not judged."""
 
-import statistics
 import time
 
 import pytest
@@ -35,7 +34,7 @@ def micros_per_call(in_graph, repeats):
 
 
 @pytest.mark.parametrize("how", ["eager", "in a graph"])
-def test_overhead(run_pair, nccl, seen, how):
+def test_overhead(run_pair, nccl, seen_cost, how):
     # Ranks that share a GPU take turns on it, so each call lasts milliseconds.
     repeats = 20 if nccl.gpus > 1 else 1
 
@@ -52,9 +51,4 @@ def test_overhead(run_pair, nccl, seen, how):
 
     ranks = run_pair(job, enable=None)
     assert_healthy(ranks)
-    stock = statistics.median(without for without, _ in ranks[0].value)
-    added = sorted(watched - without for without, watched in ranks[0].value)
-    seen(
-        f"{statistics.median(added):+.1f} us a call ({added[0]:+.1f} to {added[-1]:+.1f} in "
-        f"{ROUNDS} rounds), on {stock:.1f} us without"
-    )
+    seen_cost(ranks[0].value, "us", "call", digits=1)

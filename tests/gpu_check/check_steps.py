@@ -1,7 +1,6 @@
 """watchdog.step() on NCCL: a skip, and what the wait before the optimizer costs."""
 
 import contextlib
-import statistics
 import time
 
 import torch
@@ -55,7 +54,7 @@ def test_a_skipped_step(run_pair, nccl, seen):
     seen(f"the next step began {ranks[1].value[1]:.2f} s after the exception; {weights}")
 
 
-def test_overlap_lost_to_a_step(run_pair, nccl, seen):
+def test_overlap_lost_to_a_step(run_pair, nccl, seen_cost):
     width, rows, steps = (64, 8, 2) if nccl.is_standin else (2048, 4096, 10 if nccl.gpus > 1 else 2)
 
     def job(rank):
@@ -78,9 +77,4 @@ def test_overlap_lost_to_a_step(run_pair, nccl, seen):
 
     ranks = run_pair(job)
     assert_healthy(ranks)
-    plain = statistics.median(without for without, _ in ranks[0].value)
-    added = sorted(within - without for without, within in ranks[0].value)
-    seen(
-        f"{statistics.median(added):+.2f} ms a step ({added[0]:+.2f} to {added[-1]:+.2f} in "
-        f"{ROUNDS} rounds), on {plain:.1f} ms without"
-    )
+    seen_cost(ranks[0].value, "ms", "step", digits=2)
