@@ -27,13 +27,18 @@ void Sampler::refresh() {
   processState_ = recorder_.processState();
   threads_ = recorder_.threads();
   std::vector<std::unique_ptr<LaneScanner>> scanners;
+  // The recorder keeps its lanes in order, so each search starts where the last one succeeded.
+  auto next = scanners_.begin();
   for (auto& lane : recorder_.lanes()) {
-    const auto known = std::ranges::find_if(
-        scanners_, [&](const auto& each) { return each && each->lane == lane; });
-    scanners.push_back(
-        known != scanners_.end()
-            ? std::move(*known)
-            : std::make_unique<LaneScanner>(lane, recorder_.sites, digestSpan(sizeOf(*lane))));
+    const auto known =
+        std::find_if(next, scanners_.end(), [&](const auto& each) { return each->lane == lane; });
+    if (known != scanners_.end()) {
+      scanners.push_back(std::move(*known));
+      next = known + 1;
+    } else {
+      scanners.push_back(
+          std::make_unique<LaneScanner>(lane, recorder_.sites, digestSpan(sizeOf(*lane))));
+    }
   }
   scanners_ = std::move(scanners);
 }
