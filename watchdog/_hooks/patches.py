@@ -1,9 +1,8 @@
 """Replaces attributes of torch and Python, in a way that disable() can undo."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -79,12 +78,17 @@ def caller_of_hook() -> FrameType:
     return sys._getframe(3)
 
 
-@contextlib.contextmanager
-def harmless(where: str) -> Iterator[None]:
+class harmless:
     """Turns the watchdog off if our code inside the block raises, so that the job goes on."""
-    try:
-        yield
-    except HangError:
-        raise
-    except Exception as error:
-        native.report_fault(where, repr(error))
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        if error is None or not isinstance(error, Exception) or isinstance(error, HangError):
+            return False
+        native.report_fault(self._where, repr(error))
+        return True

@@ -26,9 +26,9 @@ def install(patches: Patches) -> None:
         patches.wrap(*private.WRITE_RECORD, _write_record)
     _watch_files()
     for owner in (torch.cuda, torch.cuda.Event, torch.cuda.Stream):
-        patches.wrap(owner, "synchronize", _await_gpu)
+        patches.replace(owner, "synchronize", _check_after_wait)
     for owner in (torch.cuda.Event, torch.cuda.Stream):
-        patches.wrap(owner, "query", _await_gpu)
+        patches.replace(owner, "query", _check_after_wait)
 
 
 @functools.cache
@@ -36,17 +36,22 @@ def _watch_files() -> None:
     native.watch_files([*TENSOR_SUFFIXES, ".pickle", ".pkl"])
 
 
-def _await_gpu(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Raises in a background thread that waits for the GPU during a quarantine, because its
+def _check_after_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a background thread that waits for the GPU raise during a quarantine, because its
     non-blocking copy may have delivered garbage. The main thread already has the error."""
-    result = original(*arguments, **keywords)
-    if (
-        not torch.compiler.is_compiling()
-        and native.is_in_quarantine()
-        and threading.current_thread() is not threading.main_thread()
-    ):
-        refuse_in_quarantine("read from the GPU")
-    return result
+
+    @functools.wraps(original)
+    def wait(*arguments: Any, **keywords: Any) -> Any:
+        result = original(*arguments, **keywords)
+        if (
+            not torch.compiler.is_compiling()
+            and native.is_in_quarantine()
+            and threading.current_thread() is not threading.main_thread()
+        ):
+            refuse_in_quarantine("read from the GPU")
+        return result
+
+    return wait
 
 
 def _begin_save(original: Callable[..., Any], file: object, /) -> Any:
