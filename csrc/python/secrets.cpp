@@ -25,25 +25,51 @@ py::object ownedOrNull(void* object) {
   return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
 }
 
-void noteVariablesOf(PyFrameObject& frame) {
-  const py::object code = ownedOrNull(PyFrame_GetCode(&frame));
-  if (!isUserFile(textOf(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename))) {
-    return;
+py::tuple findSecretNames(py::handle code) {
+  py::list names;
+  if (isUserFile(textOf(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename))) {
+    for (const char* list : {"co_varnames", "co_cellvars", "co_freevars", "co_names"}) {
+      for (const py::handle name : py::tuple(code.attr(list))) {
+        if (secrecyOf(textOf(name.ptr())) >= Secrecy::Token) {
+          names.append(name);
+        }
+      }
+    }
   }
-  const py::object globals = py::handle(reinterpret_cast<PyObject*>(&frame)).attr("f_globals");
-  for (const char* list : {"co_varnames", "co_cellvars", "co_freevars", "co_names"}) {
-    for (const py::handle name : py::tuple(code.attr(list))) {
-      if (secrecyOf(textOf(name.ptr())) < Secrecy::Token) {
-        continue;
-      }
-      const py::object local = ownedOrNull(cpython::variableOf(frame, name.ptr()));
-      PyObject* value = local ? local.ptr() : PyDict_GetItem(globals.ptr(), name.ptr());
-      // In a training script, a `token` without a digit is most likely a word.
-      if (value != nullptr && PyUnicode_Check(value) &&
-          (isSecretName(textOf(name.ptr())) ||
-           textOf(value).find_first_of("0123456789") != std::string_view::npos)) {
-        noteVariable(textOf(name.ptr()), textOf(value));
-      }
+  return {names};
+}
+
+// This dict maps the address of a code object to a weak reference to it, and its secret names.
+PyObject* secretNamesByCode = nullptr;
+
+// Judging a function's names takes microseconds, so it is done once and not for each exception.
+py::tuple secretNamesOf(py::handle code) {
+  constexpr size_t kMostKept = 4096;
+  const auto known = py::reinterpret_borrow<py::dict>(secretNamesByCode);
+  const py::int_ address(reinterpret_cast<uintptr_t>(code.ptr()));
+  if (const py::object entry = ownedOrNull(PyObject_GetItem(known.ptr(), address.ptr()));
+      entry && py::tuple(entry)[0]().is(code)) {
+    return py::tuple(entry)[1];
+  }
+  if (known.size() >= kMostKept) {
+    PyDict_Clear(known.ptr());
+  }
+  py::tuple names = findSecretNames(code);
+  known[address] = py::make_tuple(py::weakref(code), names);
+  return names;
+}
+
+void noteVariablesOf(PyFrameObject& frame) {
+  const py::tuple names = secretNamesOf(ownedOrNull(PyFrame_GetCode(&frame)));
+  for (const py::handle name : names) {
+    const py::object globals = py::handle(reinterpret_cast<PyObject*>(&frame)).attr("f_globals");
+    const py::object local = ownedOrNull(cpython::variableOf(frame, name.ptr()));
+    PyObject* value = local ? local.ptr() : PyDict_GetItem(globals.ptr(), name.ptr());
+    // In a training script, a `token` without a digit is most likely a word.
+    if (value != nullptr && PyUnicode_Check(value) &&
+        (isSecretName(textOf(name.ptr())) ||
+         textOf(value).find_first_of("0123456789") != std::string_view::npos)) {
+      noteVariable(textOf(name.ptr()), textOf(value));
     }
   }
 }
@@ -65,6 +91,7 @@ void noteVariablesBehind(PyObject* error) {
 }
 
 void bindSecrets(py::module_& module) {
+  secretNamesByCode = py::dict().release().ptr();
   module.def("note_variables_behind", [](py::handle error) {
     if (PyExceptionInstance_Check(error.ptr())) {
       noteVariablesBehind(error.ptr());
