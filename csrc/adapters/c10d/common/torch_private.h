@@ -155,6 +155,8 @@ c10::intrusive_ptr<T> unbox(void* boxed) {
 
 using BackendsByDevice = std::unordered_map<c10::DeviceType, c10::intrusive_ptr<c10d::Backend>>;
 WATCHDOG_PRIVATE(Calls, keyExtractor, c10::OperatorHandle, it.operatorDef_->op.dispatchKeyExtractor_, c10::DispatchKeyExtractor&)
+WATCHDOG_OPTIONAL(keysOnCpu, c10::DispatchKeyExtractor, it.nonFallthroughKeysPerBackend_[0], c10::DispatchKeySet&)
+WATCHDOG_OPTIONAL(hasKeysByBackend, c10::DispatchKeyExtractor, it.requiresBitsetPerBackend_, bool&)
 WATCHDOG_PRIVATE(Calls, slots, c10::ivalue::Object, it.slots_, std::vector<c10::IValue>&)
 WATCHDOG_PRIVATE(Calls, pointerIn, c10::IValue, it.payload.u.as_intrusive_ptr, c10::intrusive_ptr_target*)
 WATCHDOG_PRIVATE(Calls, backends, c10d::ProcessGroup, it.deviceTypeToBackend_, BackendsByDevice&)
