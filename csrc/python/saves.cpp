@@ -11,9 +11,16 @@
 namespace watchdog {
 namespace {
 
+bool isInQuarantine() {
+  if (const Runtime runtime = Runtime::current()) {
+    awaitMissedVerdict(*runtime.recorder);
+  }
+  return processHost().quarantine.isOn();
+}
+
 // If an NCCL abort may have spoiled tensors, returns its report and a line on what was refused.
 std::optional<std::pair<std::string, std::string>> refusal(const Text& refused) {
-  const auto incident = processHost().quarantine.incident();
+  const auto incident = isInQuarantine() ? processHost().quarantine.incident() : nullptr;
   if (!incident) {
     return std::nullopt;
   }
@@ -89,7 +96,7 @@ void watchFiles(std::vector<std::string> suffixes) {
 } // namespace
 
 void bindSaves(pybind11::module_& module) {
-  module.def("is_in_quarantine", [] { return processHost().quarantine.isOn(); });
+  module.def("is_in_quarantine", isInQuarantine);
   module.def("refusal", refusal);
   module.def("lift_quarantine", [] { processHost().quarantine.lift(); });
   module.def("note_save_progress", [] { processHost().saveProgressedAt = steadyMillis(); });

@@ -33,7 +33,7 @@ from harness import (
     own_gpu,
     warm_up,
 )
-from harness.order import hang, meet, post, wait_for, wait_until
+from harness.order import hang, meet, post, time_out_soon, wait_for, wait_until
 
 GOOD = [1.0] * 4
 
@@ -436,3 +436,39 @@ def test_no_rank_aborts_a_call_that_a_rank_without_the_watchdog_may_be_in(run_nc
     ranks = run_nccl(job, enable=None, init=None, gone=[2], env={"FAKE_ABORT_RELEASES_PEERS": "1"})
     assert [rank.code for rank in ranks[:2]] == [75, 75]
     assert not (run_nccl.folder / "returned.event").exists()
+
+
+@pytest.mark.standin
+def test_a_rank_that_was_frozen_during_the_abort_reads_no_garbage_when_it_wakes(run_nccl):
+    def job(rank):
+        warm_up()
+        (folder() / f"pid{rank}").write_text(str(os.getpid()))
+        gradient = ones()
+        time_out_soon(2)
+        meet()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(watchdog.PeerError):
+            dist.all_reduce(gradient)
+            gradient.tolist()
+            post("read")
+        if rank == 0:
+            os.kill(int((folder() / "pid1").read_text()), signal.SIGCONT)
+        with pytest.raises(watchdog.PeerError, match="refused to"):
+            torch.save(torch.ones(1), f"checkpoint{rank}.pt")
+
+    ranks = run_nccl(job, ranks=2, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
+    assert [rank.code for rank in ranks] == [0, 0]
+    assert not (run_nccl.folder / "read.event").exists()
+
+
+def test_no_rank_aborts_while_a_frozen_coordinator_could_wake_without_being_told(run_nccl):
+    def job(rank):
+        warm_up()
+        time_out_soon(2)
+        meet()
+        os.kill(os.getpid(), signal.SIGSTOP) if rank == 0 else check_sum()
+
+    (waiter,) = run_nccl(job, ranks=2, gone=[0])[1:]
+    assert waiter.code == 75
+    assert "rank 0" in waiter.log and "that the watchdog cannot tell" in waiter.log

@@ -115,6 +115,27 @@ def test_no_rank_raises_early_while_another_saves_since_a_launcher_would_kill_th
     assert "the error waits for a save on rank 0" in ranks[0].log
 
 
+def test_a_mismatch_of_other_ranks_waits_for_text_that_the_main_thread_writes_slowly(run_gloo):
+    def job(rank):
+        pair = dist.new_group([1, 2])
+        if rank == 0:
+            with open("predictions.csv", "w") as file:
+                for _ in range(3 * PARTS):
+                    print("0.125,0.25", file=file, flush=True)
+                    post("saving")
+                    time.sleep(0.1)
+                post("saved")
+        else:
+            wait_for("saving")
+            with pytest.raises(watchdog.MismatchError):
+                dist.barrier(pair) if rank == 1 else dist.all_reduce(ones(), group=pair)
+        was_saved = is_saved(folder())
+        meet()
+        return was_saved
+
+    assert [rank.value for rank in run_gloo(job, ranks=3)] == [True] * 3
+
+
 def test_gloos_timeout_is_raised_on_time_while_a_peer_saves(run_gloo):
     def job(rank):
         dist.barrier()

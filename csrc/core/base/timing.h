@@ -273,6 +273,11 @@ constexpr Millis kRelayTime = 1000;
 constexpr Millis readyTimeOf(int worldSize) {
   return 1500 + (worldSize / 8);
 }
+// The coordinator waits this much longer before NCCL is aborted, since the ranks must exit instead
+// if one of them has not confirmed that it is in quarantine.
+constexpr Millis kTimeToConfirm = 3000;
+// A monitor that has read no messages for this long may have been frozen and missed a verdict.
+constexpr Millis kOutOfTouchAfter = 1500;
 // A rank raises unprompted this long after the coordinator's deadline, in case that has died.
 constexpr Millis kSelfReleaseMargin = 500;
 // A thread in a call raises this long after its monitor should have let it, in case that has died.
@@ -438,6 +443,7 @@ static_assert(kTracePatience < kTraceLife && kWaitForMembers < kCausePatience);
 static_assert(kGlooPatience < kCausePatience && kCausePatience < kVerdictPatience);
 static_assert(
     std::max({kAnnouncingTime, kDumpingTime, kGuardingTime, kRelayTime}) < readyTimeOf(1));
+static_assert(2 * kCalmTick < kOutOfTouchAfter && kOutOfTouchAfter < silenceLimitOf(1) - kCalmTick);
 static_assert(kPostponementStep < kAskToPostponeEvery);
 static_assert(kAskToPostponeEvery + kReadyAhead < kPostponement - kPostponementStep);
 static_assert(kLookForSavesEvery < kNoSaveHoldsFor && kDoubtfulStuckAfter < kSaveStuckAfter);

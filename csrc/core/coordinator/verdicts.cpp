@@ -3,32 +3,31 @@
 namespace watchdog {
 namespace {
 
-// An aborted NCCL kernel can release its peers' kernels with garbage. A member without the
-// watchdog, or in warn mode, would then go on as if its call had succeeded.
-bool abortReachesUntoldRank(const Job& job, Rank worldSize, const std::vector<LaneId>& failed) {
-  std::vector<Rank> untold;
-  for (Rank rank = 0; rank < worldSize; ++rank) {
-    const Member& member = job[rank];
-    if (member.presence == Presence::Unknown || (member.isActive() && !member.snapshot.raises)) {
-      untold.push_back(rank);
-    }
-  }
-  if (untold.empty()) {
-    return false;
-  }
+// An aborted NCCL kernel can release its peers' kernels with garbage, and such a peer goes on as if
+// its call had succeeded. Returns the members of the failed NCCL groups, some of them repeatedly.
+std::vector<Rank> exposedRanks(const Job& job, const std::vector<LaneId>& failed) {
   std::unordered_set<LaneId> unchecked(failed.begin(), failed.end());
-  bool reaches = false;
+  std::vector<Rank> exposed;
   for (const Member& member : job.members) {
-    if (std::ranges::any_of(member.snapshot.waits, [](auto& it) { return !it.error.empty(); })) {
-      return false; // The backend has failed, and its error reaches every member.
-    }
     for (const LaneState& lane : member.snapshot.lanes) {
-      const auto isMember = [&](Rank rank) { return lane.members.contains(rank); };
-      reaches |= lane.has(Trait::OrderedByStream) && !lane.members.empty() &&
-                 unchecked.erase(lane.id) > 0 && std::ranges::any_of(untold, isMember);
+      if (lane.has(Trait::OrderedByStream) && !lane.members.empty() &&
+          unchecked.erase(lane.id) > 0) {
+        std::ranges::copy(lane.members.list(), std::back_inserter(exposed));
+      }
     }
   }
-  return reaches;
+  return exposed;
+}
+
+// A backend's own error reaches every member, so no rank takes garbage for a result.
+bool hasBackendFailed(const Job& job) {
+  return std::ranges::any_of(job.members, [](const Member& member) {
+    return std::ranges::any_of(member.snapshot.waits, [](auto& it) { return !it.error.empty(); });
+  });
+}
+
+bool cannotRaise(const Member& member) {
+  return member.presence == Presence::Unknown || (member.isActive() && !member.snapshot.raises);
 }
 
 // A crashed rank runs on_hang too, because it still has its shard of the model.
@@ -64,21 +63,31 @@ void Verdicts::remember(const Verdict& verdict, Millis now) {
 }
 
 void Verdicts::spread(Verdict verdict, Millis now) {
-  const std::vector<Rank> awaited = roster_.job().ranksWhere(
+  const Job& job = roster_.job();
+  std::vector<Rank> awaited = job.ranksWhere(
       [](const Member& member) { return member.isActive() || rescuesAfterCrash(member); });
   Millis longestRescue = 0;
   for (const Rank rank : awaited) {
-    longestRescue = std::max(longestRescue, roster_.job()[rank].snapshot.rescueTime);
+    longestRescue = std::max(longestRescue, job[rank].snapshot.rescueTime);
   }
-  const Millis patience = readyTimeOf(roster_.worldSize()) + longestRescue;
+  const bool hasFailed = hasBackendFailed(job);
+  const std::vector<Rank> exposed = exposedRanks(job, verdict.lanes);
+  for (const Rank rank : exposed) {
+    verdict.forbidsAbort |= !hasFailed && cannotRaise(job[rank]);
+    if (job[rank].presence == Presence::Silent && !verdict.report.isLost(rank)) {
+      awaited.push_back(rank);
+    }
+  }
+  const Millis patience =
+      readyTimeOf(roster_.worldSize()) + longestRescue + (exposed.empty() ? 0 : kTimeToConfirm);
   verdict.releaseWithin = patience + kSelfReleaseMargin;
-  verdict.forbidsAbort = abortReachesUntoldRank(roster_.job(), roster_.worldSize(), verdict.lanes);
   verdict.printers = choosePrinters(verdict);
   remember(verdict, now);
   Issued& issued = issued_.back();
   issued.state = State::Spreading;
   issued.unready = {awaited.begin(), awaited.end()};
   issued.releaseAt = now + patience;
+  issued.hasBackendFailed = hasFailed;
   roster_.markFailed(verdict.lanes);
   send(verdict);
 }
@@ -110,6 +119,7 @@ void Verdicts::resume(const Verdict& verdict, Millis now) {
     issued.state = State::Spreading;
     issued.unready = {all.begin(), all.end()};
     issued.releaseAt = now + issued.verdict.releaseWithin - kSelfReleaseMargin;
+    issued.hasBackendFailed = hasBackendFailed(roster_.job());
     issued.verdict.age = verdict.age;
     roster_.broadcast(issued.verdict);
   }
@@ -163,6 +173,7 @@ void Verdicts::onStep(Rank rank, const VerdictStep& step, Millis now) {
   }
   if (step.kind == StepKind::Ready) {
     issued->unready.erase(rank);
+    issued->ready.insert(rank);
     issued->verdict.forbidsAbort |= step.forbidsAbort;
   } else if (step.kind == StepKind::Saving && now - issued->postponedAt >= kPostponementStep) {
     issued->postponedAt = now;
@@ -211,6 +222,19 @@ bool Verdicts::isBeyondReach(Rank rank) const {
           member.snapshot.life == Life::Disabled);
 }
 
+// A frozen rank finds the verdict in its socket when it wakes, before it reads from its GPU again.
+// Any other rank that has not reported ready may be running, and is not in quarantine.
+bool Verdicts::abortReachesUntoldRank(const Issued& issued) const {
+  const auto isUntold = [&](Rank rank) {
+    const Member& member = roster_.job()[rank];
+    const bool isFrozen = issued.verdict.report.isLost(rank) && roster_.isConnected(rank) &&
+                          member.unansweredFor == 0;
+    return !issued.ready.contains(rank) && !member.hasDeparted() && !isFrozen;
+  };
+  return !issued.hasBackendFailed &&
+         std::ranges::any_of(exposedRanks(roster_.job(), issued.verdict.lanes), isUntold);
+}
+
 void Verdicts::tick(Millis now) {
   for (Issued& issued : issued_) {
     if (!issued.exiting.empty() && mayExit(issued, now)) {
@@ -226,6 +250,8 @@ void Verdicts::tick(Millis now) {
     }
     if (issued.unready.empty() || now >= issued.releaseAt) {
       issued.state = State::Released;
+      issued.verdict.forbidsAbort |= abortReachesUntoldRank(issued);
+      issued.ready = {};
       roster_.broadcast(
           VerdictStep{StepKind::Release, issued.verdict.id, issued.verdict.forbidsAbort});
       // A rank ignores the order to raise until it has been told that all ranks are ready.

@@ -61,7 +61,9 @@ class Verdicts {
     Verdict verdict;
     Millis at = 0;
     State state = State::Remembered;
-    std::unordered_set<Rank> unready;
+    std::unordered_set<Rank> unready; // The release waits for these ranks.
+    std::unordered_set<Rank> ready;
+    bool hasBackendFailed = false;
     Millis releaseAt = 0;
     Millis postponedAt = -kNever;
     bool isEnforced = false; // The ranks that were allowed to go on have been told to raise too.
@@ -75,6 +77,7 @@ class Verdicts {
   RankSet choosePrinters(const Verdict& verdict) const;
   void send(const Verdict& verdict);
   bool isBeyondReach(Rank rank) const;
+  bool abortReachesUntoldRank(const Issued& issued) const;
   bool mayExit(const Issued& issued, Millis now) const;
 
   Roster& roster_;

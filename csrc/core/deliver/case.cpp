@@ -33,9 +33,12 @@ Case::Case(Context& context, std::shared_ptr<Incident> given, Rank self, bool is
     }
     // A crashed rank raises no more, but must refuse saves, as a peer's abort can spoil tensors.
     const Lanes failed = isLive ? lanes_ : lanesFailedBy(verdict, all);
-    spoilsDevice_ = spoilsDevice_ || abortSpoilsDevice(failed);
+    spoilsDevice_ = spoilsDevice_ || abortSpoilsDevice(failed) || isPassedOver(self, failed);
     if (needAbort(failed) && (isLive || spoilsDevice_)) {
       context_.host.quarantine.expect(incident, failed);
+      if (isPassedOver(self, failed)) {
+        beginQuarantine();
+      }
       chores_.guarded =
           startFlagged("watchdog-gil", [&host = context_.host] { host.prepareForAbort(); });
     }
@@ -46,6 +49,12 @@ Case::Case(Context& context, std::shared_ptr<Incident> given, Rank self, bool is
       .rescueTime = processState.settings.rescueTime,
       .saveTime = processState.settings.raises ? timeUntilTorchFails(verdict, lanes_, all) : 0};
   state_ = phases::State::initial(terms_);
+}
+
+// The other ranks abort NCCL without waiting for one that they have found lost. Its calls may
+// therefore have ended with garbage already.
+bool Case::isPassedOver(Rank self, const Lanes& failed) const {
+  return incident->verdict.report.isLost(self) && !incident->verdict.isRelayed && needAbort(failed);
 }
 
 // A failed GPU runs nothing more, so an abort of its NCCL groups could free or spoil nothing.
@@ -95,7 +104,7 @@ void Case::takePart(Rank self) {
   if (settings.exits) {
     incident->exitReason = "this rank runs with action=\"exit\"";
   }
-  failLanes();
+  failLanes(self);
   if (isInScope_) {
     enterScope();
   }
@@ -107,12 +116,12 @@ void Case::takePart(Rank self) {
   }
 }
 
-void Case::failLanes() {
+void Case::failLanes(Rank self) {
   const Verdict& verdict = incident->verdict;
   const Sampler& sampler = context_.sampler;
   const Lanes all = lanesThatCanFail();
   lanes_ = lanesFailedBy(verdict, all);
-  spoilsDevice_ = abortSpoilsDevice(lanes_);
+  spoilsDevice_ = abortSpoilsDevice(lanes_) || isPassedOver(self, lanes_);
   // A rank whose tensors may be spoiled must raise, even if the coordinator did not name it.
   isInScope_ = isInScope_ || spoilsDevice_ || hasMadeMismatchedCall(verdict, lanes_);
   if (spoilsDevice_) {

@@ -22,6 +22,7 @@ using phases::Effect;
 using phases::Phase;
 
 void Case::handle(phases::Event event, Millis now) {
+  hasLeave_ = hasLeave_ || event == phases::Event::Released;
   phases::Step step = phases::step(state_, event, terms_, observe(now), now);
   state_ = step.state;
   for (const Effect effect : step.effects) {
@@ -77,7 +78,9 @@ phases::Facts Case::observe(Millis now) {
     facts.isBeyondHelp = !exitReason_.empty();
   }
   if (phases::dependsOnSaves(state_, facts)) {
-    facts.saves = context_.saves->poll();
+    // Torch would hang in these faults, and so let a rank that has no part in them finish a file.
+    const Cause cause = incident->verdict.report.cause;
+    facts.saves = context_.saves->poll(cause == Cause::Mismatch || cause == Cause::Deadlock);
   }
   return facts;
 }
@@ -125,6 +128,7 @@ void Case::carryOut(Effect effect) {
           incident->world, VerdictStep{StepKind::Ready, incident->verdict.id, reachesUntoldPeer_});
       return;
     case Effect::ReleaseBackends:
+      reachesUntoldPeer_ = reachesUntoldPeer_ || !hasLeave_;
       return releaseBackends();
     case Effect::EnterScope:
       enterScope();

@@ -107,6 +107,8 @@ void Delivery::onRuling(Ruling ruling, Millis now) {
 }
 
 std::vector<std::pair<WorldId, Message>> Delivery::tick(Millis now) {
+  // The monitor has read its sockets once between any two ticks.
+  context_.recorder->caughtUpAt = std::exchange(lastTickAt_, steadyMillis());
   voter.tick();
   for (Case& current : cases_) {
     // A rank that torch's timeout would have spared must leave a doomed step like the others.

@@ -63,6 +63,7 @@ class Delivery {
   std::set<uint64_t> seen_;
   // This is the job's call count when a failed group was destroyed. More calls mean recovery.
   uint64_t callsAtWorldEnd_ = 0;
+  Millis lastTickAt_ = kNever; // This is a steady time.
 
   mutable std::mutex mutex_; // This guards `latest_`, and no other lock is taken under it.
   std::shared_ptr<Incident> latest_;

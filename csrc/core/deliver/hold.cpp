@@ -70,6 +70,25 @@ std::shared_ptr<Incident> awaitCause(
   return incident;
 }
 
+void awaitMissedVerdict(Recorder& recorder) {
+  const auto isInTouch = [&] {
+    return steadyMillis() - recorder.caughtUpAt < kOutOfTouchAfter || !recorder.active;
+  };
+  if (isInTouch()) {
+    return;
+  }
+  const GilReleased released;
+  const bool hasCaughtUp = pollUntil(kMonitorGoneAfter, [&] {
+    recorder.wakeMonitor();
+    return isInTouch();
+  });
+  if (!hasCaughtUp) {
+    recorder.caughtUpAt = kNever; // A monitor that is blocked for good delays only one read.
+  } else if (const auto incident = processHost().quarantine.incident()) {
+    awaitRelease(recorder, *incident); // The guards on saves and the error are in place by then.
+  }
+}
+
 void awaitRelease(const Recorder& recorder, const Incident& incident) {
   pollUntil(incident.verdict.releaseWithin + kCallerReleaseMargin, [&] {
     return incident.released || !recorder.active;

@@ -11,6 +11,9 @@ namespace watchdog {
 std::shared_ptr<Incident> awaitCause(
     Recorder& recorder, Lane& lane, Ticket ticket, const Signature& call, const std::string& error);
 
+// If this process has just been frozen, waits until the monitor has read its messages. The other
+// ranks may have aborted NCCL meanwhile, and the quarantine must begin before any read or save.
+void awaitMissedVerdict(Recorder& recorder);
 // Waits until every rank has been told of the verdict and has run on_hang.
 void awaitRelease(const Recorder& recorder, const Incident& incident);
 // Waits for the monitor to end the process, after any save. `exitReason` must be set.

@@ -38,9 +38,11 @@ bool endsLikeALog(const std::string& path, off_t size) {
 
 // Closing any descriptor of a file drops this process's POSIX locks on it. A file that is open for
 // reading too may be a database, which takes such locks at any moment.
-bool isSafeToOpen(int flags, const struct stat& file) {
-  return (flags & O_ACCMODE) == O_WRONLY &&
-         !contains(readFile("/proc/locks"), cat(':', file.st_ino, ' '));
+bool isSafeToOpen(int flags, const struct stat& file, std::string_view locks) {
+  const auto isOfFile = [&](std::string_view line) {
+    return contains(line, " POSIX ") && contains(line, cat(':', file.st_ino, ' '));
+  };
+  return (flags & O_ACCMODE) == O_WRONLY && std::ranges::none_of(split(locks, '\n'), isOfFile);
 }
 
 // A write or a flush can stay in the kernel for minutes on a network file system.
@@ -113,9 +115,27 @@ Millis lastChange(
 
 } // namespace
 
-// Describes a file that looks like a checkpoint being written, if there is one.
-std::string SaveWatch::growingFile(Millis now) {
+// The kernel counts each thread's writes. A main thread that is first seen outside any wait gets a
+// moment to make one.
+bool SaveWatch::isMainThreadWriting(Millis now) {
+  const auto waits = [&](const auto& thread) {
+    return thread->ident == host_.mainThread() &&
+           (thread->blockedOn != 0 || thread->gpuWaits % 2 == 1);
+  };
+  const std::string counts = readFile(cat("/proc/self/task/", os().pid(), "/io"));
+  const auto lines = split(counts, '\n');
+  const uint64_t written = lines.size() > 1 ? mixText(0, lines[1]) : 0;
+  const Changes before = std::exchange(mainWrites_, {});
+  const Millis wroteAt = lastChange(
+      before, mainWrites_, 0, written, now - kDoubtfulStuckAfter + kTimeToShowProgress, now);
+  return now - wroteAt < kDoubtfulStuckAfter && std::ranges::none_of(recorder_->threads(), waits);
+}
+
+// Describes a file that looks like a checkpoint being written, if there is one. `slowText` gets
+// the same for a text file that has just changed, however little.
+std::string SaveWatch::growingFile(Millis now, std::string& slowText) {
   const Changes before = std::exchange(files_, {});
+  const std::string locks = readFile("/proc/locks");
   std::string found;
   for (const auto& [link, flags, isInKernel] : openFiles()) {
     struct stat file = {};
@@ -125,7 +145,7 @@ std::string SaveWatch::growingFile(Millis now) {
     }
     const Millis modified = (file.st_mtim.tv_sec * 1000) + (file.st_mtim.tv_nsec / 1'000'000);
     const Millis age = std::abs((nanosBy(CLOCK_REALTIME) / 1'000'000) - modified);
-    const bool mayRead = isSafeToOpen(flags, file);
+    const bool mayRead = isSafeToOpen(flags, file, locks);
     const bool isText = mayRead && endsLikeALog(link, file.st_size);
     const bool mustGrow = isText || (!mayRead && now - watchingSince_ >= kBenefitOfDoubt);
     const uint64_t progress =
@@ -144,6 +164,8 @@ std::string SaveWatch::growingFile(Millis now) {
     const bool isSurelySave = mayRead && !isText && file.st_size > 0;
     if (isFlushing || now - changedAt < (isSurelySave ? kSaveStuckAfter : kDoubtfulStuckAfter)) {
       found = cat("writing ", printable(linkTarget(link)));
+    } else if (isText && age < kDoubtfulStuckAfter) {
+      slowText = cat("writing ", printable(linkTarget(link)));
     }
   }
   return found;
@@ -159,6 +181,7 @@ void SaveWatch::look() {
   const Changes threadsBefore = std::exchange(threads_, {});
   const Changes copiesBefore = std::exchange(copies_, {});
   std::string found;
+  std::string slowText;
   size_t savers = 0;
   size_t blockedSavers = 0;
   for (const auto& [ident, stack] : host_.stacks({host_.mainThread()})) {
@@ -184,7 +207,7 @@ void SaveWatch::look() {
   }
   // The file of a save that waits for the failed call is not going to grow.
   if (savers == 0 || blockedSavers < savers) {
-    const std::string file = growingFile(now);
+    const std::string file = growingFile(now, slowText);
     found = file.empty() ? found : file;
     if (!found.empty()) {
       lastSeenAt_ = now;
@@ -192,8 +215,10 @@ void SaveWatch::look() {
       found = "between two files";
     }
   }
+  const bool isMainWriting = isMainThreadWriting(now);
   const std::lock_guard lock(mutex_);
   found_ = found;
+  slowText_ = isMainWriting ? slowText : "";
   answeredAt_ = steadyMillis();
   lookingSince_ = kNever;
   ++answers_;
@@ -208,13 +233,13 @@ void SaveWatch::startLook() {
   }
 }
 
-phases::Saves SaveWatch::poll() {
+phases::Saves SaveWatch::poll(bool withSlowText) {
   std::unique_lock lock(mutex_);
   const Millis now = steadyMillis();
   const Millis age = now - answeredAt_;
-  const bool isBlocked =
-      now - lookingSince_ >= (found_.empty() ? kLongestSaveSearch : kSaveStuckAfter);
-  const bool wasUnderWay = !found_.empty() && age < kSaveStuckAfter;
+  const bool wasFound = !found_.empty() || (withSlowText && !slowText_.empty());
+  const bool isBlocked = now - lookingSince_ >= (wasFound ? kSaveStuckAfter : kLongestSaveSearch);
+  const bool wasUnderWay = wasFound && age < kSaveStuckAfter;
   const auto answer = isBlocked               ? phases::Saves::None
                       : wasUnderWay           ? phases::Saves::UnderWay
                       : age < kNoSaveHoldsFor ? phases::Saves::None
@@ -241,12 +266,13 @@ bool SaveWatch::lookNow() {
     startLook();
     return false;
   });
-  return isAnswered && !found().empty();
+  const std::lock_guard lock(mutex_);
+  return isAnswered && !found_.empty();
 }
 
 std::string SaveWatch::found() const {
   const std::lock_guard lock(mutex_);
-  return found_;
+  return found_.empty() ? slowText_ : found_;
 }
 
 } // namespace watchdog

@@ -20,7 +20,8 @@ class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
       : recorder_(std::move(recorder)), host_(host) {}
 
   // Returns what a recent search for checkpoints found, and starts the next on another thread.
-  phases::Saves poll();
+  // `withSlowText` also counts text that the main thread writes as slowly as it would a log.
+  phases::Saves poll(bool withSlowText = false);
   // Returns whether a checkpoint is being written right now. An older result is not used.
   bool lookNow();
   // Returns what the last search has found, such as "writing /runs/last.pt".
@@ -35,7 +36,8 @@ class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
 
   void startLook();
   void look();
-  std::string growingFile(Millis now);
+  bool isMainThreadWriting(Millis now);
+  std::string growingFile(Millis now, std::string& slowText);
 
   const std::shared_ptr<Recorder> recorder_;
   Host& host_;
@@ -43,6 +45,7 @@ class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
   Changes threads_;
   Changes copies_;
   Changes files_;
+  Changes mainWrites_;
   Millis lastSeenAt_ = -kNever;
   Millis lastLookAt_ = -kNever;
   Millis watchingSince_ = 0;
@@ -52,6 +55,7 @@ class SaveWatch : public std::enable_shared_from_this<SaveWatch> {
   Millis answeredAt_ = -kNever;
   uint64_t answers_ = 0;
   std::string found_;
+  std::string slowText_;
 };
 
 } // namespace watchdog

@@ -117,6 +117,9 @@ struct Report {
   std::vector<Slowdown> slowdowns; // If there is one, the report is of no hang and has no `cause`.
 
   // Returns whether the uncaught exception is this report's error, or wraps it.
+  bool isLost(Rank rank) const {
+    return cause == Cause::Lost && suspects.contains(rank);
+  }
   bool isErrorOf(const Crash& crash) const {
     return incident != 0 && crash.incident == incident;
   }

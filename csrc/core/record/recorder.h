@@ -108,6 +108,8 @@ class Recorder {
   // This is the steady time of the last verdict, or of its warning under action="warn".
   std::atomic<Millis> faultNotedAt{-kNever};
   std::atomic<Millis> monitorSeenAt; // This is the steady time of the monitor's last turn.
+  // The monitor has handled all messages that had arrived by this steady time.
+  std::atomic<Millis> caughtUpAt{kNever};
   // The monitor has ended, and has restored torch's timeouts.
   std::atomic<bool> monitorHasEnded{false};
   // This counts waits that ended in an error. Each is counted before its call is marked as ended.

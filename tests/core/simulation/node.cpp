@@ -250,6 +250,7 @@ void Node::keepGil(Millis time) {
 }
 
 void Node::save(Millis time) {
+  awaitMissedVerdict(*runtime.recorder);
   handleSignal();
   if (const auto incident = quarantine.incident()) {
     raiseInCall(incident, currentSite(runtime.recorder->sites));
@@ -337,7 +338,12 @@ void Node::waitForDevice(Work& work) {
   await(kForever, [&] { return work.state != Work::State::Pending; });
   thread().readsBehind = 0;
   work.lane->mark(work.batch, kDone);
+  awaitMissedVerdict(*runtime.recorder);
   handleSignal();
+  if (work.state == Work::State::Garbage && settings.raises && runtime.recorder->active &&
+      !quarantine.isOn()) {
+    cluster.objections.insert("a rank read garbage outside a quarantine");
+  }
   if (work.state == Work::State::Garbage) {
     cluster.objectUnlessDisturbed(*this, "went on with garbage and no error");
   }

@@ -271,8 +271,8 @@ void Scenario::judgeUntouched(const Node& node) {
       "a rank out of scope was touched");
 }
 
-Millis Scenario::timeAllowedFor(const Team& team) {
-  // On NCCL, only a rank of the same host can prove a death, and trouble may keep it from that.
+// On NCCL, only a rank of the same host can prove a death, and trouble may keep it from that.
+bool Scenario::isDeathUnseen(const Team& team) {
   const Node& culprit = cluster_[team.culprit];
   const auto sawIt = [&](const Node& each) {
     return each.host == culprit.host && each.endedAt > culprit.endedAt + kAtOnce;
@@ -280,14 +280,25 @@ Millis Scenario::timeAllowedFor(const Team& team) {
   const auto isTeamMate = [&](Rank rank) {
     return rank != team.culprit && cluster_[rank].host == culprit.host;
   };
-  const bool isUnseen = team.fault == Fault::Kill && team.isOnDevice &&
-                        (delayed_ > 0 || (std::ranges::none_of(cluster_.nodes, sawIt) &&
-                                          std::ranges::none_of(team.ranks, isTeamMate)));
-  Millis allowed =
-      delayed_ + (team.fault >= Fault::Freeze || isUnseen || hasLongTrouble_ ? kTimeout : 0);
+  return team.fault == Fault::Kill && team.isOnDevice &&
+         (delayed_ > 0 || (std::ranges::none_of(cluster_.nodes, sawIt) &&
+                           std::ranges::none_of(team.ranks, isTeamMate)));
+}
+
+// A culprit that cannot be told, and is not known to be dead, makes its peers exit without an
+// abort.
+bool Scenario::mayForbidAbort(const Team& team) {
+  const bool isFrozenUnconnected = team.fault == Fault::Freeze && team.isOnDevice &&
+                                   (delayed_ > 0 || team.culprit == cluster_.firstToArrive);
+  return isDeathUnseen(team) || isFrozenUnconnected;
+}
+
+Millis Scenario::timeAllowedFor(const Team& team) {
+  const bool needsTimeout = team.fault >= Fault::Freeze || isDeathUnseen(team) || hasLongTrouble_;
+  Millis allowed = delayed_ + (needsTimeout ? kTimeout : 0);
   // Verdicts go one after another, and each waits for on_hang and for a save on any rank.
   for (const Team& each : teams_) {
-    allowed += kAtOnce + culprit.settings.rescueTime + each.saveTakes;
+    allowed += kAtOnce + cluster_[team.culprit].settings.rescueTime + each.saveTakes;
   }
   return allowed;
 }
@@ -342,7 +353,7 @@ void Scenario::judge(const Team& team) {
     if (hasReport) {
       judgeReport(team, node.errors.front());
     }
-    if (hasLongTrouble_) {
+    if (hasLongTrouble_ || (node.exitCode == kExitCode && mayForbidAbort(team))) {
       continue;
     }
     expect(hasReport, "a rank got no report");

@@ -123,6 +123,9 @@ std::string torchsTextForInterrupt(const Recorder& recorder, const Incident& inc
 }
 
 void refuseInQuarantine(Recorder* recorder, std::string_view refused) {
+  if (recorder != nullptr) {
+    awaitMissedVerdict(*recorder);
+  }
   const auto incident = processHost().quarantine.incident();
   if (!incident) {
     return;
