@@ -117,7 +117,11 @@ class Follower {
     respond(ranks_.at(member), message, board, [&](const Message& reply) { send(member, reply); });
   }
   void send(HubMember member, const Message& message) {
-    member == kHubItself ? uplink.send(encode(message)) : upward_.add(member, encode(message));
+    if (member == kHubItself) {
+      uplink.send(encode(message));
+    } else {
+      upward_.add(member, encode(message));
+    }
   }
   void flush() {
     for (const Packet& packet : upward_.take()) {

@@ -333,7 +333,7 @@ class SimulatedRank {
     }
     snapshot.threads.push_back({1, "MainThread", true, false, Activity::Running});
     if (isWitness || wait == nullptr || (inquiry.depth == Depth::Activity && wait->age < 1000)) {
-      snapshot.threads[0].stack = stackAt(waitSite, true);
+      snapshot.threads.edit()[0].stack = stackAt(waitSite, true);
     }
     snapshot.gpu = cat("0000:", 10 + (rank_ % Script::kTensor), ":00.0");
   }

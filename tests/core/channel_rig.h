@@ -70,7 +70,7 @@ class Node {
   }
   void blockIn(Op op, Millis limit = kNever) {
     complete(op);
-    Call& call = snapshot.lanes[0].calls[0];
+    Call& call = snapshot.lanes[0].calls.edit()[0];
     call.done = false;
     snapshot.waits = {
         {.id = call.slot, .lane = kLane, .call = call, .hold = Hold::Certain, .limit = limit}};

@@ -98,7 +98,7 @@ TEST_CASE("Different calls are no mismatch", "[diagnose]") {
     job.laneOf(1).failed = true;
   }
   SECTION("when one is a monitored barrier with its own timeout") {
-    job.laneOf(0).calls[0].signature = {.op = Op::MonitoredBarrier, .timed = true};
+    job.laneOf(0).calls.edit()[0].signature = {.op = Op::MonitoredBarrier, .timed = true};
   }
   CHECK(outcome(job) == "nothing");
 }
@@ -121,8 +121,8 @@ TEST_CASE("Splits that are no transposes blame the rank in every dispute", "[dia
     call.sendBytes = call.recvBytes = {4, 4, 4};
   }
   CHECK(outcome(job) == "nothing");
-  job.laneOf(2).calls[0].sendBytes = {8, 8, 4};
-  job.laneOf(2).calls[0].balance = 1;
+  job.laneOf(2).calls.edit()[0].sendBytes = {8, 8, 4};
+  job.laneOf(2).calls.edit()[0].balance = 1;
   CHECK(outcome(job) == "proven mismatch: rank 2");
   CHECK(findingOf(job).variant == Variant::Splits);
 }

@@ -33,9 +33,10 @@ TEST_CASE(
   for (Rank rank = 0; rank < job.size(); ++rank) {
     job.complete(rank, floats(Op::AllGather));
     const SiteId site = job.block(rank, rank == 0 ? kAllReduce : kBarrier).call.site;
-    job.of(rank).sites[site - 1].stack = {{"/app/train.py", "main", 97, true, "dist.barrier()"}};
+    job.of(rank).sites.edit()[site - 1].stack = {
+        {"/app/train.py", "main", 97, true, "dist.barrier()"}};
   }
-  job.of(0).sites.back().stack = {
+  job.of(0).sites.edit().back().stack = {
       libraryFrame("torch/distributed/distributed_c10d.py", "all_reduce"),
       {"/app/train.py", "log_metrics", 12, true, "dist.all_reduce(loss)"},
       {"/app/train.py", "main", 88, true, "log_metrics(loss)"}};
@@ -291,7 +292,7 @@ TEST_CASE("A library's call is named in its users' words", "[explain]") {
   StagedJob job(3);
   job.blockAllBut(0, kBarrier);
   job.block(0, kAllReduce);
-  Stack& stack = job.of(0).sites.back().stack;
+  Stack& stack = job.of(0).sites.edit().back().stack;
   stack.insert(stack.begin(), libraryFrame(file, function));
   CHECK_THAT(firstLineOf(job), Contains("rank 0 called " + name));
 }
@@ -302,8 +303,8 @@ TEST_CASE("Stacks that part inside torch are compared there", "[explain]") {
     const SiteId site = job.block(rank, rank == 0 ? kAllReduce : kBarrier).call.site;
     Frame inner = libraryFrame("torch/distributed/checkpoint/saver.py", "save");
     inner.line = 11 + rank;
-    job.of(rank).sites[site - 1].stack = {inner, lineOfScript(9)[0]};
-    job.of(rank).rankContext.frames = {
+    job.of(rank).sites.edit()[site - 1].stack = {inner, lineOfScript(9)[0]};
+    job.of(rank).rankContext.edit().frames = {
         {.place = inner,
          .variables =
              {{"self.plan", rank == 0 ? Measure::Flag : Measure::Other, rank == 0 ? "None" : ""},
@@ -322,7 +323,8 @@ The stacks part in save (saver.py):
   CHECK_THAT(messageOf(job), Contains("saver.py:11 in save") && Contains(listing));
   CHECK_THAT(messageOf(job), Contains(variables));
 
-  job.of(1).rankContext.frames.clear(); // This is all that a rank sends while its GIL is kept.
+  job.of(1).rankContext.edit().frames.clear(); // This is all that a rank sends while its GIL is
+                                               // kept.
   CHECK_THAT(messageOf(job), Contains("saver.py:12 in save") && !Contains("In save"));
 }
 
@@ -364,7 +366,7 @@ TEST_CASE("A message stays short at 16,384 ranks that all differ", "[explain]") 
   StagedJob job(kRanks);
   for (Rank rank = 0; rank < kRanks; ++rank) {
     job.block(rank, cycle ? floats(Op::Recv, 4, (rank + 1) % kRanks) : floats(Op::AllReduce, rank));
-    job.of(rank).sites.back().stack.assign(rank < 100 ? 30 : 1, lineOfScript(rank)[0]);
+    job.of(rank).sites.edit().back().stack.assign(rank < 100 ? 30 : 1, lineOfScript(rank)[0]);
   }
   const Report report = reportOf(job);
   CHECK(report.cause == (cycle ? Cause::Deadlock : Cause::Mismatch));

@@ -54,7 +54,7 @@ struct StagedJob : Job {
   }
 
   SiteId addSite(Rank rank, Stack stack) {
-    auto& sites = of(rank).sites;
+    auto& sites = of(rank).sites.edit();
     sites.push_back({static_cast<SiteId>(sites.size() + 1), std::move(stack)});
     return sites.back().id;
   }
@@ -64,7 +64,7 @@ struct StagedJob : Job {
     LaneState& lane = laneOf(rank, id);
     const uint64_t slot = ++lane.issued;
     const SiteId site = addSite(rank, lineOfScript(40 + static_cast<int>(signature.op)));
-    return lane.calls.emplace_back(Call{slot, slot, signature, site, 0, 1, true});
+    return lane.calls.edit().emplace_back(Call{slot, slot, signature, site, 0, 1, true});
   }
 
   // A collective or a transfer in which the rank's only thread is blocked.

@@ -10,6 +10,14 @@ std::string bytesOf(const Message& message) {
   return std::string(bodyOf(encode(message)));
 }
 
+Snapshot throughWire(const Snapshot& snapshot, SharedPool& pool) {
+  return std::get<Status>(decode(bytesOf(Status{.snapshot = snapshot}), &pool).value()).snapshot;
+}
+
+Stack stackAt(int32_t line) {
+  return {{"/workspace/train.py", "main", line, true}};
+}
+
 } // namespace
 
 TEST_CASE("Every kind of message survives the wire, and no part of one does", "[wire]") {
@@ -64,6 +72,49 @@ TEST_CASE("Values that no rank could have sent are refused", "[wire]") {
   const std::string hugeCount = std::string(8, '\xff') + '\x7f';
   CHECK_FALSE(decode(bytesOf(Pulse{}).substr(0, 1) + hugeCount));
   CHECK_FALSE(decode(bytesOf(Notice{}).substr(0, 1) + hugeCount));
+}
+
+TEST_CASE("What ranks send alike is stored once, and an edit changes one copy", "[wire]") {
+  SharedPool pool;
+  const Snapshot usual{.sites = {{1, stackAt(7)}}, .timeline = Timeline{.places = {stackAt(8)}}};
+  Snapshot other = usual;
+  other.gpu = "0000:17:00.0";
+  other.timeline.edit().request = 2;
+  const Snapshot first = throughWire(usual, pool);
+  const Snapshot second = throughWire(other, pool);
+  CHECK(&first.site(1) == &second.site(1));
+  CHECK(&first.timeline->stackAt(0) == &second.timeline->stackAt(0));
+  CHECK(first.timeline->request == 0);
+  CHECK(second.timeline->request == 2);
+
+  Snapshot odd = throughWire({.sites = {{1, stackAt(9)}}}, pool);
+  CHECK(odd.site(1).at(0).line == 9);
+  odd.sites.edit().at(0).stack = stackAt(10);
+  CHECK(throughWire({.sites = {{1, stackAt(9)}}}, pool).site(1).at(0).line == 9);
+}
+
+TEST_CASE("A pool keeps only what is in use, and tells types with equal bytes apart", "[wire]") {
+  SharedPool pool;
+  const Snapshot kept = throughWire({.sites = {{1, stackAt(0)}}}, pool);
+  for (int32_t line = 1; line < 2000; ++line) {
+    throughWire({.sites = {{1, stackAt(line)}}}, pool);
+  }
+  CHECK(pool.size() < 500);
+  CHECK(&throughWire(kept, pool).site(1) == &kept.site(1));
+
+  SharedPool fresh;
+  throughWire({.sites = std::vector<Site>(), .threads = std::vector<ThreadState>()}, fresh);
+  CHECK(fresh.size() == 2);
+}
+
+TEST_CASE("The limit on repeated text holds across the shared parts of a message", "[wire]") {
+  const Stack large(40, {.file = std::string(size_t{1} << 20U, 'f')});
+  SharedPool pool;
+  const Snapshot kept = throughWire({.sites = {{1, large}}}, pool);
+  const std::string twice =
+      bytesOf(Status{.snapshot = {.sites = kept.sites, .threads = {{.stack = large}}}});
+  CHECK_FALSE(decode(twice));
+  CHECK_FALSE(decode(twice, &pool));
 }
 
 TEST_CASE("A set made from impossible ranks still crosses the wire", "[wire]") {

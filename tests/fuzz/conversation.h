@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "core/coordinator/coordinator.h"
+#include "core/coordinator/shared_pool.h"
 #include "core/wording/explain.h"
 #include "samples.h"
 
@@ -58,7 +59,7 @@ class Listener : private Transport {
       const Rank rank = turn_.rank % Samples::kWorldSize;
       // A copy of the exact size, so that a sanitizer sees a read past its end.
       const std::vector<char> exact(body.begin(), body.end());
-      if (auto message = decode({exact.data(), exact.size()})) {
+      if (auto message = decode({exact.data(), exact.size()}, &pool_)) {
         const Packet packet = encode(*message);
         require(*encode(mustDecode(packet)) == *packet, "a message changed on a round trip");
         deliver(rank, std::move(*message));
@@ -145,6 +146,7 @@ class Listener : private Transport {
   }
 
   TurnHeader turn_;
+  SharedPool pool_;
   std::optional<Coordinator> coordinator_;
   std::array<Snapshot, Samples::kWorldSize> answers_;
   uint64_t inquiry_ = 0;

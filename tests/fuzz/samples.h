@@ -94,7 +94,7 @@ class Samples {
 
   Wait waitOn(const LaneState& lane) {
     Wait wait{.kind = oneIn(2) ? WaitKind::Collective : pick<WaitKind>()};
-    wait.call = wait.kind == WaitKind::Transfer ? lane.sequences[0].last : lane.calls.back();
+    wait.call = wait.kind == WaitKind::Transfer ? lane.sequences[0].last : lane.calls->back();
     if (wait.isCall() || wait.kind == WaitKind::Fence || wait.kind == WaitKind::Destroy) {
       wait.lane = lane.id;
     } else {
@@ -145,7 +145,9 @@ class Samples {
 
   template <typename Value>
   void scramble(Value& value) {
-    if constexpr (requires { value.isValid(); }) {
+    if constexpr (requires { value.edit(); }) {
+      scramble(value.edit());
+    } else if constexpr (requires { value.isValid(); }) {
       // What the decoder would refuse is left to the mutation of bytes.
       const Value before = value;
       for (int tries = 0; tries < 32; ++tries, value = before) {

@@ -7,14 +7,26 @@
 namespace watchdog {
 namespace {
 
+using EdgeIndex = uint32_t;
+constexpr EdgeIndex kNoEdge = UINT32_MAX;
+
+// An edge says that one node needs another. Each links to the previous edges of its two nodes,
+// because two vectors for each node would take most of the search's time in a large job.
+struct Edge {
+  uint32_t from = 0;
+  uint32_t to = 0;
+  EdgeIndex previousNeed = kNoEdge;
+  EdgeIndex previousNeededBy = kNoEdge;
+};
+
 // A node stands for a call, a thread or a rank. All start out stuck, and a node is freed once what
 // it needs is free. Whatever stays stuck is in a cycle, or waits for one.
 struct Node {
-  std::vector<size_t> needs;
-  std::vector<size_t> neededBy;
-  bool freedByOne = false; // One free node in `needs` is enough to free this one.
+  EdgeIndex lastNeed = kNoEdge;
+  EdgeIndex lastNeededBy = kNoEdge;
+  uint32_t stuckNeeds = 0;
+  bool freedByOne = false; // One free node among those that it needs is enough to free this one.
   bool stuck = true;
-  size_t freed = 0;
   // This is set if the node links a thread to a call that blocks it.
   const Waiter* waiter = nullptr;
 };
@@ -61,9 +73,8 @@ class CycleSearch {
 
   // Returns the waits of one cycle in order, or nothing.
   std::vector<Waiter> cycle() const {
-    const auto isStuck = [&](size_t at) { return nodes_[at].stuck; };
     size_t at = 0;
-    while (at < graph_.meetings.size() && !isStuck(at)) {
+    while (at < graph_.meetings.size() && !nodes_[at].stuck) {
       ++at;
     }
     if (at == graph_.meetings.size()) {
@@ -71,7 +82,7 @@ class CycleSearch {
     }
     std::vector<size_t> path;
     std::vector<bool> onPath(nodes_.size());
-    for (; !onPath[at]; at = *std::ranges::find_if(nodes_[at].needs, isStuck)) {
+    for (; !onPath[at]; at = firstStuckNeed(at)) {
       onPath[at] = true;
       path.push_back(at);
     }
@@ -94,8 +105,20 @@ class CycleSearch {
   }
 
   void addEdge(size_t from, size_t to) {
-    nodes_[from].needs.push_back(to);
-    nodes_[to].neededBy.push_back(from);
+    edges_.push_back(
+        {static_cast<uint32_t>(from), static_cast<uint32_t>(to), nodes_[from].lastNeed,
+         nodes_[to].lastNeededBy});
+    nodes_[from].lastNeed = nodes_[to].lastNeededBy = static_cast<EdgeIndex>(edges_.size() - 1);
+    ++nodes_[from].stuckNeeds;
+  }
+
+  // A node that is stuck always needs another that is.
+  size_t firstStuckNeed(size_t node) const {
+    size_t first = node;
+    for (EdgeIndex at = nodes_[node].lastNeed; at != kNoEdge; at = edges_[at].previousNeed) {
+      first = nodes_[edges_[at].to].stuck ? edges_[at].to : first;
+    }
+    return first;
   }
 
   size_t addNode(size_t neededBy) {
@@ -161,16 +184,18 @@ class CycleSearch {
       freed.push_back(at);
     };
     for (size_t at = 0; at < nodes_.size(); ++at) {
-      if (nodes_[at].needs.empty()) {
+      if (nodes_[at].lastNeed == kNoEdge) {
         setFree(at);
       }
     }
     while (!freed.empty()) {
       const size_t at = freed.back();
       freed.pop_back();
-      for (const size_t other : nodes_[at].neededBy) {
+      for (EdgeIndex edge = nodes_[at].lastNeededBy; edge != kNoEdge;
+           edge = edges_[edge].previousNeededBy) {
+        const size_t other = edges_[edge].from;
         Node& node = nodes_[other];
-        if (node.stuck && (node.freedByOne || ++node.freed == node.needs.size())) {
+        if (node.stuck && (node.freedByOne || --node.stuckNeeds == 0)) {
           setFree(other);
         }
       }
@@ -193,6 +218,7 @@ class CycleSearch {
   bool proof_;
   Horizon horizon_;
   std::vector<Node> nodes_;
+  std::vector<Edge> edges_;
 };
 
 std::vector<size_t> meetingsHeldUpBy(const WaitGraph& graph, const std::vector<Waiter>& cycle) {

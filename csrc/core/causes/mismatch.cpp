@@ -249,7 +249,7 @@ std::optional<Finding> findNamedMismatch(const WaitGraph& graph) {
 } // namespace
 
 std::optional<Finding> findMismatch(const WaitGraph& graph) {
-  std::map<LaneId, LaneCheck> lanes;
+  std::unordered_map<LaneId, LaneCheck> lanes;
   std::vector<LaneId> failed;
   for (Rank rank = 0; rank < graph.job.size(); ++rank) {
     for (const LaneState& lane : graph.job[rank].snapshot.lanes) {
@@ -268,18 +268,27 @@ std::optional<Finding> findMismatch(const WaitGraph& graph) {
   for (const LaneId id : failed) {
     lanes.erase(id);
   }
+  std::map<LaneId, const LaneCheck*> uneven;
   for (const auto& [id, check] : lanes) {
-    for (const auto& [slot, met] : check.slots) {
+    const auto isUneven = [](auto& slot) {
+      return slot.second.differs || slot.second.balance != 0;
+    };
+    if (std::ranges::any_of(check.slots, isUneven)) {
+      uneven[id] = &check;
+    }
+  }
+  for (const auto& [id, check] : uneven) {
+    for (const auto& [slot, met] : check->slots) {
       if (met.givesUp && met.differs) {
-        if (auto finding = describeFailedBarrier(graph, *check.lane, slot)) {
+        if (auto finding = describeFailedBarrier(graph, *check->lane, slot)) {
           return finding;
         }
         break; // After this barrier, the ranks' counts may no longer be comparable.
       }
-      const bool unbalanced = met.callers == check.lane->members.size() && met.balance != 0;
+      const bool unbalanced = met.callers == check->lane->members.size() && met.balance != 0;
       if ((met.differs || unbalanced) && isNews(graph, id, slot) &&
-          !callersOf(graph.job, *check.lane, slot).empty()) {
-        return describeMismatch(graph, *check.lane, slot, !met.differs);
+          !callersOf(graph.job, *check->lane, slot).empty()) {
+        return describeMismatch(graph, *check->lane, slot, !met.differs);
       }
     }
   }

@@ -19,7 +19,7 @@ Finding contradiction(const WaitGraph& graph, size_t meeting, Variant variant) {
 
 std::optional<Finding> atInit(const WaitGraph& graph, size_t meeting) {
   auto twins =
-      graph.job.ranksWhere([](const Member& each) { return each.isActive() && each.twin; });
+      graph.job.ranksWhere([](const Member& each) { return each.isActive() && each.twin.isSet(); });
   if (!twins.empty()) {
     Finding finding = contradiction(graph, meeting, Variant::TwinRanks);
     finding.suspects = std::move(twins);

@@ -19,7 +19,7 @@ size_t commonStart(std::string_view one, std::string_view other) {
 
 } // namespace
 
-void Bundler::add(HubMember member, const Packet& packet) {
+size_t Bundler::add(HubMember member, const Packet& packet) {
   const std::string_view body = bodyOf(packet);
   if (bytes_ + body.size() > kFullBundle) {
     seal();
@@ -28,6 +28,7 @@ void Bundler::add(HubMember member, const Packet& packet) {
   bundle_.items.push_back({member, repeated, std::string(body.substr(repeated))});
   bytes_ += body.size();
   last_ = packet;
+  return body.size() - repeated;
 }
 
 void Bundler::seal() {

@@ -10,7 +10,8 @@ namespace watchdog {
 class Bundler {
  public:
   // A null packet says that the member's connection has ended.
-  void add(HubMember member, const Packet& packet);
+  // Returns how many of its bytes had to be copied.
+  size_t add(HubMember member, const Packet& packet);
   // Returns the Bundles gathered so far, in order. Each is small enough to be sent as one message.
   std::vector<Packet> take();
 

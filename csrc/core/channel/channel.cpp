@@ -90,7 +90,13 @@ void Channel::send(PeerId peer, const Packet& packet) {
     toSelf_.push_back(packet);
   } else if (!routes_.queue(peer, packet)) {
     sendOnLink(peer, packet);
+  } else if (routes_.isFull()) {
+    sendBundles();
   }
+}
+
+void Channel::sendBundles() {
+  routes_.flush([&](PeerId hub, const Packet& packet) { sendOnLink(hub, packet); });
 }
 
 void Channel::sendOnLink(PeerId peer, const Packet& packet) {
@@ -168,7 +174,7 @@ bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis n
   guest.link->send(encode(welcome));
   guest.admitted = welcome.outcome == Welcome::Outcome::Accepted;
   if (guest.admitted) {
-    guest.link->trust();
+    guest.link->trust(&pool_);
     if (crowd_) {
       guest.link->moveTo(*crowd_);
     }
@@ -195,7 +201,7 @@ Welcome Channel::welcomeFor(uint64_t tag, const Hello& hello, Millis now) {
 
 // Handles a message that one rank forwards for another. None means that the other has disconnected.
 void Channel::onMemberSays(
-    PeerId hub, HubMember member, std::optional<Message> message, Millis now) {
+    PeerId hub, HubMember member, std::optional<Message>&& message, Millis now) {
   Roster& roster = coordinator_->roster;
   const auto known = routes_.peerOf(hub, member);
   if (known && message) {
@@ -232,7 +238,7 @@ void Channel::serveGuest(uint64_t tag, Millis now) {
     if (const auto* bundle = std::get_if<Bundle>(&message);
         bundle != nullptr && routes_.isHub(tag)) {
       unpack(*bundle, [&](HubMember member, std::string_view body) {
-        onMemberSays(tag, member, decode(body), now);
+        onMemberSays(tag, member, decode(body, &pool_), now);
       });
     } else if (guest.admitted) {
       coordinator_->onMessage(tag, std::move(message), now);
@@ -277,6 +283,7 @@ void Channel::stepDown() {
   }
   std::erase_if(guests_, [](const auto& each) { return each.second.admitted; });
   routes_ = {};
+  pool_ = {};
   probes_.clear();
   toSelf_.clear();
   leads_ = false;
@@ -359,7 +366,7 @@ void Channel::tick(Millis now) {
     }
     checkProbes(now);
     coordinator_->tick(now);
-    routes_.flush([&](PeerId hub, const Packet& packet) { sendOnLink(hub, packet); });
+    sendBundles();
     again = !toSelf_.empty();
     for (const Packet& packet : std::exchange(toSelf_, {})) {
       if (auto message = decode(bodyOf(packet))) {

@@ -11,6 +11,7 @@
 #include "core/channel/link.h"
 #include "core/channel/uplink.h"
 #include "core/coordinator/coordinator.h"
+#include "core/coordinator/shared_pool.h"
 
 namespace watchdog {
 
@@ -85,12 +86,13 @@ class Channel : private Transport {
 
   Identity listen(Identity self);
   void sendOnLink(PeerId peer, const Packet& packet);
+  void sendBundles();
   void accept(Millis now);
   void serveCrowd(Millis now);
   void serveGuest(uint64_t tag, Millis now);
   bool greet(uint64_t tag, Guest& guest, const Message& message, Millis now);
   Welcome welcomeFor(uint64_t tag, const Hello& hello, Millis now);
-  void onMemberSays(PeerId hub, HubMember member, std::optional<Message> message, Millis now);
+  void onMemberSays(PeerId hub, HubMember member, std::optional<Message>&& message, Millis now);
   void dropGuest(uint64_t tag, Millis now);
   void onCoordinatorSays(Message message, Millis now);
   void lead(Millis now);
@@ -110,6 +112,7 @@ class Channel : private Transport {
   Uplink uplink_;
   Hub hub_{uplink_};
   HubRoutes routes_;
+  SharedPool pool_;
   std::unique_ptr<Coordinator> coordinator_;
   bool leads_ = false;
   Millis now_ = 0;

@@ -64,11 +64,17 @@ bool HubRoutes::queue(PeerId peer, const Packet& packet) {
   if (downward.isEmpty()) {
     unsent_.push_back(route->second.hub);
   }
-  downward.add(route->second.member, packet);
+  unsentBytes_ += sizeof(Bundle::Item) + downward.add(route->second.member, packet);
   return true;
 }
 
+bool HubRoutes::isFull() const {
+  constexpr size_t kMostUnsentBytes = size_t{2} << 20U;
+  return unsentBytes_ > kMostUnsentBytes;
+}
+
 void HubRoutes::flush(const std::function<void(PeerId, const Packet&)>& send) {
+  unsentBytes_ = 0;
   for (const PeerId peer : std::exchange(unsent_, {})) {
     if (const auto hub = hubs_.find(peer); hub != hubs_.end()) {
       for (const Packet& packet : hub->second.downward.take()) {

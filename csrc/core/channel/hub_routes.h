@@ -28,6 +28,8 @@ class HubRoutes {
   bool isFlushed() const {
     return unsent_.empty();
   }
+  // Says whether to flush now, since a verdict for every hub at once would take much memory.
+  bool isFull() const;
 
  private:
   struct Entry {
@@ -45,6 +47,7 @@ class HubRoutes {
   std::unordered_map<PeerId, Entry> hubs_;
   std::unordered_map<PeerId, Route> routes_;
   std::vector<PeerId> unsent_; // These hubs have packets waiting for flush().
+  size_t unsentBytes_ = 0;
 };
 
 } // namespace watchdog

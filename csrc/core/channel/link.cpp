@@ -72,7 +72,8 @@ void Link::parse(std::string_view arrived, const std::function<void(Message)>& h
     if (size <= mostBytes_ && rest.size() - kPacketHeader < size) {
       break;
     }
-    auto message = size <= mostBytes_ ? decode(rest.substr(kPacketHeader, size)) : std::nullopt;
+    auto message =
+        size <= mostBytes_ ? decode(rest.substr(kPacketHeader, size), pool_) : std::nullopt;
     if (!message) {
       state_ = State::Broken;
       return;

@@ -29,8 +29,10 @@ class Link {
   void serve(const std::function<void(Message)>& handle);
 
   void moveTo(EventLoop& loop);
-  void trust() {
+  // From now on, the peer's messages are also decoded with this pool, if one is given.
+  void trust(SharedPool* pool = nullptr) {
     mostBytes_ = kMostBytes;
+    pool_ = pool;
   }
   State state() const {
     return state_;
@@ -52,6 +54,7 @@ class Link {
   State state_;
   bool watchesWrites_;
   size_t mostBytes_ = kGreetingBytes;
+  SharedPool* pool_ = nullptr;
   std::string incoming_;
   std::list<Packet> outgoing_;
   size_t sentOfFirst_ = 0;

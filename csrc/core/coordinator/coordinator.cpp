@@ -49,7 +49,7 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
   }
 }
 
-void Coordinator::onStatus(Rank rank, Status status, Millis now) {
+void Coordinator::onStatus(Rank rank, Status&& status, Millis now) {
   for (const Digest& digest : status.digests) {
     if (const LaneState* lane = status.snapshot.lane(digest.lane);
         lane != nullptr && !lane->failed) {
@@ -62,7 +62,9 @@ void Coordinator::onStatus(Rank rank, Status status, Millis now) {
   if (!isLarge(roster.worldSize())) {
     clockLags_.onStatus(rank, status, steadyMicros());
   }
-  clockLags_.correct(rank, status.snapshot.timeline);
+  if (status.snapshot.timeline.isSet()) {
+    clockLags_.correct(rank, status.snapshot.timeline.edit());
+  }
   orderCheck_.onStatus(rank, status, now);
   fences_.onStatus(rank, status.snapshot, now);
   lastCalls_.onStatus(rank, status, now);

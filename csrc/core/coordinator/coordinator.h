@@ -43,7 +43,7 @@ class Coordinator {
   Verdicts verdicts{roster, succession};
 
  private:
-  void onStatus(Rank rank, Status status, Millis now);
+  void onStatus(Rank rank, Status&& status, Millis now);
   void beginInquiryIfDue(Millis now);
   void beginInquiry(const Finding* suspicion, int repeats, Millis now);
   void concludeInquiry(Millis now);

@@ -75,7 +75,7 @@ void Inquirer::onJoined(Rank rank, Millis now) {
   }
 }
 
-void Inquirer::onStatus(Rank rank, Status status) {
+void Inquirer::onStatus(Rank rank, Status&& status) {
   if (!isIdle() && (status.inquiry == round_.inquiry.id || status.snapshot.hasLeft())) {
     awaited_.erase(rank);
     round_.heldBack.erase(rank);

@@ -33,7 +33,7 @@ class Inquirer {
   void begin(Round round, Millis now);
   void onJoined(Rank rank, Millis now);
   // Stores a rank's heartbeat or answer. All of them pass here, even while no inquiry is open.
-  void onStatus(Rank rank, Status status);
+  void onStatus(Rank rank, Status&& status);
   void tick(Millis now);
   // Ends the inquiry, and marks the ranks that did not answer as silent.
   Round finish();

@@ -15,7 +15,7 @@ namespace watchdog {
 
 // Raise this with any change to the members of a struct that is sent, or to their order.
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 1100 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 1200 + kCauses.size();
 
 // A large job reports less eagerly, which adds a little latency and saves the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -334,7 +334,9 @@ inline std::string_view bodyOf(const Packet& packet) {
 }
 // Appends the failed groups to an encoded verdict, which is far cheaper than encoding it again.
 Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes);
+class SharedPool;
 // Takes the bytes after the header, and returns nothing unless they are exactly one valid message.
-std::optional<Message> decode(std::string_view body);
+// Messages that are decoded with one pool have their equal Shared parts in common.
+std::optional<Message> decode(std::string_view body, SharedPool* pool = nullptr);
 
 } // namespace watchdog

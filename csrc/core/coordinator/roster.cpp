@@ -314,10 +314,20 @@ void Roster::send(Rank rank, const Packet& packet) {
   }
 }
 
+// The ranks of a host are usually consecutive, so in this order their copies go in one bundle.
 void Roster::broadcast(const Message& message) {
   const Packet packet = encode(message);
-  for (const auto& [peer, rank] : ranks_) {
-    transport_.send(peer, packet);
+  size_t sent = 0;
+  for (Rank rank = 0; rank < job_.size(); ++rank) {
+    sent += isConnected(rank) ? 1 : 0;
+    send(rank, packet);
+  }
+  // The remaining connections are those of second processes that claim a taken rank.
+  for (auto each = ranks_.begin(); each != ranks_.end() && sent < ranks_.size(); ++each) {
+    if (each->second == kNoRank) {
+      ++sent;
+      transport_.send(each->first, packet);
+    }
   }
 }
 

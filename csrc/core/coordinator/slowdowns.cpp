@@ -15,6 +15,9 @@ constexpr double kChangeOfShare = kLeastSlowdown / 2;
 constexpr int64_t kMostSamples = 240;
 constexpr int64_t kFewestSamples = 20;
 constexpr size_t kMostExamined = 256;
+// This many frames of sampled stacks take about 120 MB.
+constexpr size_t kMostFrames = size_t{1} << 19U;
+constexpr size_t kTimelinesPerCount = 8;
 
 // A large job is judged by the ranks that wait least, the peers of the first, and an even spread.
 std::vector<Rank> ranksToExamine(const Roster& roster, const std::vector<double>& shares) {
@@ -39,6 +42,18 @@ std::vector<Rank> ranksToExamine(const Roster& roster, const std::vector<double>
     chosen.insert(*rank);
   }
   return {chosen.begin(), chosen.end()};
+}
+
+// A stack that several ranks have sampled is stored once, and so counts once.
+size_t storedFrames(const Timelines& timelines) {
+  std::unordered_set<const Stack*> stacks;
+  size_t frames = 0;
+  for (const auto& [rank, timeline] : timelines) {
+    for (const SharedList<Frame>& place : timeline.places) {
+      frames += stacks.insert(&*place).second ? place.size() : 0;
+    }
+  }
+  return frames;
 }
 
 } // namespace
@@ -135,6 +150,10 @@ void Slowdowns::ask(TimelineRequest request, const Timelines& timed, Millis dead
 void Slowdowns::onTimeline(Rank rank, Timeline timeline) {
   if (state_ != State::Idle && timeline.request == request_ && awaited_.erase(rank) > 0) {
     timelines_[rank] = std::move(timeline);
+    // Deep stacks that all differ could take gigabytes, so the ranks heard so far must then do.
+    if (timelines_.size() % kTimelinesPerCount == 0 && storedFrames(timelines_) > kMostFrames) {
+      awaited_.clear();
+    }
   }
 }
 

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <forward_list>
 #include <type_traits>
 #include <unordered_map>
 #include <utility>
 
 #include "core/coordinator/messages.h"
+#include "core/coordinator/shared_pool.h"
 #include "core/model/members.h"
 
 namespace watchdog {
@@ -12,6 +14,13 @@ namespace {
 // Stacks repeat their files and functions, so a text that comes again is sent as its number.
 constexpr size_t kShortestShared = 12;
 constexpr size_t kMostRepeatedBytes = size_t{64} << 20U;
+
+template <typename Value>
+concept IsShared = requires(Value value) { value.edit(); };
+
+// The address of this variable stands for a type.
+template <typename Value>
+char typeTag = 0;
 
 class Writer {
  public:
@@ -57,9 +66,25 @@ class Writer {
     }
   }
 
+  // A Shared part is sent as a text that refers to nothing outside it, so that equal parts have
+  // equal bytes in every message.
+  template <typename Value>
+  void putShared(const Shared<Value>& shared) {
+    if (!shared.isSet()) {
+      putNumber(0);
+      return;
+    }
+    Writer part;
+    part.bytes.clear();
+    part.put(*shared);
+    put(parts_.emplace_front(std::move(part.bytes)));
+  }
+
   template <typename Value>
   void put(const Value& value) {
-    if constexpr (std::is_class_v<Value>) {
+    if constexpr (IsShared<Value>) {
+      putShared(value);
+    } else if constexpr (std::is_class_v<Value>) {
       visitMembers(value, *this);
     } else if constexpr (std::is_signed_v<Value>) {
       putNumber(static_cast<uint64_t>(value) + 1); // This makes -1, the usual "none", one byte.
@@ -69,12 +94,13 @@ class Writer {
   }
 
   std::unordered_map<std::string_view, uint64_t> shared_;
+  std::forward_list<std::string> parts_; // The keys of `shared_` may point into these.
 };
 
 // A Reader trusts no length in a message, and allocates little before it has read the bytes.
 class Reader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  Reader(std::string_view bytes, SharedPool& pool) : rest_(bytes), pool_(pool) {}
 
   template <typename... Values>
   void operator()(Values&... values) {
@@ -88,7 +114,17 @@ class Reader {
  private:
   static constexpr uint64_t kMostReserved = 64;
 
-  [[gnu::noinline]] uint64_t getNumber() {
+  // Most numbers take one byte.
+  uint64_t getNumber() {
+    if (rest_.empty() || static_cast<uint8_t>(rest_.front()) >= 0x80) {
+      return getLongNumber();
+    }
+    const auto number = static_cast<uint8_t>(rest_.front());
+    rest_.remove_prefix(1);
+    return number;
+  }
+
+  [[gnu::noinline]] uint64_t getLongNumber() {
     uint64_t number = 0;
     for (unsigned shift = 0; shift < 64 && !rest_.empty(); shift += 7) {
       const auto byte = static_cast<uint8_t>(rest_.front());
@@ -102,23 +138,55 @@ class Reader {
     return 0;
   }
 
-  void get(std::string& text) {
+  void addRepeated(size_t bytes) {
+    repeated_ += bytes;
+    valid_ = valid_ && repeated_ <= kMostRepeatedBytes;
+  }
+
+  [[gnu::noinline]] std::string_view getText() {
     const uint64_t head = getNumber();
     const uint64_t number = head / 2;
     if (head % 2 == 1) {
-      repeated_ += number < shared_.size() ? shared_[number].size() : kMostRepeatedBytes + 1;
-      valid_ = valid_ && repeated_ <= kMostRepeatedBytes;
-      text = valid_ ? shared_[number] : "";
-      return;
+      addRepeated(number < shared_.size() ? shared_[number].size() : kMostRepeatedBytes + 1);
+      return valid_ ? shared_[number] : "";
     }
     valid_ = valid_ && number <= rest_.size();
-    if (valid_ && number > 0) {
-      if (number >= kShortestShared) {
-        shared_.push_back(rest_.substr(0, number));
-      }
-      text = std::string(rest_.substr(0, number));
-      rest_.remove_prefix(number);
+    const std::string_view text = rest_.substr(0, valid_ ? number : 0);
+    if (text.size() >= kShortestShared) {
+      shared_.push_back(text);
     }
+    rest_.remove_prefix(text.size());
+    return text;
+  }
+
+  void get(std::string& text) {
+    if (const std::string_view sent = getText(); !sent.empty() || !text.empty()) {
+      text = std::string(sent);
+    }
+  }
+
+  // A part's repeats count towards the limit of the whole message, even if the pool has the part.
+  template <typename Value>
+  void getShared(Shared<Value>& shared) {
+    const std::string_view bytes = getText();
+    if (bytes.empty()) {
+      return;
+    }
+    if (const auto* known = pool_.find(bytes, &typeTag<Value>)) {
+      addRepeated(known->repeated);
+      shared = Shared<Value>(std::static_pointer_cast<Value>(known->value));
+      return;
+    }
+    const auto value = std::make_shared<Value>();
+    Reader part(bytes, pool_);
+    part.repeated_ = repeated_;
+    part.get(*value);
+    valid_ = valid_ && part.isWhole();
+    if (valid_) {
+      pool_.add(bytes, {value, &typeTag<Value>, part.repeated_ - repeated_});
+    }
+    repeated_ = part.repeated_;
+    shared = Shared<Value>(value);
   }
 
   template <typename Item>
@@ -132,7 +200,9 @@ class Reader {
 
   template <typename Value>
   void get(Value& value) {
-    if constexpr (std::is_class_v<Value>) {
+    if constexpr (IsShared<Value>) {
+      getShared(value);
+    } else if constexpr (std::is_class_v<Value>) {
       visitMembers(value, *this);
       if constexpr (requires { value.isValid(); }) {
         valid_ = valid_ && value.isValid();
@@ -147,22 +217,20 @@ class Reader {
   }
 
   std::string_view rest_;
+  SharedPool& pool_;
   bool valid_ = true;
   std::vector<std::string_view> shared_;
   size_t repeated_ = 0;
 };
 
 template <size_t kIndex = 0>
-std::optional<Message> decodeKind(size_t kind, Reader& reader) {
+void decodeKind(size_t kind, Reader& reader, std::optional<Message>& message) {
   if constexpr (kIndex < std::variant_size_v<Message>) {
     if (kind != kIndex) {
-      return decodeKind<kIndex + 1>(kind, reader);
+      decodeKind<kIndex + 1>(kind, reader, message);
+      return;
     }
-    Message message(std::in_place_index<kIndex>);
-    reader(std::get<kIndex>(message));
-    return reader.isWhole() ? std::optional(std::move(message)) : std::nullopt;
-  } else {
-    return std::nullopt;
+    reader(std::get<kIndex>(message.emplace(std::in_place_index<kIndex>)));
   }
 }
 
@@ -201,11 +269,17 @@ Packet addLanes(const Packet& verdict, const std::vector<LaneId>& lanes) {
   return writer.finish();
 }
 
-std::optional<Message> decode(std::string_view body) {
-  Reader reader(body);
+std::optional<Message> decode(std::string_view body, SharedPool* pool) {
+  SharedPool own; // Without a pool, a part that a message repeats would take memory each time.
+  Reader reader(body, pool != nullptr ? *pool : own);
   size_t kind = 0;
   reader(kind);
-  return decodeKind(kind, reader);
+  std::optional<Message> message;
+  decodeKind(kind, reader, message);
+  if (!reader.isWhole()) {
+    message.reset();
+  }
+  return message;
 }
 
 } // namespace watchdog

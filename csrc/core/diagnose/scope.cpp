@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <unordered_set>
 
 #include "core/diagnose/follow_up.h"
 
@@ -72,22 +73,24 @@ void involveOtherWaiters(const WaitGraph& graph, Finding& finding) {
       onLane.push_back(at);
     }
   }
-  std::set<Rank> callers;
+  std::unordered_set<Rank> callers;
   for (const Involved& each : finding.callers()) {
     callers.insert(each.rank);
   }
-  Finding waiters;
-  graph.involve(graph.upstream({}, onLane), waiters);
-  for (const Involved& each : waiters.involved) {
-    if (each.lane != finding.stuck.lane || !callers.contains(each.rank)) {
-      finding.involved.push_back(each);
-    }
-  }
+  std::vector<Involved>& involved = finding.involved;
+  const ptrdiff_t before = std::ssize(involved);
+  graph.involve(graph.upstream({}, onLane), finding);
+  const auto isCaller = [&](const Involved& each) {
+    return each.lane == finding.stuck.lane && callers.contains(each.rank);
+  };
+  involved.erase(
+      std::remove_if(involved.begin() + before, involved.end(), isCaller), involved.end());
 }
 
 // An NCCL abort lets the kernels that are queued behind it run on garbage, and pass that on to
 // their peers. Those groups and ranks must therefore fail too.
-void spreadOverDevices(const WaitGraph& graph, std::set<Rank>& scope, std::set<LaneId>& lanes) {
+void spreadOverDevices(
+    const WaitGraph& graph, std::vector<Rank>& scope, std::unordered_set<LaneId>& lanes) {
   std::vector<bool> taken(graph.meetings.size());
   std::vector<bool> aborts(graph.waitsOf.size());
   for (bool grew = true; grew;) {
@@ -104,7 +107,7 @@ void spreadOverDevices(const WaitGraph& graph, std::set<Rank>& scope, std::set<L
       lanes.insert(meeting.wait().lane);
       for (const Waiter& waiter : meeting.waiters) {
         aborts[waiter.rank] = true;
-        scope.insert(waiter.rank);
+        scope.push_back(waiter.rank);
       }
     }
   }
@@ -112,8 +115,8 @@ void spreadOverDevices(const WaitGraph& graph, std::set<Rank>& scope, std::set<L
 
 // NCCL communicators that share resources also share their abort flag, so all must fail together.
 // Returns whether that adds any.
-bool spreadOverSharers(const Job& job, std::set<LaneId>& lanes) {
-  std::set<LaneId> sharers;
+bool spreadOverSharers(const Job& job, std::unordered_set<LaneId>& lanes) {
+  std::unordered_set<LaneId> sharers;
   for (const Member& member : job.members) {
     for (const LaneState& lane : member.snapshot.lanes) {
       if (lane.has(Trait::SharesAbort) && !lane.closed) {
@@ -176,7 +179,15 @@ void setCutOff(const Job& job, bool survivable, Finding& finding) {
   }
 }
 
-void setRanksToTell(const Job& job, std::set<Rank> scope, std::set<Rank> spared, Finding& finding) {
+std::vector<Rank> sortedOnce(std::vector<Rank> ranks) {
+  std::ranges::stable_sort(ranks); // A merge is fast on runs that are already in order.
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+void setRanksToTell(
+    const Job& job, std::vector<Rank> scope, std::vector<Rank> spared, Finding& finding) {
+  scope = sortedOnce(std::move(scope));
   // A rank that has left cannot raise, and one whose GPU failed has CUDA's own error. A frozen rank
   // raises if it ever wakes.
   const auto hasLeft = [&](Rank rank) {
@@ -189,13 +200,15 @@ void setRanksToTell(const Job& job, std::set<Rank> scope, std::set<Rank> spared,
   if (finding.cause == Cause::Mismatch && scope.empty()) {
     for (const Involved& each : finding.involved) {
       if (job[each.rank].isActive()) {
-        scope.insert(each.rank);
+        scope.push_back(each.rank);
       }
     }
+    scope = sortedOnce(std::move(scope));
   }
-  std::erase_if(spared, [&](Rank rank) { return hasLeft(rank) || scope.contains(rank); });
-  finding.scope.assign(scope.begin(), scope.end());
-  finding.spared.assign(spared.begin(), spared.end());
+  std::erase_if(
+      spared, [&](Rank rank) { return hasLeft(rank) || std::ranges::binary_search(scope, rank); });
+  finding.scope = std::move(scope);
+  finding.spared = sortedOnce(std::move(spared));
 }
 
 } // namespace
@@ -220,18 +233,18 @@ void setScope(const WaitGraph& graph, Finding& finding) {
            (each.wait->kind != WaitKind::Transfer || cutOff.contains(each.rank) ||
             cutOff.contains(each.call->signature.peer));
   };
-  std::set<Rank> scope;
-  std::set<Rank> spared;
-  std::set<LaneId> lanes;
+  std::vector<Rank> scope;
+  std::vector<Rank> spared;
+  std::unordered_set<LaneId> lanes;
   for (const Involved& each : finding.involved) {
     if (each.role == Role::Bystander) {
       continue;
     }
     if (survivable && !timesOut(each)) {
-      spared.insert(each.rank);
+      spared.push_back(each.rank);
       continue;
     }
-    scope.insert(each.rank);
+    scope.push_back(each.rank);
     if (each.lane != 0 && each.role != Role::Missing) {
       lanes.insert(each.lane);
     }
@@ -247,6 +260,7 @@ void setScope(const WaitGraph& graph, Finding& finding) {
   });
   setRanksToTell(graph.job, std::move(scope), std::move(spared), finding);
   finding.lanes.assign(lanes.begin(), lanes.end());
+  std::ranges::sort(finding.lanes);
 }
 
 } // namespace watchdog

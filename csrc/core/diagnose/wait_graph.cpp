@@ -158,6 +158,9 @@ WaitGraph::WaitGraph(const Job& diagnosed)
       comparable_(comparableLanes(job)),
       doubtsNumbers_(mayNumberDifferently(job)),
       neededBy_(job.members.size()) {
+  // In a pipeline, nearly every rank waits in a call of its own.
+  meetings.reserve(job.members.size());
+  byKey_.reserve(job.members.size());
   for (Rank rank = 0; rank < job.size(); ++rank) {
     if (job[rank].isActive()) {
       for (const Wait& wait : job[rank].snapshot.waits) {
@@ -165,6 +168,7 @@ WaitGraph::WaitGraph(const Job& diagnosed)
       }
     }
   }
+  byKey_ = decltype(byKey_)();
   const auto crowded = sendersOfCrowdedReceives();
   for (size_t at = 0; at < meetings.size(); ++at) {
     Meeting& meeting = meetings[at];
@@ -371,6 +375,13 @@ std::vector<size_t> WaitGraph::upstream(std::vector<Rank> ranks, std::vector<siz
 }
 
 void WaitGraph::involve(const std::vector<size_t>& indexes, Finding& finding) const {
+  size_t count = finding.involved.size();
+  for (const size_t at : indexes) {
+    count += meetings[at].waiters.size();
+  }
+  if (count > finding.involved.capacity()) {
+    finding.involved.reserve(2 * count);
+  }
   for (const size_t at : indexes) {
     const Meeting& met = meetings[at];
     const auto waitsFor =

@@ -77,7 +77,7 @@ struct Member {
   Presence presence = Presence::Unknown;
   Millis absentFor = 0;
   Snapshot snapshot; // This is the latest that the rank has sent.
-  std::optional<Identity> twin; // This second process claims the same rank.
+  Shared<Identity> twin; // If set, this second process claims the same rank.
   Death death;
   // For this long, the rank's host has neither accepted nor refused our attempts to connect.
   Millis unansweredFor = 0;

@@ -7,9 +7,9 @@
 namespace watchdog {
 namespace {
 
-template <typename Item, typename Id>
-const Item* withId(const std::vector<Item>& items, Id id) {
-  return findFirst(items, [&](const Item& item) { return item.id == id; });
+template <typename Items, typename Id>
+const typename Items::value_type* withId(const Items& items, Id id) {
+  return findFirst(items, [&](const auto& item) { return item.id == id; });
 }
 
 } // namespace
@@ -61,10 +61,10 @@ const Stack& Snapshot::site(SiteId id) const {
 
 void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit) {
   visit(snapshot.crash.stack);
-  for (Site& site : snapshot.sites) {
+  for (Site& site : snapshot.sites.edit()) {
     visit(site.stack);
   }
-  for (ThreadState& thread : snapshot.threads) {
+  for (ThreadState& thread : snapshot.threads.edit()) {
     visit(thread.stack);
   }
   for (WorkerState& worker : snapshot.workers) {
@@ -73,7 +73,7 @@ void forEachStack(Snapshot& snapshot, const std::function<void(Stack&)>& visit) 
   for (Awaited& awaited : snapshot.awaited) {
     visit(awaited.stack);
   }
-  for (SeenException& seen : snapshot.rankContext.exceptions) {
+  for (SeenException& seen : snapshot.rankContext.edit().exceptions) {
     visit(seen.stack);
   }
 }

@@ -10,6 +10,7 @@
 #include "core/model/forgotten.h"
 #include "core/model/rank_context.h"
 #include "core/model/replicas.h"
+#include "core/model/shared.h"
 #include "core/model/timeline.h"
 #include "core/model/traits.h"
 
@@ -80,7 +81,7 @@ struct LaneState {
   uint64_t base = 0; // The backend had counted this many collectives when watching began.
   uint64_t issued = 0; // This is the position of the rank's latest collective in the group.
   Millis issuedAgo = kNever;
-  std::vector<Call> calls; // These are some recent collectives, oldest first.
+  SharedList<Call> calls; // These are some recent collectives, oldest first.
   // Under each peer and tag, the latest call is listed before any earlier ones.
   std::vector<TransferSequence> sequences;
   std::vector<SiteCount> siteCounts;
@@ -308,16 +309,16 @@ struct Snapshot {
   Forgotten forgotten; // This remembers the ids of groups too old for `lanes` and `formed`.
   Crash crash;
   std::vector<ReplicaChecksum> replicas;
-  std::vector<Site> sites;
-  std::vector<ThreadState> threads;
+  SharedList<Site> sites;
+  SharedList<ThreadState> threads;
   std::vector<WorkerState> workers;
   std::vector<Awaited> awaited;
   std::vector<LoaderPasses> loaders; // The site of the latest fetch comes first.
   std::vector<OtherProcess> otherProcesses;
   Standstill standstill;
-  RankContext rankContext;
+  Shared<RankContext> rankContext;
   Evidence evidence;
-  Timeline timeline; // This is filled in only for a report or a trace.
+  Shared<Timeline> timeline; // This is filled in only for a report or a trace.
 
   const LaneState* lane(LaneId id) const;
   const Wait* wait(WaitId id) const;

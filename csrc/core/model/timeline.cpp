@@ -11,7 +11,7 @@ const TimedGroup& Timeline::groupOf(const TimedCall& call) const {
 }
 
 const Stack& Timeline::stackAt(uint32_t place) const {
-  return place < places.size() ? places[place] : *kUnknownPlace;
+  return place < places.size() ? *places[place] : *kUnknownPlace;
 }
 
 void Timeline::shift(Micros by) {

@@ -6,6 +6,7 @@
 
 #include "core/base/time.h"
 #include "core/model/call.h"
+#include "core/model/shared.h"
 
 // All times in this file are by the coordinator's steady clock, so that ranks can be compared.
 namespace watchdog {
@@ -73,7 +74,7 @@ struct Timeline {
   uint32_t thread = 0; // This thread trains. The samples and the CPU times are its own.
   std::vector<TimedGroup> groups;
   std::vector<TimedCall> calls; // These are in the order in which they were issued.
-  std::vector<Stack> places;
+  std::vector<SharedList<Frame>> places;
   std::vector<StackSample> samples;
   std::vector<uint32_t> workerPlaces; // DataLoader workers were seen here while the rank waited.
   Micros ran = 0;

@@ -15,8 +15,8 @@ void shortenThreads(bool isProved, Snapshot& snapshot) {
   // A rank whose wait is young may still become a suspect, so it keeps its full stack.
   const Millis settledAfter = isProved ? 0 : kSettleTime;
   std::erase_if(
-      snapshot.threads, [](const ThreadState& each) { return !each.main && each.id == 0; });
-  for (ThreadState& thread : snapshot.threads) {
+      snapshot.threads.edit(), [](const ThreadState& each) { return !each.main && each.id == 0; });
+  for (ThreadState& thread : snapshot.threads.edit()) {
     const auto holdsIt = [&](const Wait& wait) {
       return wait.isCall() && wait.hold != Hold::None && wait.call.thread == thread.id &&
              wait.age >= settledAfter;
@@ -165,7 +165,7 @@ Status Reporter::answer(const Inquiry& inquiry, const std::function<Millis()>& r
   if (inspection) {
     snapshot.othersMayCall = sampler_.mayBeInCallback();
     addInspection(*inspection, withActivity, snapshot);
-    addInspected(std::move(rankContext), isWitness, snapshot.rankContext);
+    addInspected(std::move(rankContext), isWitness, snapshot.rankContext.edit());
     inDebugger_ = snapshot.inDebugger;
     if (!isWitness) {
       shortenThreads(!withActivity, snapshot);

@@ -115,7 +115,8 @@ void Sampler::addSites(Snapshot& snapshot, const Inquiry& inquiry, bool isWitnes
 }
 
 void Sampler::addRankContext(Snapshot& snapshot, bool isWitness) const {
-  RankContext& rankContext = snapshot.rankContext = recorder_.journal.read(recorder_.callsMade());
+  RankContext& rankContext = snapshot.rankContext.edit() =
+      recorder_.journal.read(recorder_.callsMade());
   if (!isWitness) {
     rankContext.progress.paces.clear();
     rankContext.frames.clear();

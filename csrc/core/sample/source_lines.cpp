@@ -114,7 +114,7 @@ void addSourceLines(Snapshot& snapshot, bool withLoops) {
       askBounded("watchdog-source", kReadPatience, [copy = snapshot, withLoops]() mutable {
         Sources sources;
         forEachStack(copy, [&](Stack& stack) { addSourceLines(stack, sources); });
-        for (Site& site : copy.sites) {
+        for (Site& site : copy.sites.edit()) {
           for (const Frame& frame : withLoops ? programFrames(site.stack) : Stack{}) {
             site.loops.push_back(loopAbove(frame, sources));
           }
@@ -124,8 +124,8 @@ void addSourceLines(Snapshot& snapshot, bool withLoops) {
   if (withText) {
     snapshot = std::move(*withText);
   }
-  if (withText && !snapshot.rankContext.frames.empty()) {
-    addNearbyLines(snapshot.rankContext.frames);
+  if (withText && !snapshot.rankContext->frames.empty()) {
+    addNearbyLines(snapshot.rankContext.edit().frames);
   }
 }
 

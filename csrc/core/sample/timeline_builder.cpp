@@ -14,7 +14,7 @@ uint32_t TimelineBuilder::addPlace(Stack stack) {
       frame.file = printable(frame.file, 300);
       frame.function = printable(frame.function, 100);
     }
-    timeline.places.push_back(std::move(stack));
+    timeline.places.emplace_back(std::move(stack));
   }
   return known->second;
 }

@@ -40,10 +40,10 @@ void addLastAgreed(const Job& job, const Finding& finding, Lines& lines) {
   if (lane == nullptr || !finding.focus() || !finding.divergences.empty()) {
     return;
   }
-  const auto before = std::find_if(lane->calls.rbegin(), lane->calls.rend(), [&](const Call& each) {
-    return each.seq < finding.stuck.call->seq;
-  });
-  if (before != lane->calls.rend()) {
+  const auto before = std::find_if(
+      lane->calls->rbegin(), lane->calls->rend(),
+      [&](const Call& each) { return each.seq < finding.stuck.call->seq; });
+  if (before != lane->calls->rend()) {
     const Stack& stack = job[finding.stuck.rank].snapshot.site(before->site);
     lines.push_back(cat(
         "The last call that all ranks agreed on was #", before->seq, ", ",

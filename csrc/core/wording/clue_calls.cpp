@@ -14,7 +14,7 @@ std::string callAndPlace(const Job& job, const Involved& caller) {
 
 const SignalHandler* handlerOf(const Job& job, const Involved& side) {
   for (const Frame& frame : stackOf(job, side)) {
-    for (const SignalHandler& handler : job[side.rank].snapshot.rankContext.handlers) {
+    for (const SignalHandler& handler : job[side.rank].snapshot.rankContext->handlers) {
       if (frame.function == handler.function && frame.file == handler.file) {
         return &handler;
       }
@@ -41,14 +41,14 @@ bool isRecompute(const Stack& stack) {
 // Says whether `skipper` has finished the backward pass in which `caller` is stuck.
 bool hasEndedThatPass(const Job& job, const Involved& caller, const Involved& skipper) {
   const Snapshot& other = job[skipper.rank].snapshot;
-  const uint64_t pass = job[caller.rank].snapshot.rankContext.progress.backwardPasses;
-  return pass > 0 && other.rankContext.progress.backwardPasses == pass &&
+  const uint64_t pass = job[caller.rank].snapshot.rankContext->progress.backwardPasses;
+  return pass > 0 && other.rankContext->progress.backwardPasses == pass &&
          std::ranges::none_of(other.threads, isInBackward, &ThreadState::stack) &&
          isInBackward(stackOf(job, caller)) && !isInBackward(stackOf(job, skipper));
 }
 
 Clue skippedInBackward(const Job& job, const Involved& caller, Rank skipper) {
-  const RankContext& context = job[skipper].snapshot.rankContext;
+  const RankContext& context = *job[skipper].snapshot.rankContext;
   const std::string skipped =
       cat("Rank ", skipper, " has ended backward pass ", context.progress.backwardPasses,
           ", in which rank ", caller.rank, " still waits in ", opOf(caller));

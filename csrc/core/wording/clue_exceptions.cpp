@@ -16,7 +16,7 @@ bool isRecent(const SeenException& seen) {
 
 // An exception that the other rank has had as often, at the same line, cannot set the two apart.
 bool hasTheSame(const Snapshot& other, const SeenException& seen) {
-  return std::ranges::any_of(other.rankContext.exceptions, [&](const SeenException& each) {
+  return std::ranges::any_of(other.rankContext->exceptions, [&](const SeenException& each) {
     return each.fate == seen.fate && each.count >= seen.count && each.type == seen.type &&
            !each.stack.empty() && !seen.stack.empty() && isSamePlace(each.stack[0], seen.stack[0]);
   });

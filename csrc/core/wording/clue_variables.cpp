@@ -133,8 +133,8 @@ std::string noteOnLaterValues(const Sides& sides) {
 // A rank that is a step ahead has other data, so its values may differ for that reason alone.
 std::string noteOnSteps(const Comparison& comparison) {
   const auto& [one, other] = comparison.ranks;
-  const Progress& own = comparison.sides.job[one].snapshot.rankContext.progress;
-  const Progress& theirs = comparison.sides.job[other].snapshot.rankContext.progress;
+  const Progress& own = comparison.sides.job[one].snapshot.rankContext->progress;
+  const Progress& theirs = comparison.sides.job[other].snapshot.rankContext->progress;
   return own.backwardPasses == theirs.backwardPasses || own.backwardPasses == 0 ||
                  theirs.backwardPasses == 0
              ? ""

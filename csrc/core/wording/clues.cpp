@@ -45,7 +45,7 @@ Clue fileLockClue(const Job& job, Rank waiter, const std::string& path) {
   for (Rank rank = 0; rank < job.size(); ++rank) {
     // The same path on another host may be another file, so a holder on the waiter's host wins.
     if (job[rank].isActive() &&
-        std::ranges::count(job[rank].snapshot.rankContext.heldLocks, path) > 0 &&
+        std::ranges::count(job[rank].snapshot.rankContext->heldLocks, path) > 0 &&
         (holder == kNoRank || job[rank].identity.host == ownHost)) {
       holder = rank;
     }
@@ -93,7 +93,7 @@ void addVainPolls(const Job& job, const Finding& finding, Clues& clues) {
 
 void addAwaitedLock(const Job& job, const Finding& finding, Clues& clues) {
   for (const Rank rank : finding.suspects) {
-    const RankContext& context = job[rank].snapshot.rankContext;
+    const RankContext& context = *job[rank].snapshot.rankContext;
     if (!context.awaitedLock.empty()) {
       const ThreadState* main = job[rank].snapshot.mainThread();
       const bool isBaton = main != nullptr && std::ranges::any_of(main->stack, [](auto& each) {

@@ -16,7 +16,7 @@ struct Sides {
   Sides(const Job& diagnosed, const Finding& found);
 
   const RankContext& contextOf(const Involved& side) const {
-    return job[side.rank].snapshot.rankContext;
+    return *job[side.rank].snapshot.rankContext;
   }
 
   const Job& job;

@@ -60,7 +60,7 @@ std::string wordRendezvous(const HeadlineParts& parts) {
     case Variant::GroupMembers:
       return groupMembers(parts);
     case Variant::TwinRanks: {
-      const Identity twin = first.twin.value_or(Identity{});
+      const Identity& twin = *first.twin;
       return cat(
           "two processes called init_process_group as rank ", first.identity.rank, ": pid ",
           first.identity.pid, " on ", first.identity.host, " and pid ", twin.pid, " on ",

@@ -82,11 +82,11 @@ std::string libraryCallOf(Op op, const Stack& stack) {
 }
 
 std::string subjectOf(const Snapshot& own, const Call& call) {
-  if (const std::string name = own.rankContext.subjectName(call.subject); !name.empty()) {
+  if (const std::string name = own.rankContext->subjectName(call.subject); !name.empty()) {
     return cat(" for ", name);
   }
   if (call.signature.op == Op::AllReduce && comesFromBackward(own.site(call.site))) {
-    for (const GradientBucket& bucket : own.rankContext.buckets) {
+    for (const GradientBucket& bucket : own.rankContext->buckets) {
       if (bucket.count == call.signature.count || bucket.count == 0) {
         return cat(" for ", bucket.name);
       }

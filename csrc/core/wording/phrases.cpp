@@ -69,7 +69,7 @@ std::string numberOf(const Job& job, const Involved& involved) {
   const Op op = involved.call->signature.op;
   if (lane->has(Trait::MatchesByName) && !isTransfer(op)) {
     const std::string name =
-        job[involved.rank].snapshot.rankContext.subjectName(involved.call->subject);
+        job[involved.rank].snapshot.rankContext->subjectName(involved.call->subject);
     return cat(
         name.empty() ? "" : cat('"', name, "\" #", involved.call->seq, ", "), groupPhrase(*lane));
   }

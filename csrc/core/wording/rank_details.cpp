@@ -9,7 +9,7 @@ std::string sectionPhrase(const Snapshot& own) {
   return section != nullptr ? cat(", in section \"", section->name, '"') : "";
 }
 
-std::string callPhrase(const Job& job, const Involved& involved) {
+std::string callPhrase(const Job& job, const Involved& involved, CallNames& names) {
   const Wait* wait = involved.wait;
   if (wait != nullptr && !wait->isCall() && job.offlineEvidence) {
     return opOf(involved); // Dumps and logs do not have the call's arguments.
@@ -28,7 +28,10 @@ std::string callPhrase(const Job& job, const Involved& involved) {
     return cat(opOf(involved), "()");
   }
   const std::string call = involved.call->signature.describe();
-  const std::string name = nameOf(job, involved);
+  std::string& name = names[{&stackOf(job, involved), involved.call->signature.op}];
+  if (name.empty()) {
+    name = nameOf(job, involved);
+  }
   const std::string op = opOf(involved);
   return cat(
       name.starts_with(op) ? call + name.substr(op.size()) : cat(call, ", ", name),
@@ -128,14 +131,15 @@ void rewordOffline(const Job& job, Rank rank, RankSummary& summary) {
 
 } // namespace
 
-RankSummary describeCall(const Job& job, const Involved& involved, const Involved& stuck) {
+RankSummary describeCall(
+    const Job& job, const Involved& involved, const Involved& stuck, CallNames& names) {
   const Snapshot& own = job[involved.rank].snapshot;
   const Wait* wait = involved.wait;
   const LaneState* lane = laneOf(job, involved);
   const Signature& call = involved.call->signature;
   RankSummary summary{
       .state = involved.role == Role::Caller ? RankState::Called : RankState::Waiting,
-      .detail = cat(wait != nullptr ? "waiting in " : "", callPhrase(job, involved)),
+      .detail = cat(wait != nullptr ? "waiting in " : "", callPhrase(job, involved, names)),
       .group = lane != nullptr ? lane->label : "",
       .seq = involved.call->seq,
       .op = knownOpOf(involved)};

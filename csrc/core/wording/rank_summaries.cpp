@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/base/hash.h"
@@ -20,7 +21,7 @@ const Call* lastCall(const Snapshot& own, LaneId lane) {
   if (state != nullptr && state->has(Trait::MatchesByName) && !state->sequences.empty()) {
     return &std::ranges::max_element(state->sequences, {}, &TransferSequence::order)->last;
   }
-  return state != nullptr && !state->calls.empty() ? &state->calls.back() : nullptr;
+  return state != nullptr && !state->calls.empty() ? &state->calls->back() : nullptr;
 }
 
 const Stack& stackToShow(const Member& member, const Involved& involved, LaneId stuckLane) {
@@ -53,7 +54,7 @@ Step stepOf(const Snapshot& own, const Call& call) {
 // Returns a few of the rank's exceptions, without those that a library caught for itself.
 std::vector<SeenException> exceptionsOf(const Snapshot& own) {
   constexpr size_t kMostExceptions = 4;
-  std::vector<SeenException> exceptions = own.rankContext.exceptions;
+  std::vector<SeenException> exceptions = own.rankContext->exceptions;
   std::erase_if(exceptions, [](const SeenException& each) {
     return each.fate == Fate::Caught && (each.stack.empty() || !each.stack.back().user);
   });
@@ -65,7 +66,7 @@ std::vector<SeenException> exceptionsOf(const Snapshot& own) {
 std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
   std::vector<Step> steps;
   const LaneState* lane = own.lane(stuck.lane);
-  for (const Call& call : lane != nullptr ? lane->calls : std::vector<Call>{}) {
+  for (const Call& call : lane != nullptr ? lane->calls : SharedList<Call>()) {
     if (stuck.call == nullptr || isTransfer(stuck.call->signature.op) ||
         call.slot <= stuck.call->slot) {
       steps.push_back(stepOf(own, call));
@@ -103,12 +104,17 @@ class Summarizer {
     }
     const Member& member = job_[involved.rank];
     const LaneId lane = involved.lane != 0 ? involved.lane : stuck_.lane;
-    RankSummary summary = involved.call != nullptr
-                              ? describeCall(job_, involved, numbersAll_ ? Involved{} : stuck_)
-                              : describeRank(job_, involved.rank, lane);
+    RankSummary summary =
+        involved.call != nullptr
+            ? describeCall(job_, involved, numbersAll_ ? Involved{} : stuck_, names_)
+            : describeRank(job_, involved.rank, lane);
     const Stack& stack = stackToShow(member, involved, stuck_.lane);
-    uint64_t key =
-        mix(mixText(static_cast<uint64_t>(involved.role), summary.detail), placeKey(stack));
+    const auto [place, isNewPlace] = places_.try_emplace(&stack);
+    if (isNewPlace) {
+      place->second = placeKey(stack);
+    }
+    const uint64_t text = std::hash<std::string>()(summary.detail);
+    uint64_t key = mix(mix(static_cast<uint64_t>(involved.role), text), place->second);
     // The missing ranks are added first, and must leave room for the ranks that wait for them.
     const size_t room = involved.role == Role::Missing ? kMostSummaries / 2 : kMostSummaries;
     const bool crowded = !byKey_.contains(key) && summaries_.size() >= room;
@@ -122,10 +128,10 @@ class Summarizer {
       summary.stack = stack;
       summary.history = historyOf(member.snapshot, stuck_);
       summary.transfers = transfersOf(member.snapshot, lane, kMostSteps);
-      summary.progress = member.snapshot.rankContext.progress;
+      summary.progress = member.snapshot.rankContext->progress;
       summary.progress.paces.clear();
       summary.exceptions = exceptionsOf(member.snapshot);
-      summary.threads = member.snapshot.threads;
+      summary.threads = *member.snapshot.threads;
       summary.workers = involved.call == nullptr ? member.snapshot.workers : summary.workers;
       if (involved.call == nullptr && summary.thread.empty()) {
         summary.awaited = member.snapshot.awaited;
@@ -141,6 +147,9 @@ class Summarizer {
   void addTheRest() {
     const Rank worldSize = job_.worldSize();
     for (Rank rank = 0; rank < worldSize; ++rank) {
+      if (listed_.contains(rank)) {
+        continue;
+      }
       Involved involved{.rank = rank, .role = Role::Bystander};
       for (const Wait& wait : job_[rank].snapshot.waits) {
         if (!wait.isOwnAffair() && job_[rank].isActive() &&
@@ -175,6 +184,8 @@ class Summarizer {
   std::vector<std::vector<Rank>> ranks_;
   std::map<uint64_t, size_t> byKey_;
   std::unordered_set<Rank> listed_;
+  CallNames names_;
+  std::unordered_map<const Stack*, uint64_t> places_; // This has the placeKey() of each stack.
 };
 
 } // namespace

@@ -53,7 +53,7 @@ Stack stackToCompare(const Sides& sides, Rank rank) {
     return thread->stack;
   }
   Stack last;
-  for (const FrameState& frame : member.snapshot.rankContext.frames) {
+  for (const FrameState& frame : member.snapshot.rankContext->frames) {
     last.push_back(frame.place);
   }
   return last;
@@ -94,7 +94,7 @@ Comparison::Comparison(const Sides& compared)
 
 const FrameState& Comparison::stateOf(Rank rank, const Frame& frame) const {
   const FrameState* found = &unread_;
-  for (const FrameState& each : sides.job[rank].snapshot.rankContext.frames) {
+  for (const FrameState& each : sides.job[rank].snapshot.rankContext->frames) {
     if (!isSameFunction(&each.place, &frame)) {
       continue;
     }

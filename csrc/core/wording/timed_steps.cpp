@@ -9,7 +9,7 @@ std::map<Rank, std::vector<TimedStep>> timedStepsOf(const Job& job) {
   Timelines timelines;
   Micros now = -kNotYet;
   for (Rank rank = 0; rank < job.size(); ++rank) {
-    if (const Timeline& own = job[rank].snapshot.timeline; !own.calls.empty()) {
+    if (const Timeline& own = *job[rank].snapshot.timeline; !own.calls.empty()) {
       timelines[rank] = own;
       now = std::max(now, own.until);
     }
