@@ -28,7 +28,7 @@ from .pairing import Block, Caller, PairedRank, interleave, pin, switched, timed
 from .processes import Job, in_new_interpreter
 from .stats import Estimate, median
 
-CASES = {"gloo": ("shallow", "60 frames"), "nccl": ("sync", "async")}
+CASES = {"gloo": ("shallow", "60 frames", "async"), "nccl": ("sync", "async")}
 # Flight Recorder is on by default, and either variable may size its buffer.
 _RECORDER_OFF = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}
 _RECORDER_ON = dict.fromkeys(_RECORDER_OFF, "2000")
@@ -41,6 +41,7 @@ _PROCESSES = {
 # The caller waits for the GPU after this many calls, so that its launch queue never fills.
 _BURST = 100
 _DEPTH = 60
+_MOST_SHARE = 0.25  # A call should cost at most this share of what Flight Recorder adds.
 
 Round = dict[str, dict[str, Block]]  # The keys are the variant, and then the case.
 
@@ -134,8 +135,8 @@ def _summarise(sets: list[list[Round]], backend: str, label: str, has_targets: b
             found.add(f"{name}: Flight Recorder adds", added["Flight Recorder"], "us")
             found.add(f"{name}: DETAIL adds", cost("detail", "default"), "us")
         if has_targets:
-            share = 0.3 if backend == "gloo" else 0.5
-            target, rule = share * added["Flight Recorder"].value, f"{share} of Flight Recorder's"
+            target = _MOST_SHARE * added["Flight Recorder"].value
+            rule = f"{_MOST_SHARE} of Flight Recorder's"
         found.add(f"{name}: watchdog adds", added["watchdog"], "us", target, rule)
         found.add(
             f"{name}: watchdog adds, all threads", cost("watchdog", "default", "process"), "us"

@@ -23,7 +23,6 @@ from .processes import Job
 
 # Each job has the most that it may cost, in percent.
 JOBS = {"balanced": 0.1, "slow in its code": 0.5, "slow in its DataLoader": 0.5}
-_SECONDS = 48  # With the default warn_after, this covers one whole round of sampling.
 _STEP = 0.1
 _COMPUTING = 0.015  # The tiny model takes about this much of a step.
 _PAUSE = 0.1
@@ -37,7 +36,7 @@ def measure(options: Options) -> Findings:
             per_step = job.call("try_step")[0][0]
             in_calls = per_step * _seconds_per_call(job, options)
             job.call("switch", True)
-            results = job.call("train", name, 1 if options.quick else _SECONDS)
+            results = job.call("train", name, 1 if options.quick else steps.LONG_RUN)
             warnings = job.output().count("waiting for rank")
         threads, step = max(results)
         note = f"{1000 * step:.0f} ms a step; {warnings} slowdown warnings"

@@ -1,17 +1,22 @@
 """Measures the share that the watchdog adds to a DDP and an FSDP2 step of a small transformer.
 
-A step's wall time varies by far more than the target, so the share is also found by accounting:
-collectives per step times the CPU added to one, on all threads, plus the background threads. The
-cost of one call comes from a tight loop, so accounting misses the cold caches of a real step.
+A step's wall time varies by far more than the target, so the share is also found by accounting. It
+counts what a step does, and charges the CPU time of each: its collectives, on all threads; its
+changes of the watchdog's timer; and its passes through our hooks. Those costs come from tight
+loops, so accounting misses the cold caches of a real step. The background threads are measured in
+one long run, which includes the search for a slowdown.
 """
 
 import ctypes
 import fcntl
 import functools
+import gc
 import math
 import os
 import statistics
+import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +24,9 @@ import torch._dynamo  # DDP imports it, which takes seconds in each rank.
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+
+from watchdog._session import session
+from watchdog._torch import private
 
 from . import calls, nccl, usage
 from .figures import Findings
@@ -34,6 +42,7 @@ TARGET_PERCENT = 0.1
 # A full run has these rounds, seconds of training in each, warm-up calls and timed calls. With
 # less training, a round would mostly measure the ranks connecting after enable().
 _FULL = (7, 2.0, calls.WARM_UP, 1500)
+LONG_RUN = 48  # With the default warn_after, these seconds cover one whole round of sampling.
 
 
 def measure(options: Options) -> Findings:
@@ -41,7 +50,7 @@ def measure(options: Options) -> Findings:
     backend, label = ("nccl", "NCCL (real)") if has_gpus else ("gloo", "Gloo")
     found = Findings()
     for kind in KINDS:
-        with Job(functools.partial(_pinned_rank, backend, kind, options), RANKS) as job:
+        with Job(functools.partial(_pinned_rank, backend, kind, options), RANKS, limit=600) as job:
             found.extend(compare(job, f"{kind}, {label}", options))
         _try_detail(found, backend, kind, label, options)
     return found
@@ -52,41 +61,45 @@ def compare(job: Caller, name: str, options: Options) -> Findings:
     per_step, step_seconds = job.call("try_step")[0]
     steps = math.ceil(seconds / step_seconds)
 
-    def run() -> Block:
-        blocks = job.call("block", steps, warm_up, loop)
-        # Each figure is that of the slowest rank.
+    def on_slowest_rank(method: str, *arguments: object) -> Block:
+        blocks = job.call(method, *arguments)
         return {key: max(block[key] for block in blocks) for key in blocks[0]}
 
+    run = functools.partial(on_slowest_rank, "block", steps, warm_up, loop)
     states = {"off": False, "off again": False, "on": True}
     variants = {state: functools.partial(switched, job, on, run) for state, on in states.items()}
     samples = interleave(variants, rounds)
     step = statistics.median(each["off"]["wall"] for each in samples)
+    long_steps = steps if options.quick else math.ceil(LONG_RUN * 1e6 / step)
+    long = switched(job, True, functools.partial(on_slowest_rank, "run_long", long_steps))
 
     def wall_share(state: str) -> list[float]:
         return [100 * (each[state]["wall"] / each["off"]["wall"] - 1) for each in samples]
 
-    alarm = alarm_micros()
-    per_call = [each["on"]["call"] - each["off"]["call"] + alarm for each in samples]
-    in_calls = [100 * per_step * cost / step for cost in per_call]
-    background = [100 * each["on"]["background"] / each["on"]["wall"] for each in samples]
-    total = map(sum, zip(in_calls, background, strict=True))
+    def share(key: str, count: float) -> list[float]:
+        return [100 * count * (each["on"][key] - each["off"][key]) / step for each in samples]
 
-    found = Findings(details={name: samples})
+    in_timer = 100 * long["alarm changes"] * alarm_micros() / 2 / step
+    in_calls = [each + in_timer for each in share("call", per_step)]
+    in_hooks = share("hooks", 1)
+    background = 100 * long["background"] / long["wall"]
+    total = [sum(each) + background for each in zip(in_calls, in_hooks, strict=True)]
+
+    found = Findings(details={name: samples, f"{name}, long run": long})
     setting = f"{len(job.call('is_watched'))} ranks, collectives per step: {per_step}"
     found.add(f"{name}: step", median(s["off"]["wall"] / 1000 for s in samples), "ms", note=setting)
     found.add(f"{name}: added, by accounting", median(total), "%", TARGET_PERCENT)
-    found.add(f"{name}:   of that, in calls", median(in_calls), "%")
-    found.add(f"{name}:   of that, background threads", median(background), "%")
+    note = f"changes of the timer per step: {long['alarm changes']:.1f}"
+    found.add(f"{name}:   of that, in calls", median(in_calls), "%", note=note)
+    found.add(f"{name}:   of that, in hooks", median(in_hooks), "%")
+    found.add(f"{name}:   of that, background threads", background, "%")
     found.add(f"{name}: added wall time", median(wall_share("on")), "%")
     found.add(f"{name}: control, off against off", median(wall_share("off again")), "%")
     return found
 
 
 def alarm_micros() -> float:
-    """Returns the cost of setting and stopping the watchdog's timer.
-
-    An isolated collective pays that cost. Those of a tight loop share one timer, and so hide it.
-    """
+    """Returns the cost of setting and stopping the watchdog's timer, which a tight loop hides."""
     libc, calls = ctypes.CDLL(None), 2000
     timer = libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
     setting, stopping = (ctypes.c_long * 4)(0, 0, 0, 55_000_000), (ctypes.c_long * 4)()
@@ -149,23 +162,69 @@ class Rank(calls.Rank):
             for module in (*transformer.layers, transformer):
                 fully_shard(module, mesh=mesh)
         self._optimizer = torch.optim.AdamW(self._model.parameters())
+        self._passes = self._collections = 0
         self._train(2)  # DDP rebuilds its buckets in the second step.
 
     def try_step(self) -> tuple[int, float]:
-        """Returns the collectives that a step makes, and its seconds."""
+        """Returns the collectives that a step makes, and its seconds. Counts its other events."""
+        self._count_events()
         count = _world()._get_sequence_number_for_group
         before, started = count(), time.perf_counter()
         self._train(1)
         return count() - before, time.perf_counter() - started
 
     def block(self, steps: int, warm_up: int, loop: int) -> Block:
-        per_call = self.blocks(warm_up, loop)[self._cases[0]]["process"]
+        self._block(self._cases[0], warm_up)
+        per_call = self._block(self._cases[0], loop)["process"]
+        hooks = self._time_hooks(loop)
         self._train(math.ceil(steps / 4))  # The watchdogs reconnect during these untimed steps.
-        clock = usage.BackgroundClock() if self.is_watched() else None
         block = timed(functools.partial(self._train, steps), steps)
-        block["background"] = clock.seconds() * 1e6 / steps if clock else 0
-        block["call"] = per_call
+        return block | {"call": per_call, "hooks": hooks}
+
+    def run_long(self, steps: int) -> Block:
+        """Trains with the watchdog on. Each figure is for one step."""
+        native: Any = session.native
+        self._train(1)
+        clock, changes = usage.BackgroundClock(), native.alarm_changes()
+        block = timed(functools.partial(self._train, steps), steps)
+        block["background"] = clock.seconds() * 1e6 / steps
+        block["alarm changes"] = (native.alarm_changes() - changes) / steps
         return block
+
+    def _count_events(self) -> None:
+        """Counts a step's garbage collections, and its calls of the FSDP methods that we wrap."""
+        wrapped = {each.get().__code__ for each in private.fsdp_names()[1]}
+
+        def count(frame: Any, event: str, _: object) -> None:
+            self._passes += event == "call" and frame.f_code in wrapped
+
+        before = sum(each["collections"] for each in gc.get_stats())
+        sys.setprofile(count)
+        # On a GPU, backward would otherwise run on a thread that is not profiled.
+        with torch.autograd.set_multithreading_enabled(False):
+            self._train(1)
+        sys.setprofile(None)
+        self._collections = sum(each["collections"] for each in gc.get_stats()) - before
+
+    def _time_hooks(self, loop: int) -> float:
+        """Returns the microseconds of a step's hooked functions, given next to nothing to do."""
+        weight = torch.ones((), requires_grad=True)
+        loss, optimizer = weight.sum(), torch.optim.SGD([torch.ones(())])
+        module: Any = type("Module", (), {private.FSDP_MODULE_NAME: "layers.0"})()
+        method: Callable[[object], object] = id
+        if self.is_watched():
+            native: Any = session.native
+            method = native.wrap_for_subject(method, private.FSDP_MODULE_NAME)
+
+        def run() -> None:
+            loss.backward(retain_graph=True)
+            optimizer.step()
+            for _ in range(self._passes):
+                method(module)
+            for _ in range(self._collections):
+                gc.collect(0)
+
+        return statistics.median(timed(run, 1)["thread"] for _ in range(loop))
 
     def _train(self, steps: int) -> None:
         for _ in range(steps):

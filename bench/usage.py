@@ -22,19 +22,20 @@ def descriptor_count() -> int:
 
 
 class BackgroundClock:
-    """Counts the CPU time of the watchdog's threads from now on, except those that end."""
+    """Counts the CPU time of the watchdog's threads from now on, and of any thread that ends."""
 
     def __init__(self) -> None:
-        self._start = self._read()
+        self._others, self._start = self._read()
 
     def seconds(self) -> float:
-        if not (now := self._read()):
-            raise RuntimeError("found no thread of the watchdog, so it is not running")
-        return sum(ns - self._start.get(thread, 0) for thread, ns in now.items()) / 1e9
+        others, now = self._read()
+        of_others = sum(ns - self._others.get(thread, 0) for thread, ns in others.items())
+        return (now - self._start - of_others) / 1e9
 
     @staticmethod
-    def _read() -> dict[str, int]:
-        used = {}
+    def _read() -> tuple[dict[str, int], int]:
+        """Returns the nanoseconds of the job's other threads, and of all threads but this one."""
+        used, is_running = {}, False
         # Python before 3.14 does not pass a thread's name on to the kernel.
         named = {
             str(it.native_id) for it in threading.enumerate() if it.name.startswith("watchdog")
@@ -42,8 +43,12 @@ class BackgroundClock:
         for task in Path("/proc/self/task").iterdir():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 if task.name in named or (task / "comm").read_text().startswith("watchdog"):
+                    is_running = True
+                elif int(task.name) != threading.get_native_id():
                     used[task.name] = int((task / "schedstat").read_text().split()[0])
-        return used
+        if not is_running:
+            raise RuntimeError("found no thread of the watchdog, so it is not running")
+        return used, time.process_time_ns() - time.thread_time_ns()
 
 
 def seconds_beside_training() -> float:

@@ -44,7 +44,7 @@ struct CallState {
   Signature signature;
   std::optional<DeviceStream> stream;
   uint64_t outerTicket = 0; // The thread was already waiting for this call, if `with` blocks nest.
-  int64_t waitedFromNanos = INT64_MAX;
+  Micros waitedFrom = INT64_MAX;
   bool mayGiveUp = false;
 };
 
@@ -85,7 +85,7 @@ PyObject* forPython(const Work& work) {
 }
 
 void unblock(const CallState& call, Recorder& recorder) {
-  if (call.waitedFromNanos != INT64_MAX && recorder.active) {
+  if (call.waitedFrom != INT64_MAX && recorder.active) {
     uint64_t own = call.ticket.bits;
     recorder.thread().blockedOn.compare_exchange_strong(own, call.outerTicket);
   }
@@ -96,7 +96,7 @@ void finishCall(CallState& call, bool wasLaunched) {
     if (call.stream && wasLaunched && lane->recorder->active) {
       lane->endOnStream(call.ticket, streamEvents()->recordEnd(*call.stream, call.ticket));
     } else {
-      lane->end(call.ticket, call.waitedFromNanos);
+      lane->end(call.ticket, call.waitedFrom);
     }
     unblock(call, *lane->recorder);
   }
@@ -128,8 +128,8 @@ PyObject* enterCall(PyObject* self, PyObject* /*none*/) {
       ThreadRecord& thread = call.lane->recorder->thread();
       thread.waitIsTimed.store(call.mayGiveUp, std::memory_order_relaxed);
       call.outerTicket = thread.blockedOn.exchange(call.ticket.bits);
-      call.waitedFromNanos = coarseNanos();
-      call.lane->recorder->alarmClock->onBegin(call.ticket.bits, call.waitedFromNanos);
+      call.waitedFrom = steadyMicros();
+      call.lane->recorder->alarmClock->onBegin(call.ticket.bits, call.waitedFrom);
     }
     return Py_NewRef(self);
   });

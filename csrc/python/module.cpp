@@ -155,6 +155,10 @@ bool isRunning() {
   return static_cast<bool>(Runtime::current());
 }
 
+uint64_t alarmChanges(const Runtime& runtime) {
+  return runtime.recorder->alarmClock->changes();
+}
+
 } // namespace
 } // namespace watchdog
 
@@ -187,6 +191,7 @@ PYBIND11_MODULE(_native, module, py::mod_gil_not_used()) {
       "report_fault", [](const std::string& where, const Text& what) { reportFault(where, what); });
   module.def("causes", causes);
   module.def("has_faulted", hasFaulted);
+  module.def("alarm_changes", whileRunning(alarmChanges));
   module.def("inject_fault", [](const std::string& thread) { injectFault(thread); });
   module.def("enter", whileRunning(enter));
   module.def("leave", whileRunning(leave));

@@ -160,13 +160,9 @@ struct FakeRank {
     const SiteId site = recorder->sites.intern(
         (static_cast<uint64_t>(op) + 1) << 32U, [&] { return stackIn(cat("do_", opName(op))); });
     thread.hasCalled = true;
-    return lane->beginCollective(0, 1, [&](uint32_t) {
-      return Record{
-          .signature = {.op = op, .count = 4, .bytes = 16},
-          .site = site,
-          .thread = thread.id,
-          .marks = marks};
-    });
+    const Signature signature{.op = op, .count = 4, .bytes = 16};
+    return lane->beginCollective(
+        0, Record{.signature = signature, .site = site, .thread = thread.id, .marks = marks});
   }
   void complete(Op op) {
     call(op, kEntered | kDone);

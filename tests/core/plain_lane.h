@@ -13,7 +13,7 @@ class PlainLane : public Lane {
   void standDown() override {}
 
   Batch call(const Record& record) {
-    return beginCollective(issued(), 1, [&](uint32_t) { return record; });
+    return beginCollective(issued(), record);
   }
 };
 

@@ -354,6 +354,30 @@ TEST_CASE("Waited time counts overlaps once, and long waits only if they recur",
   CHECK(totalAfter(2000, 2060) == 35);
 }
 
+TEST_CASE("The alarm is stopped after each call only while a job pauses", "[record]") {
+  AlarmClock clock;
+  Micros now = 0;
+  uint64_t call = 0;
+  const auto changesIn = [&](int calls, Millis gap) {
+    const uint64_t before = clock.changes();
+    for (int made = 0; made < calls; ++made) {
+      clock.onBegin(++call, now += gap * kMicrosPerMilli);
+      clock.onEnd(call);
+    }
+    return clock.changes() - before;
+  };
+  CHECK(changesIn(100, kAlarmAfter) == 200);
+  changesIn(100, 1);
+  CHECK(changesIn(100, kAlarmAfter / 2) == 100);
+  CHECK(changesIn(120, 1) == 120 * kNanosPerMilli / kAlarmReuseNanos);
+  CHECK(changesIn(1, kAlarmAfter) == 2);
+  // The end of an earlier call leaves the timer set for the latest.
+  clock.onBegin(call + 1, now);
+  const uint64_t before = clock.changes();
+  clock.onEnd(call);
+  CHECK(clock.changes() == before);
+}
+
 TEST_CASE("The awake clock leaves out a suspension", "[base]") {
   AwakeClock clock;
   CHECK(clock.advance(5000) == 0);

@@ -63,7 +63,7 @@ Ticket DeclaredLane::begin(
     const bool isNamed = !name.empty() && call.op != Op::Join;
     return beginTransfer(record, isNamed ? static_cast<int64_t>(mixText(0, name) >> 1U) : 0).first;
   }
-  const Ticket ticket = beginCollective(issued(), 1, [&](uint32_t) { return record; }).first;
+  const Ticket ticket = beginCollective(issued(), record).first;
   if (ticket.index() % (Ring::kCapacity / 4) == 0) {
     // We wake the monitor now and then, or a fast job would overwrite records it has not read.
     recorder->wakeMonitor();
@@ -71,13 +71,13 @@ Ticket DeclaredLane::begin(
   return ticket;
 }
 
-void DeclaredLane::end(Ticket call, int64_t beganNanos) {
+void DeclaredLane::end(Ticket call, Micros beganAt) {
   const auto record = call.isTransfer() ? read(call) : std::nullopt;
   if (record && record->signature.op == Op::Join) {
     transfers.restartCounts();
-    beganNanos = INT64_MAX; // A wait in Horovod's join is by design, so it is no slowdown.
+    beganAt = INT64_MAX; // A wait in Horovod's join is by design, so it is no slowdown.
   }
-  finish({call, 1}, beganNanos);
+  finish({call, 1}, beganAt);
 }
 
 void DeclaredLane::loseCount() {

@@ -28,7 +28,7 @@ class DeclaredLane final : public Lane, public std::enable_shared_from_this<Decl
 
   // The calling thread records a call's start here. `name` matters only where calls match by name.
   Ticket begin(const Signature& call, std::string_view name, uint16_t marks, Ticket behind = {});
-  void end(Ticket call, int64_t beganNanos);
+  void end(Ticket call, Micros beganAt);
   void endOnStream(Ticket call, StreamEvents::Event event);
   // Stops comparing this communicator's calls between ranks, because we may have missed some.
   void loseCount();

@@ -58,8 +58,9 @@ Millis steadyMillis() {
   return os().now();
 }
 
-Micros steadyMicros() {
-  return os().nowInMicros();
+// Every call reads this clock, so the real one is read without a virtual call.
+[[gnu::flatten]] Micros steadyMicros() {
+  return &os() == &realOs ? realOs.OperatingSystem::nowInMicros() : os().nowInMicros();
 }
 
 Micros OperatingSystem::nowInMicros() {

@@ -5,15 +5,6 @@
 
 namespace watchdog {
 
-uint16_t creditedThread(Recorder& recorder, ThreadRecord& thread) {
-  if (thread.isAutograd) {
-    thread.actsAs.store(
-        recorder.backwardThread.load(std::memory_order_relaxed), std::memory_order_relaxed);
-  }
-  const uint16_t employer = thread.actsAs.load(std::memory_order_relaxed);
-  return employer != 0 ? employer : thread.id;
-}
-
 SiteId creditedSite(Recorder& recorder, const ThreadRecord& thread) {
   const SiteId own = processHost().currentSite(recorder.sites);
   const SiteId borrowed =

@@ -5,7 +5,14 @@
 namespace watchdog {
 
 // These return the thread and stack to report for a call. Autograd's calls get those of backward().
-uint16_t creditedThread(Recorder& recorder, ThreadRecord& thread);
+inline uint16_t creditedThread(Recorder& recorder, ThreadRecord& thread) {
+  if (thread.isAutograd) {
+    thread.actsAs.store(
+        recorder.backwardThread.load(std::memory_order_relaxed), std::memory_order_relaxed);
+  }
+  const uint16_t employer = thread.actsAs.load(std::memory_order_relaxed);
+  return employer != 0 ? employer : thread.id;
+}
 SiteId creditedSite(Recorder& recorder, const ThreadRecord& thread);
 
 } // namespace watchdog

@@ -41,11 +41,36 @@ void Lane::skipTo(uint64_t backendCount) {
   *info.seq = issued();
 }
 
+void Lane::setAlarm(Ticket call, Micros now) const {
+  if (alarmClock) {
+    alarmClock->onBegin(call.bits, now);
+  }
+}
+
+// Every call runs this function with cold caches, so it is flattened, as are those that mark calls.
+[[gnu::flatten]] Batch Lane::beginCollective(uint64_t backendCount, std::span<Record> parts) {
+  // Only other callers contend for this lock, never the monitor.
+  const std::lock_guard lock(issuing_);
+  uint64_t slot = alignedSlot(backendCount);
+  const uint64_t seq = nextSeq();
+  const Micros now = steadyMicros();
+  const Ticket first = Ticket::of(info.number, false, ring.newest() + 1);
+  for (Record& record : parts) {
+    record.slot = ++slot;
+    record.seq = seq;
+    record.issuedAt = now;
+    ring.append(record);
+  }
+  issued_.store(slot, std::memory_order_release);
+  setAlarm(first, now);
+  return {first, static_cast<uint32_t>(parts.size()), now};
+}
+
 Batch Lane::beginTransfer(Record record, int64_t tag) {
   record.issuedAt = steadyMicros();
   const Ticket ticket = Ticket::of(info.number, true, transfers.begin(record, tag));
-  setAlarm(ticket);
-  return {ticket, 1};
+  setAlarm(ticket, record.issuedAt);
+  return {ticket, 1, record.issuedAt};
 }
 
 void Lane::withdraw(Batch batch) {
@@ -62,27 +87,37 @@ void Lane::withdraw(Batch batch) {
   }
 }
 
-void Lane::mark(Batch batch, uint16_t marks) {
-  const Micros now = (marks & (kBeginningMarks | kDone)) != 0 ? steadyMicros() : 0;
+void Lane::markAt(Batch batch, uint16_t marks, Micros now) {
+  if (batch.first.isTransfer()) [[unlikely]] {
+    transfers.mark(batch.first.index(), marks, now);
+    return;
+  }
   for (uint32_t part = 0; part < batch.size; ++part) {
-    if (batch.first.isTransfer()) {
-      transfers.mark(batch.at(part).index(), marks, now);
-    } else {
-      ring.mark(batch.at(part).index(), marks, now);
-    }
+    ring.mark(batch.first.index() + part, marks, now);
   }
 }
 
-void Lane::finish(Batch batch, int64_t beganNanos) {
-  mark(batch, kDone);
-  const int64_t now = coarseNanos();
+[[gnu::flatten]] void Lane::mark(Batch batch, uint16_t marks) {
+  markAt(batch, marks, (marks & (kBeginningMarks | kDone)) != 0 ? steadyMicros() : 0);
+}
+
+[[gnu::flatten]] void Lane::hold(Batch batch) {
+  const Micros now = steadyMicros();
+  // The end of a later call may have stopped the timer that wakes the monitor, so we set it again.
+  setAlarm(batch.first, now);
+  markAt(batch, kHolds, now);
+}
+
+[[gnu::flatten]] void Lane::finish(Batch batch, Micros beganAt) {
+  const Micros now = steadyMicros();
+  markAt(batch, kDone, now);
   if (alarmClock) {
-    alarmClock->onEnd(batch.first.bits, now);
+    alarmClock->onEnd(batch.first.bits);
   }
   // Waits during start-up say nothing about which rank is usually late.
   constexpr uint64_t kWarmUpCalls = 8;
-  if (batch.first.index() > kWarmUpCalls) {
-    waited.add(beganNanos, now);
+  if (batch.first.index() > kWarmUpCalls && beganAt < now) {
+    waited.add(1000 * beganAt, 1000 * now);
   }
 }
 
@@ -95,13 +130,16 @@ std::optional<Record> Lane::read(Ticket ticket) const {
 }
 
 bool Lane::isPending(Ticket ticket) const {
+  if (!ticket.isTransfer()) {
+    return ring.isPending(ticket.index());
+  }
   const auto record = read(ticket);
   return record && record->isPending();
 }
 
 bool Lane::hasPendingCalls() const {
   for (uint64_t index = ring.newest(); index >= ring.oldest(); --index) {
-    if (const auto record = ring.read(index); record && record->isPending()) {
+    if (ring.isPending(index)) {
       return true;
     }
   }

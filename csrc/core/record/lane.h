@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 
 #include "core/record/alarm_clock.h"
@@ -77,40 +78,28 @@ class Lane {
     return {};
   }
 
-  // Records a call. `backendCount` is the backend's count before it, and `next` makes each record.
-  template <typename Next>
-  Batch beginCollective(uint64_t backendCount, uint32_t size, const Next& next) {
-    // Only other callers contend for this lock, never the monitor.
-    const std::lock_guard lock(issuing_);
-    uint64_t slot = alignedSlot(backendCount);
-    const uint64_t seq = nextSeq();
-    const Micros now = steadyMicros();
-    uint64_t index = 0;
-    for (uint32_t part = 0; part < size; ++part) {
-      Record record = next(part);
-      record.slot = ++slot;
-      record.seq = seq;
-      record.issuedAt = now;
-      index = ring.append(record);
-    }
-    issued_.store(slot, std::memory_order_release);
-    const Ticket first = Ticket::of(info.number, false, index - size + 1);
-    setAlarm(first);
-    return {first, size};
+  // Records a call, with one record for each of its parts, and fills in their numbers and time.
+  // `backendCount` is the backend's count before the call.
+  Batch beginCollective(uint64_t backendCount, std::span<Record> parts);
+  Batch beginCollective(uint64_t backendCount, Record record) {
+    return beginCollective(backendCount, {&record, 1});
   }
-  // Sets a timer that wakes the monitor soon, unless this call ends first.
-  void setAlarm(Ticket call) const {
-    if (alarmClock) {
-      alarmClock->onBegin(call.bits, coarseNanos());
-    }
+  template <typename Next>
+  Batch beginCollective(uint64_t backendCount, uint32_t, const Next& next) {
+    return beginCollective(backendCount, next(0));
   }
   Batch beginTransfer(Record record, int64_t tag);
   // Undoes the record of a call that the backend refused, so that peers need not match it.
   void withdraw(Batch batch);
 
   void mark(Batch batch, uint16_t marks);
-  // Marks the calls as done, and counts the time since `beganNanos` as spent waiting.
-  void finish(Batch batch, int64_t beganNanos);
+  // Notes that a thread begins to wait for calls that were made earlier.
+  void hold(Batch batch);
+  // Marks the calls as done, and counts the time since `beganAt` as spent waiting.
+  void finish(Batch batch, Micros beganAt);
+  void finish(Batch batch) {
+    finish(batch, batch.issuedAt);
+  }
   std::optional<Record> read(Ticket ticket) const;
   bool isPending(Ticket ticket) const;
 
@@ -206,6 +195,9 @@ class Lane {
     std::atomic<bool> held_{false};
   };
 
+  void markAt(Batch batch, uint16_t marks, Micros now);
+  // Sets a timer that wakes the monitor soon, unless this call ends first.
+  void setAlarm(Ticket call, Micros now) const;
   uint64_t alignedSlot(uint64_t backendCount);
   // A group's backends share `seq` but not `issuing_`. Only then do we pay for an atomic increment.
   uint64_t nextSeq() const {

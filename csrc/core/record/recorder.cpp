@@ -14,6 +14,8 @@ namespace watchdog {
 namespace {
 
 thread_local OwnRecord recordOfThread;
+// A thread-local object with a destructor takes two lookups to reach, and this pointer to it one.
+constinit thread_local OwnRecord* shortcutToRecord = nullptr;
 
 bool isAutogradThread() {
   std::array<char, 16> name{};
@@ -42,12 +44,12 @@ Recorder::Recorder(const Settings& settings)
 }
 
 OwnRecord& Recorder::ownRecord() {
+  shortcutToRecord = &recordOfThread;
   return recordOfThread;
 }
 
 ThreadRecord& Recorder::thread() {
-  OwnRecord& own = recordOfThread;
-  if (own.recorder != serial_) [[unlikely]] {
+  const auto enrol = [this]() __attribute__((noinline)) {
     auto record = std::make_shared<ThreadRecord>();
     record->tid = gettid();
     record->ident = pthread_self();
@@ -57,10 +59,13 @@ ThreadRecord& Recorder::thread() {
     record->id = nextFree(lastThread_, threads_, [](const ThreadRecord& each) { return each.id; });
     threads_.push_back(record);
     ++revision_;
+    OwnRecord& own = ownRecord();
     own.recorder = serial_;
     own.record = std::move(record);
-  }
-  return *own.record;
+    return &own;
+  };
+  const OwnRecord* own = shortcutToRecord;
+  return *(own != nullptr && own->recorder == serial_ ? own : enrol())->record;
 }
 
 std::vector<std::shared_ptr<ThreadRecord>> Recorder::threads() {
@@ -176,7 +181,7 @@ WaitId Recorder::enter(Region region) {
   ThreadRecord& own = thread();
   region.id = Ticket::of(0, false, ++lastRegion_).bits;
   if (region.lane != 0 || !region.members.empty()) { // This wait needs other ranks.
-    alarmClock->onBegin(region.id, steadyMillis() * kNanosPerMilli);
+    alarmClock->onBegin(region.id, steadyMicros());
   }
   const std::lock_guard lock(own.regionMutex);
   own.regions.push_back(std::move(region));

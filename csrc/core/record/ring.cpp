@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <bit>
+#include <cstring>
 #include <new>
 
 namespace watchdog {
@@ -63,14 +64,16 @@ void Ring::moveToBacklog(Entry& entry) {
 uint64_t Ring::append(const Record& record) {
   const uint64_t index = newest_.load(std::memory_order_relaxed) + 1;
   Entry& entry = entries_[index % kCapacity];
-  const auto words = std::bit_cast<std::array<uint64_t, kWords>>(record);
   if (const uint64_t old = __atomic_load_n(&entry.stamp, __ATOMIC_RELAXED);
       (old & (kDone | kVoid)) == 0 && old != 0 && keepsBacklog_) [[unlikely]] {
     moveToBacklog(entry);
   }
   __atomic_store_n(&entry.stamp, 0, __ATOMIC_RELAXED);
+#pragma GCC unroll 16
   for (size_t at = 0; at < kWords; ++at) {
-    __atomic_store_n(&entry.words[at], words[at], __ATOMIC_RELEASE);
+    uint64_t word = 0;
+    std::memcpy(&word, reinterpret_cast<const char*>(&record) + (at * sizeof word), sizeof word);
+    __atomic_store_n(&entry.words[at], word, __ATOMIC_RELEASE);
   }
   __atomic_store_n(&entry.beganAt, 0, __ATOMIC_RELEASE);
   __atomic_store_n(&entry.endedAt, 0, __ATOMIC_RELEASE);
@@ -92,14 +95,27 @@ void Ring::mark(uint64_t index, uint16_t marks, Micros now) {
              stamp, &seen, seen | marks, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
   }
   if (seen >> kMarkBits != index && hasHadBacklog_) [[unlikely]] {
-    const std::lock_guard lock(backlogMutex_);
-    if (const auto kept = backlog_.find(index); kept != backlog_.end()) {
-      kept->second.marks |= marks;
-      if (!kept->second.isPending()) {
-        backlog_.erase(kept);
-      }
+    markInBacklog(index, marks);
+  }
+}
+
+void Ring::markInBacklog(uint64_t index, uint16_t marks) {
+  const std::lock_guard lock(backlogMutex_);
+  if (const auto kept = backlog_.find(index); kept != backlog_.end()) {
+    kept->second.marks |= marks;
+    if (!kept->second.isPending()) {
+      backlog_.erase(kept);
     }
   }
+}
+
+bool Ring::isPending(uint64_t index) const {
+  const uint64_t stamp = __atomic_load_n(&entries_[index % kCapacity].stamp, __ATOMIC_ACQUIRE);
+  if (index != 0 && stamp >> kMarkBits == index) [[likely]] {
+    return (stamp & (kDone | kVoid)) == 0;
+  }
+  const auto record = read(index);
+  return record && record->isPending();
 }
 
 std::optional<Record> Ring::read(uint64_t index) const {
@@ -130,7 +146,7 @@ uint64_t Ring::nextPending(uint64_t from) const {
     }
   }
   for (uint64_t index = std::max(from, inPlace); index <= newest(); ++index) {
-    if (const auto record = read(index); record && record->isPending()) {
+    if (isPending(index)) {
       return index;
     }
   }

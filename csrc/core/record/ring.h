@@ -88,6 +88,7 @@ class Ring {
   // Returns a copy of the call's record, or nothing if newer calls have overwritten it.
   std::optional<Record> read(uint64_t index) const;
   std::optional<TimedRecord> readTimed(uint64_t index) const;
+  bool isPending(uint64_t index) const;
 
   // Returns the index of the first pending call from `from` on, or 0 if there is none.
   uint64_t nextPending(uint64_t from) const;
@@ -112,7 +113,8 @@ class Ring {
   };
 
   std::optional<Record> readInPlace(uint64_t index) const;
-  void moveToBacklog(Entry& entry);
+  [[gnu::noinline]] void moveToBacklog(Entry& entry);
+  [[gnu::noinline]] void markInBacklog(uint64_t index, uint16_t marks);
 
   Entry* entries_; // The entries are mapped, so that only the pages in use take memory.
   std::atomic<uint64_t> newest_{0};

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "core/base/timing.h"
+
 namespace watchdog {
 
 // A Ticket names one recorded call in 64 bits, so that a thread can publish what it is blocked on
@@ -30,6 +32,7 @@ struct Ticket {
 struct Batch {
   Ticket first;
   uint32_t size = 0;
+  Micros issuedAt = 0;
 
   Ticket at(uint32_t offset) const {
     return {first.bits + offset};

@@ -25,7 +25,7 @@ class Transfers {
 
   // Numbers the record among those with the same direction, peer and tag, and returns its index.
   uint64_t begin(Record record, int64_t tag);
-  void mark(uint64_t index, uint16_t marks, Micros now = 0);
+  [[gnu::noinline]] void mark(uint64_t index, uint16_t marks, Micros now = 0);
   void noteDropped(uint64_t index);
   // Numbers a receive from any rank, once its sender is known.
   void countReceive(uint64_t index, Rank sender);

@@ -123,7 +123,6 @@ void Node::makeGroups() {
         std::make_shared<BackendLane>(info, *this, group);
     made->torchTimeout = group.timeout.value_or(cluster.torchTimeout);
     runtime.recorder->add(made);
-    made->alarmClock = nullptr; // A lane would set the alarm by the real clock, so launch() does.
     quarantine.noteNewLanes({made});
   }
 }
@@ -287,13 +286,11 @@ Work& Node::launch(int group, Op op, uint16_t marks) {
   if (const auto incident = refusal ? refusal : work.lane->failureOf(work.signature)) {
     raiseInCall(incident, work.site);
   }
-  work.batch = work.lane->beginCollective(work.lane->issued(), 1, [&](uint32_t) {
-    return Record{
-        .signature = work.signature, .site = work.site, .thread = thread().id, .marks = marks};
-  });
+  work.batch = work.lane->beginCollective(
+      work.lane->issued(),
+      Record{
+          .signature = work.signature, .site = work.site, .thread = thread().id, .marks = marks});
   work.slot = work.lane->issued();
-  work.beganNanos = 1000 * scheduler.micros();
-  recorder.alarmClock->onBegin(work.batch.first.bits, work.beganNanos);
   cluster.arrive(*this, works.emplace_back(work));
   return works.back();
 }
@@ -303,10 +300,7 @@ void Node::wait(Work& work) {
     if (work.state == Work::State::Pending) {
       return;
     }
-    const int64_t nanos = 1000 * scheduler.micros();
-    work.lane->mark(work.batch, kDone);
-    work.lane->waited.add(work.beganNanos, nanos);
-    runtime.recorder->alarmClock->onEnd(work.batch.first.bits, nanos);
+    work.lane->finish(work.batch);
     works.remove_if([&](const Work& each) { return &each == &work; });
   });
   work.group->isOnDevice ? waitForDevice(work) : waitOnHost(work);

@@ -26,7 +26,6 @@ struct Work {
   Signature signature;
   SiteId site = 0;
   uint64_t slot = 0;
-  int64_t beganNanos = 0;
   State state = State::Pending;
 };
 

@@ -46,11 +46,20 @@ std::exception_ptr BackendLane::explained(
   return incident ? raiseOf(*this, incident, site, torchsText) : error;
 }
 
-Record BackendLane::credit(const Invocation& call, Record base) const {
-  base.site = call.site;
-  base.subject = call.thread->subject;
-  base.thread = creditedThread(*recorder, *call.thread);
-  return base;
+Batch BackendLane::beginWithLists(
+    Request& request, Record& base, uint64_t backendCount, bool inParts) {
+  const bool hasSplits = !request.sendBytes.empty();
+  base.balance = hasSplits ? splits.balance(request.sendBytes, request.recvBytes) : 0;
+  std::vector<Record> parts(inParts ? request.parts.size() : 0, base);
+  for (size_t at = 0; at < parts.size(); ++at) {
+    parts[at].signature = request.parts[at];
+    parts[at].signature.timed = request.signature.timed;
+  }
+  const Batch batch = beginCollective(backendCount, parts.empty() ? std::span(&base, 1) : parts);
+  if (hasSplits) {
+    splits.remember(issued(), std::move(request.sendBytes), std::move(request.recvBytes));
+  }
+  return batch;
 }
 
 Batch BackendLane::begin(Request& request, Record base, uint64_t backendCount, bool inParts) {
@@ -58,17 +67,9 @@ Batch BackendLane::begin(Request& request, Record base, uint64_t backendCount, b
   if (isTransfer(request.signature.op)) {
     return beginTransfer(base, request.tag);
   }
-  const bool hasSplits = !request.sendBytes.empty();
-  base.balance = hasSplits ? splits.balance(request.sendBytes, request.recvBytes) : 0;
-  const auto parts = static_cast<uint32_t>(inParts ? request.parts.size() : 0);
-  const Batch batch = beginCollective(backendCount, std::max(parts, 1U), [&](uint32_t part) {
-    base.signature = parts > 0 ? request.parts[part] : base.signature;
-    base.signature.timed = request.signature.timed;
-    return base;
-  });
-  if (hasSplits) {
-    splits.remember(issued(), std::move(request.sendBytes), std::move(request.recvBytes));
-  }
+  const Batch batch = request.sendBytes.empty() && request.parts.empty()
+                          ? beginCollective(backendCount, {&base, 1})
+                          : beginWithLists(request, base, backendCount, inParts);
   // The monitor is woken now and then, or a fast job would overwrite records before it reads them.
   if (batch.first.index() % (Ring::kCapacity / 4) < batch.size) {
     recorder->wakeMonitor();

@@ -77,7 +77,12 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
     return true;
   }
 
-  Record credit(const Invocation& call, Record base = {}) const;
+  Record credit(const Invocation& call, Record base = {}) const {
+    base.site = call.site;
+    base.subject = call.thread->subject;
+    base.thread = creditedThread(*recorder, *call.thread);
+    return base;
+  }
   // Records a call. With `inParts`, each tensor of a coalesced call counts as one collective.
   Batch begin(Request& request, Record base, uint64_t backendCount, bool inParts);
   // Returns null once the group is gone. A weak reference to the backend itself would put off its
@@ -86,6 +91,8 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
 
  private:
   void introduce(Invocation& call);
+  [[gnu::noinline]] Batch beginWithLists(
+      Request& request, Record& base, uint64_t backendCount, bool inParts);
 
   const WeakGroup group_;
   const c10::DeviceType deviceType_;

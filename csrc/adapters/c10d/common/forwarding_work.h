@@ -55,9 +55,12 @@ class ForwardingWork : public c10d::Work {
   // NOLINTEND(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
 
  protected:
-  // Removes this wrapper from torch's registry of Works in flight, as the inner Work cannot.
+  // Removes this wrapper from torch's registry of Works in flight, as the inner Work cannot. Asking
+  // takes a lock, which we spare if the caller holds the only reference.
   void leaveRegistry() {
-    Work::synchronize();
+    if (c10::raw::intrusive_ptr::use_count(this) > 1) {
+      Work::synchronize();
+    }
   }
 
   WorkPtr inner_;

@@ -32,18 +32,21 @@ struct Extent {
   bool sparse = false;
 
   explicit Extent(const c10::IValue& tensors) {
-    add(tensors);
+    tensors.isTensor() ? add(tensors.toTensor()) : addList(tensors);
   }
 
-  void add(const c10::IValue& tensors) {
-    if (!tensors.isTensor()) {
-      for (const c10::IValue& each : tensors.toListRef()) {
-        add(each);
-      }
-    } else if (const at::Tensor& tensor = tensors.toTensor(); tensor.defined()) {
+  void addList(const c10::IValue& tensors) {
+    for (const c10::IValue& each : tensors.toListRef()) {
+      each.isTensor() ? add(each.toTensor()) : addList(each);
+    }
+  }
+
+  [[gnu::always_inline]] void add(const at::Tensor& tensor) {
+    if (tensor.defined()) {
+      const int64_t elements = tensor.numel();
       first = first != nullptr ? first : &tensor;
-      count += tensor.numel();
-      bytes += tensor.numel() * static_cast<int64_t>(tensor.itemsize());
+      count += elements;
+      bytes += elements * static_cast<int64_t>(tensor.itemsize());
       sparse = sparse || tensor.is_sparse();
     }
   }
@@ -133,7 +136,8 @@ c10d::ProcessGroup& OpLayout::group(const c10::IValue* arguments) const {
   return *unboxed<c10d::ProcessGroup>(arguments[group_]);
 }
 
-void OpLayout::readSplits(const c10::IValue* arguments, int groupSize, Request& request) const {
+void OpLayout::readSplits(const c10::IValue* arguments, Request& request) const {
+  const int groupSize = group(arguments).getSize();
   const bool flat = inputSplits_ >= 0;
   request.recvBytes =
       bytesByRank(arguments[0], flat ? &arguments[outputSplits_] : nullptr, groupSize);
@@ -141,7 +145,17 @@ void OpLayout::readSplits(const c10::IValue* arguments, int groupSize, Request& 
       bytesByRank(arguments[1], flat ? &arguments[inputSplits_] : nullptr, groupSize);
 }
 
-void OpLayout::read(const c10::IValue* arguments, int groupSize, Request& request) const {
+void OpLayout::readParts(const c10::IValue* arguments, Request& request) const {
+  const auto outputs = arguments[0].toListRef();
+  const auto inputs = arguments[group_ - 1].toListRef();
+  const size_t count = std::min(outputs.size(), inputs.size());
+  request.parts.assign(count, request.signature);
+  for (size_t at = 0; at < count; ++at) {
+    measure(outputs[at], inputs[at], request.parts[at]);
+  }
+}
+
+void OpLayout::read(const c10::IValue* arguments, Request& request) const {
   Signature& signature = request.signature;
   signature.op = op_;
   request.timeout = timeout_ >= 0 ? std::min(arguments[timeout_].toInt(), kNever) : -1;
@@ -157,13 +171,9 @@ void OpLayout::read(const c10::IValue* arguments, int groupSize, Request& reques
     request.hasList = isListByRank(arguments[op_ == Op::AllGather ? 0 : 1]);
   }
   if (op_ == Op::AllToAll) {
-    readSplits(arguments, groupSize, request);
+    readSplits(arguments, request);
   } else if (coalesced_) {
-    const auto outputs = arguments[0].toListRef();
-    const auto inputs = arguments[group_ - 1].toListRef();
-    for (size_t at = 0; at < std::min(outputs.size(), inputs.size()); ++at) {
-      measure(outputs[at], inputs[at], request.parts.emplace_back(signature));
-    }
+    readParts(arguments, request);
   }
 }
 

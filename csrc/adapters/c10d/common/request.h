@@ -33,7 +33,7 @@ class OpLayout {
   static std::optional<OpLayout> of(const c10::FunctionSchema& schema);
 
   c10d::ProcessGroup& group(const c10::IValue* arguments) const;
-  void read(const c10::IValue* arguments, int groupSize, Request& request) const;
+  void read(const c10::IValue* arguments, Request& request) const;
   c10::IValue* timeout(c10::IValue* arguments) const {
     return timeout_ < 0 ? nullptr : &arguments[timeout_];
   }
@@ -42,7 +42,8 @@ class OpLayout {
   bool returnsWork = false; // If true, the operator's last result is its Work.
 
  private:
-  void readSplits(const c10::IValue* arguments, int groupSize, Request& request) const;
+  [[gnu::noinline]] void readSplits(const c10::IValue* arguments, Request& request) const;
+  [[gnu::noinline]] void readParts(const c10::IValue* arguments, Request& request) const;
 
   Op op_ = Op::Barrier;
   bool coalesced_ = false;

@@ -86,7 +86,7 @@ std::shared_ptr<Incident> GlooLane::causeOfFailedBarrier(
 
 // A monitored_barrier blocks inside the operator and returns no Work. Its caller has asked for
 // torch's error, so our error includes that text.
-void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos) {
+void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch) {
   mark(batch, kEntered);
   const Blocked blocked(*call.thread, batch.first, true);
   const auto earlier = recorder->incidentInScope();
@@ -97,13 +97,13 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganN
     const std::string error = textOf(std::current_exception());
     const auto incident =
         causeOfFailedBarrier(batch.first, call.request.signature, error, earlier.get());
-    finish(batch, beganNanos);
+    finish(batch);
     if (incident) {
       std::rethrow_exception(raiseOf(*this, incident, call.site, error));
     }
     throw;
   }
-  finish(batch, beganNanos);
+  finish(batch);
 }
 
 // Returns whether we enforce a timeout for the whole call. We do if the user gave the watchdog one.
@@ -150,14 +150,13 @@ WorkPtr GlooLane::run(Invocation& call) {
       keeps && !signature.timed &&
       (seesMessages_.load(std::memory_order_relaxed) || timesWholeCall(call.request)) &&
       call.setTimeout(kMovedTimeout);
-  const int64_t beganNanos = coarseNanos();
   const uint64_t seqBefore = gloo::callCount(backend_);
   // Gloo's reduce_scatter is one all_reduce for each tensor, and its other ops flatten theirs.
   const bool isComposed = signature.op == Op::ReduceScatter;
   const Batch batch =
       begin(call.request, credit(call), gloo::collectiveCount(backend_), isComposed);
   if (signature.op == Op::MonitoredBarrier) {
-    runMonitoredBarrier(call, batch, beganNanos);
+    runMonitoredBarrier(call, batch);
     return nullptr;
   }
   WorkPtr inner = enter(call, batch);
@@ -168,33 +167,30 @@ WorkPtr GlooLane::run(Invocation& call) {
   const bool hasFuture = !isTransfer(signature.op) && !isComposed;
   // Only an async call needs a callback to note its end. For a blocking one, wait() does that.
   const bool followed = call.request.async && !isTransfer(signature.op);
-  if (followed && hasFuture) {
-    finishWith(*inner->getFuture(), batch, beganNanos);
-  } else if (followed) {
-    finishWithInnerWorks(seqBefore, batch, beganNanos);
+  if (followed && !hasFuture) {
+    finishWithInnerWorks(seqBefore, batch);
   }
-  return c10::make_intrusive<ProxyWork>(
+  auto proxy = c10::make_intrusive<ProxyWork>(
       self(), std::move(inner),
-      ProxyWork::Facts{batch, signature, call.site, beganNanos, followed, hasFuture, moved});
+      ProxyWork::Facts{batch, signature, call.site, followed, hasFuture, moved});
+  if (followed && hasFuture) {
+    ProxyWork::finishWithFuture(proxy);
+  }
+  return proxy;
 }
 
-void GlooLane::finishWith(c10::ivalue::Future& future, Batch batch, int64_t beganNanos) {
-  future.addCallback(
-      [lane = shared_from_this(), batch, beganNanos](c10::ivalue::Future& done) {
-        if (done.hasError()) {
-          ++lane->recorder->failedWaits;
-        }
-        lane->finish(batch, beganNanos);
-      },
-      false);
+void GlooLane::finishAs(const c10::ivalue::Future& done, Batch batch) {
+  if (done.hasError()) {
+    ++recorder->failedWaits;
+  }
+  finish(batch);
 }
 
 // The Work of Gloo's reduce_scatter never reports its end, so we watch its inner all_reduces.
-void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos) {
+void GlooLane::finishWithInnerWorks(uint64_t seqBefore, Batch batch) {
   // Each callback holds this pointer, and the last one to drop it marks the call as finished.
   const std::shared_ptr<void> shares(
-      nullptr,
-      [lane = shared_from_this(), batch, beganNanos](void*) { lane->finish(batch, beganNanos); });
+      nullptr, [lane = shared_from_this(), batch](void*) { lane->finish(batch); });
   for (const auto& work : unfinishedWorks(backend_, seqBefore)) {
     work->getFuture()->addCallback([shares](c10::ivalue::Future&) {}, false);
   }

@@ -55,7 +55,8 @@ class GlooLane final : public BackendLane {
   Sleepers::iterator addSleeper(Sleeper sleeper);
   void removeSleeper(Sleepers::iterator sleeper);
 
-  void finishWith(c10::ivalue::Future& future, Batch batch, int64_t beganNanos);
+  // Marks the calls as done, now that their Future has completed.
+  void finishAs(const c10::ivalue::Future& done, Batch batch);
 
  private:
   std::shared_ptr<GlooLane> self() {
@@ -67,8 +68,8 @@ class GlooLane final : public BackendLane {
   WorkPtr enter(Invocation& call, Batch batch);
   std::shared_ptr<Incident> causeOfFailedBarrier(
       Ticket ticket, const Signature& call, const std::string& error, const Incident* earlier);
-  void runMonitoredBarrier(Invocation& call, Batch batch, int64_t beganNanos);
-  void finishWithInnerWorks(uint64_t seqBefore, Batch batch, int64_t beganNanos);
+  void runMonitoredBarrier(Invocation& call, Batch batch);
+  void finishWithInnerWorks(uint64_t seqBefore, Batch batch);
   bool timesWholeCall(const Request& request);
   bool hasFailedForTransfers() const;
   void keepTime(const std::vector<WorkPtr>& traps);

@@ -41,29 +41,40 @@ ProxyWork::ProxyWork(std::shared_ptr<GlooLane> lane, WorkPtr inner, const Facts&
       accountedFor_(facts.followed) {}
 
 ProxyWork::~ProxyWork() {
-  follow();
-  if (!accountedFor_.load(std::memory_order_relaxed)) {
+  if (!accountedFor_.load(std::memory_order_relaxed)) [[unlikely]] {
     if (isTransfer(facts_.call.op)) {
       lane_->transfers.noteDropped(facts_.batch.first.index());
     }
-    lane_->mark(facts_.batch, kDone);
+    facts_.hasFuture ? follow() : lane_->mark(facts_.batch, kDone);
   }
-  if (lane_->isWedged() && isTransfer(facts_.call.op)) {
+  if (isTransfer(facts_.call.op) && lane_->isWedged()) {
     inner_.release();
   }
+}
+
+// The callback owns the proxy through a plain pointer, which std::function need not allocate for.
+void ProxyWork::finishWithFuture(c10::intrusive_ptr<ProxyWork> proxy) {
+  const auto future = proxy->inner_->getFuture();
+  future->addCallback(
+      [owned = proxy.release()](Future& done) {
+        const auto self = c10::intrusive_ptr<ProxyWork>::reclaim(owned);
+        self->lane_->finishAs(done, self->facts_.batch);
+      },
+      false);
 }
 
 void ProxyWork::follow() {
   if (facts_.hasFuture && !accountedFor_.load(std::memory_order_relaxed) &&
       !accountedFor_.exchange(true)) {
-    lane_->finishWith(*inner_->getFuture(), facts_.batch, facts_.beganNanos);
+    inner_->getFuture()->addCallback(
+        [lane = lane_, batch = facts_.batch](Future& done) { lane->finishAs(done, batch); }, false);
   }
 }
 
 void ProxyWork::settle() {
   if (!accountedFor_.load(std::memory_order_relaxed)) {
     accountedFor_.store(true, std::memory_order_relaxed);
-    lane_->finish(facts_.batch, facts_.beganNanos);
+    lane_->finish(facts_.batch);
   }
 }
 
@@ -107,16 +118,25 @@ std::exception_ptr ProxyWork::onError(std::chrono::milliseconds timeout, Millis 
   return error;
 }
 
+void ProxyWork::raiseIfSpoiled(bool completed, bool hadEnded) const {
+  if (const auto incident = completed ? failureDespiteSuccess(*lane_, facts_.call, hadEnded)
+                                      : lane_->failureOf(facts_.call)) {
+    const auto error = raiseOf(*lane_, incident, facts_.site);
+    if (facts_.call.op == Op::Send) {
+      lane_->awaitClosing();
+    }
+    std::rethrow_exception(error);
+  }
+}
+
 bool ProxyWork::wait(std::chrono::milliseconds timeout) {
   ThreadRecord& thread = lane_->recorder->thread();
   creditedThread(*lane_->recorder, thread);
   const bool timed = timeout != kNoTimeout;
   const Millis waitedFrom = timed ? kernelMillis() : 0;
   const Blocked blocked(thread, facts_.batch.first, timed);
-  // The end of a later call may have stopped the timer that wakes the monitor, so we set it again.
   if (isTransfer(facts_.call.op) || (facts_.followed && lane_->isPending(facts_.batch.first))) {
-    lane_->setAlarm(facts_.batch.first);
-    lane_->mark(facts_.batch, kHolds);
+    lane_->hold(facts_.batch);
   }
   bool completed = false;
   const bool hasFailed = lane_->hasFailed() && !isTransfer(facts_.call.op);
@@ -130,13 +150,8 @@ bool ProxyWork::wait(std::chrono::milliseconds timeout) {
     std::rethrow_exception(onError(timeout, waitedFrom));
   }
   settle();
-  if (const auto incident = completed ? failureDespiteSuccess(*lane_, facts_.call, hasFailed)
-                                      : lane_->failureOf(facts_.call)) {
-    const auto error = raiseOf(*lane_, incident, facts_.site);
-    if (facts_.call.op == Op::Send) {
-      lane_->awaitClosing();
-    }
-    std::rethrow_exception(error);
+  if (lane_->hasFailed()) [[unlikely]] {
+    raiseIfSpoiled(completed, hasFailed);
   }
   leaveRegistry();
   return completed;

@@ -14,7 +14,6 @@ class ProxyWork final : public ForwardingWork {
     Batch batch;
     Signature call;
     SiteId site = 0;
-    int64_t beganNanos = 0;
     bool followed = false; // If true, a callback marks the call as done, and wait() need not.
     bool hasFuture = false;
     bool moved = false; // We have postponed Gloo's timeout, and must enforce it ourselves.
@@ -22,6 +21,8 @@ class ProxyWork final : public ForwardingWork {
 
   ProxyWork(std::shared_ptr<GlooLane> lane, WorkPtr inner, const Facts& facts);
   ~ProxyWork() override;
+  // Marks an async call as done when its Future completes, and keeps the proxy until then.
+  static void finishWithFuture(c10::intrusive_ptr<ProxyWork> proxy);
 
   bool wait(std::chrono::milliseconds timeout) override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
@@ -35,8 +36,9 @@ class ProxyWork final : public ForwardingWork {
   }
 
  private:
-  bool waitForTransfer(std::chrono::milliseconds timeout);
+  [[gnu::noinline]] bool waitForTransfer(std::chrono::milliseconds timeout);
   std::exception_ptr onError(std::chrono::milliseconds timeout, Millis waitedFrom);
+  [[gnu::noinline]] void raiseIfSpoiled(bool completed, bool hadEnded) const;
   void follow();
   void settle();
 

@@ -26,6 +26,8 @@ struct Lookups {
   std::vector<Groups::Entry> entries;
 };
 thread_local Lookups lookups;
+// A thread-local object with a destructor takes two lookups to reach, and this pointer to it one.
+constinit thread_local Lookups* shortcutToLookups = nullptr;
 
 c10d::Backend* backendOf(const c10d::ProcessGroup& group, c10::DeviceType deviceType) {
   // The map has one or two entries, so a search is quicker than hashing.
@@ -40,10 +42,24 @@ c10d::Backend* backendOf(const c10d::ProcessGroup& group, c10::DeviceType device
 template <typename Entries>
 const Groups::Entry* entryIn(
     const Entries& entries, const c10d::ProcessGroup& group, const c10d::Backend* backend) {
-  const auto found = std::find_if(entries.begin(), entries.end(), [&](const Groups::Entry& each) {
-    return each.backend == backend && each.group._unsafe_get_target() == &group;
-  });
-  return found != entries.end() ? &*found : nullptr;
+  for (const Groups::Entry& each : entries) {
+    if (each.backend == backend && each.group._unsafe_get_target() == &group) {
+      return &each;
+    }
+  }
+  return nullptr;
+}
+
+[[gnu::noinline]] const Groups::Entry* lookUp(
+    c10d::ProcessGroup& group, c10::DeviceType deviceType) {
+  Lookups& own = lookups;
+  shortcutToLookups = &own;
+  if (const uint64_t now = generation.load(std::memory_order_acquire); own.generation != now) {
+    own.entries.clear();
+    own.generation = now;
+  }
+  const auto groups = backendOf(group, deviceType) != nullptr ? currentGroups() : nullptr;
+  return groups ? &own.entries.emplace_back(groups->find(group, deviceType)) : nullptr;
 }
 
 std::vector<Rank> membersOf(
@@ -216,21 +232,15 @@ std::shared_ptr<Groups> currentGroups() {
 }
 
 BackendLane* laneFor(c10d::ProcessGroup& group, c10::DeviceType deviceType) {
-  Lookups& own = lookups;
-  if (const uint64_t now = generation.load(std::memory_order_acquire); own.generation != now) {
-    own.entries.clear();
-    own.generation = now;
-  }
-  const c10d::Backend* backend = backendOf(group, deviceType);
-  const Groups::Entry* entry = entryIn(own.entries, group, backend);
+  const Lookups* own = shortcutToLookups;
+  const Groups::Entry* entry =
+      own != nullptr && own->generation == generation.load(std::memory_order_acquire)
+          ? entryIn(own->entries, group, backendOf(group, deviceType))
+          : nullptr;
   if (entry == nullptr) [[unlikely]] {
-    const auto groups = backend != nullptr ? currentGroups() : nullptr;
-    if (!groups) {
-      return nullptr;
-    }
-    entry = &own.entries.emplace_back(groups->find(group, deviceType));
+    entry = lookUp(group, deviceType);
   }
-  BackendLane* lane = entry->lane.get();
+  BackendLane* lane = entry != nullptr ? entry->lane.get() : nullptr;
   const bool watches = lane != nullptr && lane->recorder->active.load(std::memory_order_relaxed) &&
                        !lane->closed.load(std::memory_order_relaxed);
   return watches ? lane : nullptr;

@@ -24,7 +24,7 @@ class BoxedInvocation final : public Invocation {
     return &stack_[stack_.size() - layout_.argumentCount];
   }
 
-  WorkPtr proceed() override {
+  [[gnu::flatten]] WorkPtr proceed() override {
     op_.redispatchBoxed(keys_ & kAfterUs, &stack_);
     if (!layout_.returnsWork) {
       return nullptr;
@@ -33,7 +33,7 @@ class BoxedInvocation final : public Invocation {
     return c10::static_intrusive_pointer_cast<c10d::Work>(std::move(workSlot()).toCapsule());
   }
 
-  bool setTimeout(Millis timeout) override {
+  [[gnu::flatten]] bool setTimeout(Millis timeout) override {
     c10::IValue* argument = layout_.timeout(arguments());
     if (argument != nullptr) {
       *argument = timeout;
@@ -99,7 +99,7 @@ class Kernel final : public c10::OperatorKernel {
       c10d::ProcessGroup& group = layout_.group(call.arguments());
       BackendLane* lane = laneFor(group, onCpu ? c10::kCPU : c10::kCUDA);
       if (lane != nullptr) {
-        layout_.read(call.arguments(), group.getSize(), call.request);
+        layout_.read(call.arguments(), call.request);
       }
       return lane;
     } catch (const std::exception& error) {

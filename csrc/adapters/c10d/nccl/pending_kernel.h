@@ -63,7 +63,7 @@ struct PendingKernel {
   std::shared_ptr<void> torchEnd;
   std::shared_ptr<const void> graph;
 
-  int64_t startedNanos = 0; // Only the poller's thread uses these two.
+  Micros startedAt = 0; // Only the poller's thread uses these two.
   bool hasArrived = false;
 };
 

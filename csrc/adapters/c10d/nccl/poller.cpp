@@ -77,7 +77,7 @@ bool Poller::advance(PendingKernel& kernel, std::vector<uint64_t>& busyQueues) {
   }
   if (launched && hasHappened(kernel.end)) {
     for (const PendingKernel::Call& call : kernel.calls) {
-      call.lane->finish(call.batch, kernel.startedNanos != 0 ? kernel.startedNanos : INT64_MAX);
+      call.lane->finish(call.batch, kernel.startedAt != 0 ? kernel.startedAt : INT64_MAX);
     }
     return true;
   }
@@ -85,11 +85,11 @@ bool Poller::advance(PendingKernel& kernel, std::vector<uint64_t>& busyQueues) {
   if (launched) {
     busyQueues.push_back(kernel.queue);
   }
-  if (kernel.startedNanos == 0 && hasHappened(kernel.start)) {
-    kernel.startedNanos = coarseNanos();
+  if (kernel.startedAt == 0 && hasHappened(kernel.start)) {
+    kernel.startedAt = steadyMicros();
   }
   for (const PendingKernel::Call& call : kernel.calls) {
-    if (kernel.startedNanos != 0 && (call.start.word == nullptr || call.start.isPassed())) {
+    if (kernel.startedAt != 0 && (call.start.word == nullptr || call.start.isPassed())) {
       call.lane->mark(call.batch, call.end.isPassed() ? kDone : kStarted);
     }
   }
