@@ -72,15 +72,21 @@ def _cost(job: Job, options: Options) -> Findings:
         return median(100 * (wall(each, state) / wall(each, "plain") - 1) for each in samples)
 
     step = statistics.median(wall(each, "plain") for each in samples)
-    added = [
-        min(of_ranks)
-        for each in samples
-        for of_ranks in zip(*(rank["added"] for rank in each["in a block"]), strict=True)
-    ]
+
+    def spans(state: str) -> list[float]:
+        return [
+            min(of_ranks)
+            for each in samples
+            for of_ranks in zip(*(rank["added"] for rank in each[state]), strict=True)
+        ]
+
+    added = spans("in a block")
     found = Findings(details={"steps": samples})
     found.add("a DDP step", step * 1e3, "ms", note="2 ranks")
     found.add("watchdog.step adds", median(1e3 * each for each in added), "ms")
     found.add("  as a share", median(100 * each / step for each in added), "%", TARGET_PERCENT)
+    # The spans include torch's own way into optimizer.step(), up to its hooks.
+    found.add("  the same spans without a block", median(1e3 * it for it in spans("plain")), "ms")
     found.add("  added wall time", wall_share("in a block"), "%")
     found.add("  control, plain against plain", wall_share("plain again"), "%")
     return found

@@ -62,8 +62,7 @@ Outcome castVote(
     uint64_t round,
     Stance stance,
     const std::optional<Crash>& exception,
-    std::vector<Fingerprint> fingerprints,
-    bool comparesCalls) {
+    std::vector<Fingerprint> fingerprints) {
   Vote vote{.round = round, .stance = stance, .fingerprints = std::move(fingerprints)};
   if (exception) {
     const Recorder::ProcessState process = runtime.recorder->processState();
@@ -73,12 +72,38 @@ Outcome castVote(
   }
   const Voter::Caller caller = callerIn(runtime);
   const GilReleased released;
-  return outcomeOf(voterOf(runtime).cast(std::move(vote), comparesCalls, caller));
+  return outcomeOf(voterOf(runtime).cast(std::move(vote), false, caller));
+}
+
+// Waits for the step's calls, and then votes to commit. All ranks must have the `facts` alike,
+// whose ids count from 1. Returns nothing if the step is committed, which spares Python all
+// conversions.
+std::optional<Outcome> commitStep(uint64_t round, const std::vector<uint64_t>& facts, Rank ranks) {
+  const Runtime runtime = Runtime::current();
+  if (!runtime) {
+    return Outcome{};
+  }
+  Vote vote{.round = round, .stance = Stance::Ready};
+  for (const uint64_t fact : facts) {
+    vote.fingerprints.push_back({vote.fingerprints.size() + 1, fact, ranks});
+  }
+  const Voter::Caller caller = callerIn(runtime);
+  const GilReleased released;
+  Voter::Answer answer = voterOf(runtime).awaitCalls(caller);
+  if (answer.verdict || answer.ruling.kind != Ruling::Kind::None) {
+    return outcomeOf(std::move(answer));
+  }
+  answer = voterOf(runtime).cast(std::move(vote), true, caller);
+  if (answer.ruling.kind == Ruling::Kind::Commit) {
+    return std::nullopt;
+  }
+  return outcomeOf(std::move(answer));
 }
 
 } // namespace
 
 void bindSteps(py::module_& module) {
+  bindModuleTree(module);
   py::enum_<Stance>(module, "Stance")
       .value("READY", Stance::Ready)
       .value("FAILED", Stance::Failed)
@@ -101,6 +126,7 @@ void bindSteps(py::module_& module) {
       .def_readonly("nonce", &Outcome::nonce);
   module.def("open_step", whileRunning(openStep));
   module.def("await_step_calls", whileRunning(awaitStepCalls));
+  module.def("commit_step", commitStep);
   module.def("cast_vote", whileRunning(castVote));
   module.def("close_step", whileRunning(+[](const Runtime& it) { voterOf(it).close(); }));
   module.def("was_step_interrupted", whileRunning(+[](const Runtime& it) {

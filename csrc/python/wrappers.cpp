@@ -169,6 +169,9 @@ void bindWrappers(py::module_& module) {
   module.def("wrap_backward", [](py::handle original) {
     return functionOf<backward>("backward", original);
   });
+  module.def("backward_phase", whileRunning(+[](const Runtime& it) {
+               return it.recorder->journal.phase();
+             }));
   module.def("wrap_store_wait", [](py::handle original) {
     return methodOf<waitInStore>("wait_in_store", original);
   });

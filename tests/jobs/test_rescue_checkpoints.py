@@ -337,3 +337,32 @@ def test_a_step_that_is_only_queued_on_the_gpu_does_not_count(run_nccl, has_own_
     else:
         wanted = {"weights 0": [1] * 4, "weights 1": [1] * 4, "count": 1}
         assert values(run_nccl.folder / "saved") == wanted
+
+
+@pytest.mark.parametrize("case", ["in a block", "as before", "after both", "after a backward pass"])
+def test_a_hang_between_two_optimizers_of_one_step_saves_nothing(run_gloo, case):
+    def job(rank):
+        first, last = Copy(ones()), Copy(ones())
+
+        def save():
+            dcp.save({"weights": first.weights}, checkpoint_id="saved")
+
+        def step(optimizer):
+            if optimizer is first or case == "after a backward pass":
+                ones().requires_grad_().sum().backward()
+            optimizer.step(torch.zeros(4))
+
+        arm(save)
+        if case == "in a block":
+            with watchdog.step(nn.Identity(), first, last, skip_on=MemoryError):
+                step(first)
+                stall(rank, save)
+        for optimizer in (first, last, first, last)[: 4 if case == "after both" else 3]:
+            step(optimizer)
+        stall(rank, save)
+
+    ranks = run_gloo(job, 2)
+    if case.startswith("after"):
+        assert values(run_gloo.folder / "saved") == {"weights": [0] * 4}
+    else:
+        assert_refused(run_gloo, ranks, "the weights of ranks 0-1 are between two optimizers")

@@ -3,8 +3,12 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
+import time
 import weakref
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ from torch import nn
 
 import watchdog
 from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, set_torchs_timeout
-from harness.order import hang, meet, post, wait_for, wait_for_log, wait_until_blocked
+from harness.order import hang, meet, post, wait_for, wait_for_log, wait_until, wait_until_blocked
 from harness.webhook import Webhook
 
 pytestmark = pytest.mark.preload("torch._dynamo")
@@ -91,14 +95,14 @@ def test_each_kind_of_fault_is_skipped_and_the_same_groups_go_on(run):
             wanted = before if fault else ([2.0 * number] * 4, [1.0 * number] * 4)
             assert (model.weight.tolist(), model.last.tolist()) == wanted
             assert (model.weight.grad is None) == step.skipped
+            optimizer.zero_grad()
         check_sum(side)
         check_sum(dist.new_group())
         torch.save(model.state_dict(), f"{rank}.pt")
         dist.destroy_process_group()
         return causes
 
-    # Without our own timeout, a deadlock whose waits begin far apart lasts until torch's.
-    ranks = run(job, 2, enable={"timeout": 60}, limit=120)
+    ranks = run(job, 2, limit=120)
     assert_healthy(ranks)
     assert ranks[0].value == ranks[1].value
     memory, skip, good, stall, dtype, order, last = ranks[0].value
@@ -520,3 +524,169 @@ def test_what_cannot_be_made_safe_is_refused_with_the_reason(run_gloo):
         refuses("the basic adapter", layers())
 
     assert_healthy(run_gloo(job, 1))
+
+
+@pytest.mark.parametrize("left_out", [0, 1])
+def test_a_step_is_skipped_if_one_rank_runs_only_some_optimizers(run_gloo, left_out):
+    def job(rank):
+        def train(numbers):
+            model, skipped = replicated(), []
+            weights = list(model.parameters())
+            optimizers = torch.optim.AdamW(weights[:4]), torch.optim.SGD(weights[4:], 0.1)
+            for number in numbers:
+                with watchdog.step(model, optimizers) as step:
+                    model(batch(number)).square().mean().backward()
+                    for at, optimizer in enumerate(optimizers):
+                        # In step 3, all ranks leave the same one out, which is no fault.
+                        if at != left_out or ((number, rank) != (2, 1) and number != 3):
+                            optimizer.step()
+                    model.zero_grad()
+                skipped += [number] * step.skipped
+            return skipped, values_of(model, *optimizers)
+
+        assert_same_without([2], train)
+
+    assert_healthy(run_gloo(job, 2))
+
+
+def test_gradients_that_were_zeros_before_a_skipped_block_are_zeros_after_it(run_gloo):
+    def job(rank):
+        def train(numbers):
+            model, skipped = layers(), []
+            optimizer = torch.optim.AdamW(model.parameters())
+            for number in numbers:
+                with watchdog.step(model, optimizer) as step:
+                    # Later steps leave the last layers out, whose momentum must still move them.
+                    model[: 2 if number else None](batch(number)).square().mean().backward()
+                    if number == 2:
+                        model[0].zero_grad()
+                    if number in (1, 2):
+                        step.skip()
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=False)
+                assert not any(each.grad.any() for each in model.parameters())
+                skipped += [number] * step.skipped
+            return skipped, values_of(model, optimizer)
+
+        assert_same_without([1, 2], train)
+
+    assert_healthy(run_gloo(job, 1))
+
+
+def test_gradients_are_none_on_all_ranks_if_one_has_seen_the_block_remove_them(run_gloo):
+    def job(rank):
+        model = replicated()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for number in range(2):
+            with watchdog.step(model, optimizer) as step:
+                if (number, rank) == (1, 1):
+                    wait_for("removed")
+                    step.skip()
+                optimizer.zero_grad()
+                post("removed" if number else "begun")
+                model(batch(number)).square().mean().backward()
+            optimizer.step()
+        assert all(each.grad is None for each in model.parameters())
+
+    assert_healthy(run_gloo(job, 2))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the table of handlers")
+def test_a_rank_that_has_no_memory_for_the_first_copies_skips_without_running_the_block(run_gloo):
+    def job(rank):
+        class Large:
+            fails, load_state_dict = False, len
+
+            def state_dict(self):
+                return {"copy": torch.empty(2**60 if self.fails else 1, dtype=torch.uint8)}
+
+        large, ran, causes = Large(), [], []
+
+        def train(numbers):
+            model, steps = replicated(), {}
+            optimizer = torch.optim.AdamW(model.parameters())
+            for number in numbers:
+                large.fails = (number, rank) == (2, 1)
+                with watchdog.step(model, optimizer, large) as steps[number]:
+                    ran.append(number)
+                    plain_step(model, optimizer, number)
+            causes.extend(each.cause for each in steps.values() if each.skipped)
+            return [at for at, each in steps.items() if each.skipped], values_of(model, optimizer)
+
+        tracer = sys.gettrace()
+        assert_same_without([2], train)
+        assert sys.gettrace() is tracer
+        assert rank == 0 or 2 not in ran
+        large.fails = True
+        with pytest.raises(RuntimeError, match="allocate"), contextlib.ExitStack() as stack:
+            stack.enter_context(watchdog.step(*one_weight(), large))
+        return causes
+
+    ranks = run_gloo(job, 2)
+    assert_healthy(ranks)
+    assert [each[:26] for each in ranks[0].value] == ["rank 1 raised RuntimeError"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the table of handlers")
+def test_only_a_handler_inside_the_block_keeps_a_deadlock_from_being_skipped(run_gloo):
+    def job(rank):
+        def catch(action):
+            try:
+                return action()
+            except RuntimeError:
+                return "caught"
+
+        def block(call, late_call):
+            with watchdog.step(model, optimizer) as step:
+                if rank == 1:
+                    wait_until_blocked(0)
+                    time.sleep(1)  # The waits must begin far apart.
+                late_call() if rank else call()
+            return step.cause
+
+        def other_group():
+            check_sum(side)
+
+        (model, optimizer), side = one_weight(), dist.new_group()
+        check_sum(side)
+        first = catch(lambda: block(check_sum, other_group))
+        meet("skipped")
+        set_torchs_timeout(6)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=6), side)
+        began = time.monotonic()
+        block(lambda: catch(check_sum), other_group)
+        return first, time.monotonic() - began
+
+    ranks = run_gloo(job, 2)
+    assert all(rank.value[0].startswith("DeadlockError") for rank in ranks)
+    assert ranks[0].value[1] > 3
+
+
+def test_a_failed_backend_that_is_slow_to_drain_is_freed_later(run_gloo):
+    def job(rank):
+        def workers():
+            names = (each.read_text() for each in Path("/proc/self/task").glob("*/comm"))
+            with contextlib.suppress(OSError):  # A thread has ended meanwhile.
+                return sum("gloo" in name for name in names)
+
+        (model, optimizer), side, resume = one_weight(), dist.new_group(), threading.Event()
+        check_sum(side)
+        before = wait_until(workers)
+        with watchdog.step(model, optimizer) as step:
+            if rank == 1:
+                wait_for("chained")
+            future = dist.all_reduce(ones(), group=side, async_op=True).get_future()
+            if rank == 0:
+                future.then(lambda _: (post("busy"), resume.wait()))
+                post("chained")
+                check_sum(side)
+            wait_for("busy")
+            wait_until_blocked(0)
+            step.skip()
+        del future
+        assert rank == 1 or wait_until(workers) > before
+        resume.set()
+        wait_until(lambda: workers() == before)
+        check_sum(side)
+
+    assert_healthy(run_gloo(job, 2))

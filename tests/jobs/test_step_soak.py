@@ -1,5 +1,7 @@
 """A job with many faults at random points. `make soak-steps` runs it with 200."""
 
+import collections
+import gc
 import os
 import random
 
@@ -87,6 +89,22 @@ def resources():
     return usage.thread_count(), usage.descriptor_count(), usage.memory_mb("RssAnon")
 
 
+def level_resources(most_threads=10**6, most_descriptors=10**6):
+    """Polls until the counts stand still within these limits. Helper threads come and go, and a
+    failed backend is freed only once it has drained."""
+    gc.collect()
+    looks = collections.deque(maxlen=5)
+
+    def is_level():
+        threads, descriptors, _ = resources()
+        looks.append((threads, descriptors))
+        is_low = threads <= most_threads and descriptors <= most_descriptors
+        return is_low and looks.count(looks[-1]) == looks.maxlen
+
+    wait_until(is_level)
+    return resources()
+
+
 @pytest.mark.preload("torch._dynamo", "torch.distributed.fsdp")
 @pytest.mark.timeout(300 + 10 * FAULTS)
 @pytest.mark.parametrize(("make", "ranks"), [(replicated, 3), (sharded, 4)])
@@ -98,23 +116,22 @@ def test_a_job_with_faults_ends_like_one_without_their_batches(run_gloo, make, r
         plan, steps = plan_faults(faults, seed, ranks), range(2 * faults + 2)
         watchdog.enable(action="warn")  # The blocks of the run without faults just run.
         _, expected = train(make, [each for each in steps if each not in plan], {}, side)
-        # Without our own timeout, a deadlock whose waits begin far apart lasts until torch's.
-        watchdog.enable(timeout=60)
-        seen = {}
+        watchdog.enable()
+        seen = []
 
         def measure(number):
-            if number in (faults, steps[-1]):
-                meet(f"step{number}")
-                seen[number] = resources()
+            if number == faults:
+                meet("halfway")
+                seen.append(level_resources())
+                meet("measured")
 
         skipped, values = train(make, steps, plan, side, measure)
         assert skipped == sorted(plan)
         assert values == expected
-        # A helper thread, or a backend that DDP's last buckets refer to, may still be about.
-        threads, descriptors, _ = seen[faults]
-        wait_until(lambda: resources()[0] <= threads + 1 and resources()[1] <= descriptors + 2)
+        threads, descriptors, _ = seen[0]
+        seen.append(level_resources(threads + 1, descriptors + 2))
         meet()
-        return list(seen.values())
+        return seen
 
     results = run_gloo(job, ranks, limit=200 + 10 * faults)
     assert_healthy(results)

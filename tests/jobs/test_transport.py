@@ -3,10 +3,12 @@
 import os
 import socket
 
+import pytest
+import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_verdict, check_sum, ones, own_sockets, warm_up
+from harness import assert_healthy, assert_verdict, check_sum, ones, own_sockets, warm_up
 from harness.order import meet, time_out_soon, wait_for_log
 
 
@@ -56,3 +58,21 @@ def test_a_message_that_does_not_arrive_is_no_deadlock(run_gloo):
 
     ranks = run_gloo(job, 2)
     assert_verdict(ranks, "TransportError", says=["from rank 0 to rank 1 has not arrived"])
+
+
+@pytest.mark.preload("torch._dynamo")
+def test_a_step_is_skipped_and_its_group_gets_new_connections(run_gloo):
+    def job(rank):
+        model, group, causes = torch.nn.Linear(1, 1), deaf_group(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for timeout in (2, 60):
+            watchdog.enable(timeout=timeout)
+            meet(f"timeout{timeout}_")
+            with watchdog.step(model, optimizer) as step:
+                check_sum(group)
+            causes.append(step.cause and step.cause.partition(":")[0])
+        return causes
+
+    ranks = run_gloo(job, 2)
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [["TransportError", None]] * 2

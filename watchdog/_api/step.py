@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
@@ -85,11 +87,7 @@ class step:
     def __enter__(self) -> step:
         self.cause = None
         if session.settings is not None and session.settings.raises and session.is_running():
-            from .._runtime import lifecycle
-            from .._steps import block
-
-            rules = block.Rules(*self._rules)
-            self._block = block.begin(self._parts, rules, lifecycle.patches)
+            self._block = _find_begin()(self._parts, self._rules, sys._getframe(1))
         return self
 
     @session.shield
@@ -102,7 +100,16 @@ class step:
         block, self._block = self._block, None
         if block is not None:
             self.cause = block.end(error, sys._getframe(1))
-        return self.skipped
+        return self.cause is not None
+
+
+@functools.cache
+def _find_begin() -> Callable[..., Block]:
+    """Imports what needs torch, and only once, because an import statement costs microseconds."""
+    from .._runtime import lifecycle
+    from .._steps import block
+
+    return functools.partial(block.begin, lifecycle.patches)
 
 
 def _is_exception_class(value: object) -> bool:

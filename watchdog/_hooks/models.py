@@ -4,7 +4,6 @@ import collections
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
@@ -35,13 +34,16 @@ def install(patches: Patches) -> None:
         )
 
 
-def replicating(modules: list[Module]) -> list[DistributedDataParallel]:
-    """Returns the DDP models that are among these modules, or wrap one of them."""
-    # Each class is tested once, because DDP is an abstract class, for which that is slow.
-    kinds = {each for each in set(map(type, modules)) if issubclass(each, DistributedDataParallel)}
-    found: dict[int, Any] = {id(each): each for each in modules if type(each) in kinds}
-    others = [each for key, each in _replicated.items() if key not in found]
-    return [*found.values(), *(each for each in others if any(each.module is it for it in modules))]
+def replicating(
+    modules: list[Module], among: list[DistributedDataParallel]
+) -> list[DistributedDataParallel]:
+    """Returns the DDP models that are `among` these modules, and those that wrap one of them."""
+    found = {id(each): each for each in among}
+    for reference in _replicated.valuerefs():
+        model = reference()
+        if model is not None and id(model) not in found and id(model.module) in map(id, modules):
+            found[id(model)] = model
+    return list(found.values())
 
 
 def gradient_buckets() -> list[tuple[int, str]]:

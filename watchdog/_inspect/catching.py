@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 _ENDS_HANDLING = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "POP_EXCEPT")
 _RAISES = ("RERAISE", "RAISE_VARARGS")
@@ -14,13 +15,48 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _ALWAYS_JUMPS = ("JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD")
 
 
+class WithStatement(NamedTuple):
+    """Names a `with` statement by its frame's `f_lasti` during the call of `__enter__`."""
+
+    frame: FrameType
+    offset: int
+
+    def is_real(self) -> bool:
+        """Returns False if `__enter__` was called by hand, as ExitStack does, or on Python 3.10."""
+        return _handlers_of(self.frame.f_code).handler_of_with(self.offset) is not None
+
+    def has_body_at(self, offset: int) -> bool:
+        return _handlers_of(self.frame.f_code).is_in_body(self.offset, offset)
+
+
+class OwnBlock(NamedTuple):
+    """Describes the open block of watchdog.step(), whose `with` is no handler of the job's."""
+
+    statement: WithStatement
+    skips_deadlock: bool
+
+
+# The package that runs the blocks replaces this function.
+find_own_block: Callable[[], OwnBlock | None] = type(None)
+
+
 def may_catch_timeout(innermost: FrameType) -> bool:
     """Returns False only if an error raised here is sure to pass through every frame of the
-    thread."""
+    thread, or to skip a step as the deadlock's own error would."""
     if sys.version_info < (3, 11):  # Python 3.10's code objects have no table of handlers.
         return True
-    frames = (it for it, _ in traceback.walk_stack(innermost) if it.f_code.co_exceptiontable)
-    return any(_handlers_of(frame.f_code).may_catch(frame) for frame in frames)
+    block = find_own_block()
+    for frame, _ in traceback.walk_stack(innermost):
+        own = (
+            block
+            if block and block.statement.frame is frame and block.statement.is_real()
+            else None
+        )
+        if frame.f_code.co_exceptiontable and _handlers_of(frame.f_code).may_catch(frame, own):
+            return True
+        if own and own.skips_deadlock:
+            return False
+    return False
 
 
 def will_raise_again(handler: FrameType) -> bool:
@@ -50,18 +86,48 @@ class _Handlers:
         self._steps = list(bytecode)
         self._index_at = {step.offset: index for index, step in enumerate(self._steps)}
 
-    def may_catch(self, frame: FrameType) -> bool:
+    def handler_of_with(self, offset: int) -> int | None:
+        """Returns where the `with` whose `__enter__` is called at this offset calls `__exit__`."""
+        index = self._index_of(offset)
+        names = self._steps[index - 1].opname, self._steps[index].opname
+        if names[1] != "BEFORE_WITH" and names != ("LOAD_SPECIAL", "CALL"):
+            return None
+        return next((at + 1 for at in self._handler_for(self._steps[index + 1].offset)), None)
+
+    def is_in_body(self, entry: int, offset: int) -> bool:
+        """Returns whether the `with` at `entry` covers this offset, and has bound its target."""
+        binding = self._steps[self._index_of(entry) + 1 : self._index_of(offset)]
+        handlers = _reachable(
+            self._handler_for(offset), lambda at: self._handler_for(self._steps[at].offset)
+        )
+        return any(it.opname.startswith(("STORE_", "POP_TOP")) for it in binding) and any(
+            at + 1 == self.handler_of_with(entry) for at in handlers
+        )
+
+    def may_catch(self, frame: FrameType, own: OwnBlock | None) -> bool:
         """Follows every path from the frame's handler, to see whether one drops the error."""
-        successors = functools.partial(self._successors, frame=frame)
+        own_exit = self.handler_of_with(own.statement.offset) if own else None
+
+        def successors(index: int) -> Iterable[int]:
+            if own and index == own_exit:
+                return () if own.skips_deadlock else (self._reraise_after(index),)
+            return self._successors(index, frame)
+
         return any(map(self._drops_error, _reachable(self._handler_for(frame.f_lasti), successors)))
 
     def always_raises_from(self, offset: int) -> bool:
-        start = max(index for at, index in self._index_at.items() if at <= offset)
+        start = self._index_of(offset)
         # We assume that a context manager does not swallow the exception.
         if self._steps[start].opname == "WITH_EXCEPT_START":
             return True
         names = (self._steps[index].opname for index in _reachable([start], self._next_steps))
         return not any(name == "POP_EXCEPT" or name.startswith("RETURN_") for name in names)
+
+    def _index_of(self, offset: int) -> int:
+        return max(index for at, index in self._index_at.items() if at <= offset)
+
+    def _reraise_after(self, index: int) -> int:
+        return next(it for it in self._from(index) if self._steps[it].opname == "RERAISE")
 
     def _next_steps(self, index: int) -> Iterator[int]:
         """Yields the instructions that may run after this one, if no exception intervenes."""
@@ -88,7 +154,7 @@ class _Handlers:
             yield from self._handler_for(step.offset)
         elif step.opname == "WITH_EXCEPT_START" and _is_torchs(frame.f_globals.get("__name__")):
             # None of the context managers that torch uses itself suppresses an error.
-            yield next(it for it in self._from(index) if self._steps[it].opname == "RERAISE")
+            yield self._reraise_after(index)
         elif step.opname == "CHECK_EXC_MATCH" and not self._may_match(index, frame):
             branch = next(it for it in self._from(index) if self._steps[it].opcode in dis.hasjrel)
             yield self._index_at[self._steps[branch].argval]

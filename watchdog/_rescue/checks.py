@@ -31,6 +31,8 @@ def check_one_step(positions: Mapping[int, Position]) -> None:
     if len(by_steps) > 1:
         sides = (f"{steps} on {describe(ranks)}" for steps, ranks in list(by_steps.items())[:4])
         raise NotSaved(f"the ranks are at different steps (optimizer steps: {'; '.join(sides)})")
+    if between := [rank for rank, each in positions.items() if each.is_between_optimizers]:
+        raise NotSaved(f"the weights of {describe(between)} are between two optimizers of a step")
 
 
 def check_equal_updates(offers: Mapping[int, Offer]) -> None:

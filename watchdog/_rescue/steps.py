@@ -33,12 +33,36 @@ class Position(NamedTuple):
     is_inside_step: bool = False
     # The CPU has begun a later step, so values that it holds do not belong to the weights.
     is_cpu_ahead: bool = False
+    is_between_optimizers: bool = False
 
 
 class _Mark(NamedTuple):
     steps: int = 0
     stepping: tuple[weakref.ref[Optimizer], ...] = ()  # One optimizer may call another.
     event: torch.cuda.Event | None = None
+    is_between_optimizers: bool = False
+
+
+class _Teams:
+    """Learns which optimizers run together, which is with no backward pass between them."""
+
+    def __init__(self) -> None:
+        self._rounds = collections.deque([set[weakref.ref[Optimizer]]()], maxlen=3)
+        self._phase = 0
+
+    def is_round_over(self) -> bool:
+        return native.backward_phase() != self._phase
+
+    def note(self, optimizer: Optimizer) -> bool:
+        """Returns whether an optimizer is still due that ran with this one in the last rounds."""
+        own = weakref.ref(optimizer)
+        if self._rounds[-1] and (own in self._rounds[-1] or self.is_round_over()):
+            self._rounds.append(set())
+        self._phase = native.backward_phase()
+        *earlier, present = self._rounds
+        present.add(own)
+        usual = set.intersection(*earlier) if earlier else present
+        return present < usual and any(each() is not None for each in usual - present)
 
 
 # CUDA's launch queue blocks the CPU long before it is this many marks ahead.
@@ -48,6 +72,8 @@ _last_hooks: dict[int, RemovableHandle] = {}  # The key is the optimizer's id.
 # This has the optimizer that stepped last, and the version in which it left its last parameter.
 _last_step: tuple[weakref.ref[Optimizer], dict[str, int]] | None = None
 _uncounted: set[int] = set()  # The steps of these threads do not count.
+_teams = _Teams()
+_is_block_half_done = False
 
 
 def switch(is_on: bool) -> None:
@@ -61,8 +87,16 @@ def switch(is_on: bool) -> None:
 
 def count_afresh() -> None:
     """Starts from zero. All ranks must call this at the same step."""
-    global _marks, _last_step
+    global _marks, _last_step, _teams
     _marks, _last_step = collections.deque([_Mark()], maxlen=_marks.maxlen), None
+    _teams = _Teams()
+    note_block(is_half_done=False)
+
+
+def note_block(*, is_half_done: bool) -> None:
+    """Hears whether a block of watchdog.step() has run some of its optimizers, but not all."""
+    global _is_block_half_done
+    _is_block_half_done = is_half_done
 
 
 def has_counted_last_update() -> bool:
@@ -78,7 +112,9 @@ def position() -> Position:
     if not reached:
         return Position(None)
     is_inside_step = any(each() is not None for each in reached[-1].stepping)
-    return Position(reached[-1].steps, is_inside_step, len(reached) < len(marks))
+    is_cpu_ahead = len(reached) < len(marks)
+    is_due = reached[-1].is_between_optimizers and (is_cpu_ahead or not _teams.is_round_over())
+    return Position(reached[-1].steps, is_inside_step, is_cpu_ahead, is_due or _is_block_half_done)
 
 
 @contextlib.contextmanager
@@ -123,7 +159,8 @@ def _end(optimizer: Optimizer, *_: object) -> None:
     if _counts():
         _remove_last_hook(optimizer)
         _last_step = weakref.ref(optimizer), _version_of(optimizer)
-        _marks.append(_Mark(_marks[-1].steps + 1, _others_stepping(optimizer), _record_event()))
+        stepping, is_due = _others_stepping(optimizer), _teams.note(optimizer)
+        _marks.append(_Mark(_marks[-1].steps + 1, stepping, _record_event(), is_due))
 
 
 def _others_stepping(optimizer: Optimizer) -> tuple[weakref.ref[Optimizer], ...]:

@@ -18,15 +18,17 @@ class Accumulation:
 
     def begin(self, parts: Parts) -> list[Optimizer]:
         """Returns the optimizers whose gradients must outlive a skip of this block."""
-        spent = self._spent.intersection(map(key_of, parts.optimizers))
-        self._spent -= spent
-        # A reset makes DDP forget which parameters were used, so it would not reduce them all.
-        if any(it.find_unused_parameters and not private.has_synced(it) for it in parts.replicated):
-            return []
-        return [each for each in parts.optimizers if key_of(each) not in spent]
-
-    def skip(self, parts: Parts, keeps_gradients: bool) -> None:
+        accumulating = [each for each in parts.optimizers if key_of(each) not in self._spent]
         self._spent.difference_update(map(key_of, parts.optimizers))
+        # A reset makes DDP forget which parameters were used, so it would not reduce them all.
+        for model in parts.replicated if accumulating else ():
+            if model.find_unused_parameters and not private.has_synced(model):
+                return []
+        return accumulating
+
+    def skip(self, parts: Parts, accumulating: list[Optimizer], keeps_gradients: bool) -> None:
+        self._spent.update(map(key_of, parts.optimizers))
+        self._spent.difference_update(map(key_of, accumulating))
         unreduced = (each for each in parts.replicated if not private.has_synced(each))
         self._unreduced = list(map(weakref.ref, unreduced)) if keeps_gradients else []
 

@@ -16,12 +16,12 @@ from .._torch import private
 # The share of skipped steps is taken over this many.
 WINDOW = 100
 _UNSKIPPED = Description(type="an error that could not be skipped", text="", stack=[])
-# These are ids of fingerprints. The second is unequal only if a rank does not vote.
-_HAS_STEPPED, _HAS_VOTED = 1, 2
+# These are the ids of a vote's facts. The second is unequal only if a rank does not vote.
+_LEFT_OUT, _HAS_VOTED = 1, 2
 
 
 class MissedStepError(RuntimeError):
-    """This rank has come to a block's end without the update that other ranks make in it."""
+    """This rank has come to a block's end without an update that other ranks make in it."""
 
 
 class Agreement:
@@ -30,7 +30,7 @@ class Agreement:
     def __init__(self) -> None:
         world = private.DEFAULT_GROUP.get()
         self._world = weakref.ref(world) if world is not None else None
-        self._size = world.size() if world is not None else 1
+        self.size = world.size() if world is not None else 1
         self._round = 1
         self._is_unfinished = False  # The last step has been neither completed nor skipped.
         self.broken = ""  # This says why the ranks can take no more steps together.
@@ -55,7 +55,7 @@ class Agreement:
             raise _apart(self.broken)
 
     def open(self) -> None:
-        if (report := native.open_step(self._round, self._size)) is not None:
+        if (report := native.open_step(self._round, self.size)) is not None:
             raise error_from(report)
         self._is_unfinished = True
 
@@ -68,14 +68,18 @@ class Agreement:
         """Waits for this rank's calls. Returns False if the step is doomed."""
         return not _is_doomed(native.await_step_calls())
 
-    def commit(self, *, has_stepped: bool) -> bool:
-        """Returns whether the step takes effect. If not, this rank must leave it, and then skip."""
-        facts = {_HAS_STEPPED: has_stepped, _HAS_VOTED: True}
-        own = [{"id": key, "hash": fact, "members": self._size} for key, fact in facts.items()]
-        outcome = self._vote(native.Stance.READY, own, compares_calls=True)
-        if outcome.ruling == native.Ruling.CHECK:
-            if not has_stepped and facts.keys() & outcome.unequal == {_HAS_STEPPED}:
-                raise MissedStepError("other ranks call optimizer.step() in this block")
+    def commit(self, left_out: int) -> bool:
+        """Returns whether the step takes effect. If not, this rank must leave it, and then skip.
+
+        `left_out` stands for the optimizers that this rank does not run, and is 0 if it runs all.
+        """
+        outcome = native.commit_step(self._round, (left_out, 1), self.size)
+        if outcome is None:
+            self._round += 1
+            return True
+        if self._count(outcome).ruling == native.Ruling.CHECK:
+            if left_out and _LEFT_OUT in outcome.unequal and _HAS_VOTED not in outcome.unequal:
+                raise MissedStepError("other ranks run an optimizer that this one has left out")
             # The calls may differ in a legal way, which only the diagnosis can tell.
             if (report := session.adapter.fence()) is not None:
                 raise error_from(report)
@@ -97,13 +101,11 @@ class Agreement:
         return outcome.unequal
 
     def _vote(
-        self,
-        stance: native.Stance,
-        fingerprints: Sequence[Mapping[str, int]] = (),
-        *,
-        compares_calls: bool = False,
+        self, stance: native.Stance, fingerprints: Sequence[Mapping[str, int]] = ()
     ) -> native.Outcome:
-        outcome = native.cast_vote(self._round, stance, None, fingerprints, compares_calls)
+        return self._count(native.cast_vote(self._round, stance, None, fingerprints))
+
+    def _count(self, outcome: native.Outcome) -> native.Outcome:
         if outcome.ruling in (native.Ruling.COMMIT, native.Ruling.CHECK):
             self._round += 1
         elif outcome.ruling == native.Ruling.SPLIT and not outcome.is_verdict:
@@ -113,7 +115,7 @@ class Agreement:
     def _leave(
         self, stance: native.Stance, cause: Description, may_skip: Callable[[HangError], bool]
     ) -> native.Outcome:
-        while (outcome := native.cast_vote(self._round, stance, cause, (), False)).is_verdict:
+        while (outcome := native.cast_vote(self._round, stance, cause, ())).is_verdict:
             error = error_from(outcome.report)
             if (
                 outcome.ruling == native.Ruling.SPLIT

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
+import inspect
 import threading
 import zlib
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,19 +16,23 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _native as native
 from .._hooks.patches import Patches
+from .._inspect import catching
 from .._inspect.exceptions import describe
 from .._report import parse_report
-from .._rescue.steps import count_afresh
+from .._rescue.steps import count_afresh, note_block
 from .._session import is_verdict, logger, session
-from .._session.errors import HangError, error_from
+from .._session.errors import DeadlockError, HangError, error_from
 from .._torch import private
 from . import graphs, repair
 from .accumulation import accumulation
 from .agreement import WINDOW, Agreement, MissedStepError, is_curable, of_this_world
+from .bypass import Bypass
 from .parts import IN_BACKWARD, Parts, key_of, refusal, refuse_unsafe_watchdog
 from .saved import Saved
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_Error = TypeVar("_Error", bound=BaseException)
+_NO_OPTIMIZER = 2**64 - 1  # A rank that has run none leaves this out, however many it has.
 
 
 class Rules(NamedTuple):
@@ -40,10 +44,13 @@ class Rules(NamedTuple):
     def skips(self, error: BaseException) -> bool:
         if isinstance(error, HangError) and not is_curable(error):
             return False
-        classes = (torch.OutOfMemoryError, HangError) if self.skip_on is None else self.skip_on
-        return isinstance(error, classes) or (
-            issubclass(torch.OutOfMemoryError, classes) and _is_out_of_host_memory(error)
+        return self.covers(type(error)) or (
+            self.covers(torch.OutOfMemoryError) and _is_out_of_host_memory(error)
         )
+
+    def covers(self, kind: type[BaseException]) -> bool:
+        default = torch.OutOfMemoryError, HangError
+        return issubclass(kind, default if self.skip_on is None else self.skip_on)
 
 
 def _is_out_of_host_memory(error: BaseException) -> bool:
@@ -60,52 +67,67 @@ class _LeaveStep(BaseException):
     """Leaves a block. This is no Exception, so that the block's own handlers let it pass."""
 
 
-class _Phase(enum.Enum):
-    OPEN = enum.auto()
-    LEAVING = enum.auto()  # The step is to be skipped, even if the block swallows _LeaveStep.
-    COMMITTED = enum.auto()
-
-
 class Block:
-    def __init__(self, parts: Parts, rules: Rules, agreement: Agreement) -> None:
+    def __init__(self, parts: Parts, rules: Rules, agreement: Agreement, caller: FrameType) -> None:
         self._parts, self._rules, self._agreement = parts, rules, agreement
-        self._phase = _Phase.OPEN
+        self._entry, self._thread = (caller, caller.f_lasti), threading.get_ident()
+        self._is_leaving = False  # The step is to be skipped, even if the block swallows that.
+        self._is_committed = False
         self._yet_to_run = set(map(key_of, parts.optimizers))
+        self._not_offered = set(self._yet_to_run)  # No GradScaler has decided on these either.
         self._has_stepped = False  # An optimizer has been called, or a GradScaler decides on that.
         self._first_node = private.next_node_number()
         self._had_rebuilt = list(map(private.has_rebuilt_buckets, parts.replicated))
         self._saved = Saved(parts, accumulation.begin(parts))
-        if rules.keep_copy:
-            self._saved.copy_all()
+        self._unsaved: tuple[Exception, Bypass] | None = None
+        try:
+            self._saved.copy_at_start(with_weights=bool(rules.keep_copy))
+        except Exception as error:
+            statement = catching.WithStatement(*self._entry)
+            # A generator that contextlib has made a context manager must get as far as its yield.
+            is_generator = caller.f_code.co_flags & inspect.CO_GENERATOR
+            if not rules.skips(error) or is_generator or not statement.is_real():
+                raise
+            self._is_leaving = True
+            self._unsaved = _raised_at(caller, error), Bypass(statement, _LeaveStep())
+
+    def as_handler(self) -> catching.OwnBlock:
+        skips = not self._is_committed and self._rules.covers(DeadlockError)
+        return catching.OwnBlock(catching.WithStatement(*self._entry), skips)
 
     def skip(self) -> NoReturn:
-        if self._phase is _Phase.COMMITTED:
+        if self._is_committed:
             raise RuntimeError(
                 "step.skip() came after the optimizer had run. Call it earlier, or pass "
                 "keep_copy=True to watchdog.step()"
             )
-        self._phase = _Phase.LEAVING
+        self._is_leaving = True
         raise _LeaveStep
 
     def before_optimizer(self, optimizer: Optimizer, call: _Call) -> _Call | None:
-        if self._phase is _Phase.COMMITTED:
-            return None
-        if private.is_inside_backward():
+        if not self._is_committed and private.is_inside_backward():
             raise refusal(IN_BACKWARD)
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != self._thread:
             return None
-        self._has_stepped = True
-        is_last = self._yet_to_run == {key_of(optimizer)} or self._rules.keep_copy is False
-        self._yet_to_run.discard(key_of(optimizer))
-        (own, *rest), keywords = call
-        closure = keywords.get("closure", rest[0] if rest else None)
+        self._has_stepped, key = True, key_of(optimizer)
+        is_last = self._yet_to_run == {key} or self._rules.keep_copy is False
+        changed = None if self._is_committed else self._prepare(optimizer, call, is_last)
+        self._yet_to_run.discard(key)
+        self._not_offered.discard(key)
+        note_block(is_half_done=bool(self._not_offered))
+        return changed
+
+    def _prepare(self, optimizer: Optimizer, call: _Call, is_last: bool) -> _Call | None:
+        """Commits the step, or sees to it that this optimizer's run can be undone."""
+        arguments, keywords = call
+        closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
         is_clear = not callable(closure) or _calls_closure_first(optimizer)
         if self._rules.keep_copy or not is_last or not is_clear:
             self._saved.copy_optimizer(optimizer)
             self._await_calls()
         elif callable(closure):
-            rest = [] if "closure" not in keywords else rest
-            return (own, *rest), {**keywords, "closure": self._committing(closure)}
+            arguments = arguments if "closure" in keywords else arguments[:1]
+            return arguments, {**keywords, "closure": self._committing(closure)}
         else:
             self._commit()
         return None
@@ -113,6 +135,18 @@ class Block:
     def before_scaler(self, scaler: torch.amp.GradScaler) -> None:
         self._has_stepped = True
         self._saved.copy_scaler(scaler)
+
+    def after_scaler_step(self, optimizer: Optimizer) -> None:
+        self._not_offered.discard(key_of(optimizer))
+        if not self._not_offered:
+            note_block(is_half_done=False)
+
+    def _left_out(self) -> int:
+        """Has a bit for each optimizer that has not run by the block's end."""
+        if not self._has_stepped:
+            return _NO_OPTIMIZER
+        keys = enumerate(map(key_of, self._parts.optimizers))
+        return sum(1 << at for at, key in keys if key in self._not_offered) % _NO_OPTIMIZER
 
     def _committing(self, closure: Callable[[], object]) -> Callable[[], object]:
         def call_and_commit() -> object:
@@ -124,41 +158,52 @@ class Block:
 
     @session.shield
     def _await_calls(self) -> None:
-        if self._phase is _Phase.LEAVING or not self._agreement.await_calls():
+        if self._is_leaving or not self._agreement.await_calls():
             self.skip()
 
     @session.shield
-    def _commit(self) -> None:
-        if self._phase is _Phase.COMMITTED:
+    def _commit(self, left_out: int = 0) -> None:
+        if self._is_committed:
             return
-        self._await_calls()
         _refuse_calls_beyond_repair()
-        if not self._agreement.commit(has_stepped=self._has_stepped):
+        if self._is_leaving or not self._agreement.commit(left_out):
             self.skip()
-        self._phase = _Phase.COMMITTED
+        self._is_committed = True
 
     def end(self, error: BaseException | None, caller: FrameType) -> str | None:
         """Returns the cause if the step is skipped. Otherwise `error` is left to propagate."""
         global _open
         _open = None
         try:
+            if self._unsaved:
+                return self._skip_unsaved(error, caller, *self._unsaved)
             if error is not None:
                 return self._skip(error, caller) if self._may_skip(error) else None
             try:
-                self._commit()
+                if not self._is_committed:
+                    self._commit(self._left_out())
             except (_LeaveStep, HangError, MissedStepError) as raised:
                 if not self._may_skip(raised):
                     raise
-                # The traceback ends inside this package, and the cause must name the job's line.
-                trace = TracebackType(raised.__traceback__, caller, caller.f_lasti, caller.f_lineno)
-                return self._skip(raised.with_traceback(trace), caller)
+                return self._skip(_raised_at(caller, raised), caller)
             self._agreement.finish(skipped=False)
+            note_block(is_half_done=False)
             return None
         finally:
             native.close_step()
 
+    def _skip_unsaved(
+        self, error: BaseException | None, caller: FrameType, cause: Exception, bypass: Bypass
+    ) -> str:
+        """Skips a step whose first copies have failed, provided that none of its block has run."""
+        bypass.end()
+        self._unsaved = None
+        if error is not bypass.error or not self._may_skip(cause):
+            raise cause from None
+        return self._skip(cause, caller)
+
     def _may_skip(self, error: BaseException) -> bool:
-        if self._phase is _Phase.COMMITTED:
+        if self._is_committed:
             if self._rules.skips(error):
                 logger.error(
                     "watchdog: this step cannot be skipped, because its optimizer has begun to "
@@ -202,11 +247,17 @@ class Block:
         replicated = self._parts.replicated
         fingerprints = list(map(_fingerprint_of, replicated, self._had_rebuilt))
         repair.drain()
+        # Only the ranks that came as far as zero_grad() have seen whether it removes gradients.
+        lets_go = self._saved.has_let_gradients_go()
+        of_gradients = {"id": 0, "hash": lets_go, "members": self._agreement.size}
         self._saved.restore()
+        self._saved.restore_gradients(keeps_zeros=not lets_go)
         count_afresh()  # An optimizer may have run on some ranks only, and has been undone.
-        accumulation.skip(self._parts, self._saved.keeps_gradients)
+        accumulation.skip(self._parts, self._saved.accumulating, self._saved.keeps_gradients)
         repair.replace_backends(nonce)
-        unequal = self._agreement.confirm(fingerprints)
+        unequal = self._agreement.confirm([of_gradients, *fingerprints])
+        if of_gradients["id"] in unequal:
+            self._saved.restore_gradients(keeps_zeros=False)
         for model, fingerprint in zip(replicated, fingerprints, strict=True):
             if fingerprint["id"] in unequal:
                 private.rebuild_buckets_afresh(model)
@@ -217,6 +268,12 @@ class Block:
         if (count := sum(self._agreement.skips)) > self._rules.max_share * WINDOW:
             return f"{count} of the last {len(self._agreement.skips)} steps were skipped"
         return ""
+
+
+def _raised_at(caller: FrameType, error: _Error) -> _Error:
+    """Adds the job's line, which a cause must name, to a traceback that ends in this package."""
+    trace = TracebackType(error.__traceback__, caller, caller.f_lasti, caller.f_lineno)
+    return error.with_traceback(trace)
 
 
 def _fingerprint_of(model: DistributedDataParallel, had_rebuilt: bool) -> dict[str, int]:
@@ -245,7 +302,9 @@ _open: Block | None = None
 _is_installed = False
 
 
-def begin(given: tuple[object, ...], rules: Rules, patches: Patches) -> Block:
+def begin(
+    patches: Patches, given: tuple[object, ...], rules: tuple[Any, ...], caller: FrameType
+) -> Block:
     global _open
     if _open is not None:
         raise RuntimeError("watchdog.step() cannot be nested")
@@ -263,7 +322,7 @@ def begin(given: tuple[object, ...], rules: Rules, patches: Patches) -> Block:
         private.rebuild_buckets(model)
     agreement.open()
     try:
-        _open = Block(parts, rules, agreement)
+        _open = Block(parts, Rules(*rules), agreement, caller)
     except BaseException:
         native.close_step()
         raise
@@ -277,6 +336,8 @@ def _install(patches: Patches) -> None:
     hook = torch.compiler.disable(_before_optimizer)  # type: ignore[no-untyped-call]
     patches.on_undo(register_optimizer_step_pre_hook(hook).remove)
     patches.before(*private.USE_SCALER, _before_scaler)
+    patches.wrap(torch.amp.GradScaler, "step", _step_with_scaler)
+    catching.find_own_block = lambda: block.as_handler() if (block := _open) else None
     # DDP sets a flag there once its buckets have changed, and must get as far as that.
     session.shield(private.BEFORE_DDP_FORWARD.get())
 
@@ -292,3 +353,12 @@ def _before_optimizer(
 def _before_scaler(scaler: torch.amp.GradScaler) -> None:
     if _open is not None:
         _open.before_scaler(scaler)
+
+
+def _step_with_scaler(
+    original: Callable[..., Any], scaler: object, optimizer: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    result = original(scaler, optimizer, *arguments, **keywords)
+    if _open is not None and isinstance(optimizer, Optimizer):
+        _open.after_scaler_step(optimizer)
+    return result

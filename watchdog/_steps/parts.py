@@ -1,7 +1,7 @@
 """Sorts the objects that a step is given, and refuses those that a skip could not put back."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,23 +32,38 @@ def parameters_of(optimizer: Optimizer) -> list[Parameter]:
 
 
 class Parts:
+    """Finds everything anew for each step, because a model may change between any two."""
+
     def __init__(self, given: Iterable[object]) -> None:
         self.roots: list[Module] = []
         self.optimizers: list[Optimizer] = []
         self.others: list[Any] = []
-        for part in _unpacked(given):
+        self.trained: list[torch.Tensor] = []
+        self._sort(given)
+        if not self.roots or not self.optimizers:
+            raise TypeError("a step needs at least one torch.nn.Module and one torch Optimizer")
+        # A module may be listed twice. `untrained` has the parameters that no optimizer has.
+        self.modules, self.modes, self.buffers, self.untrained, among = native.walk_modules(
+            self.roots, self.trained, DistributedDataParallel, private.MODULE_ATTRIBUTES
+        )
+        self.replicated = models.replicating(self.modules, among)
+
+    def _sort(self, given: Iterable[object]) -> None:
+        for part in given:
             if isinstance(part, Module):
                 self.roots.append(part)
             elif isinstance(part, Optimizer):
                 self.optimizers.append(part)
-            elif not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
-                raise TypeError(f"a step takes objects that have a state_dict, not {type(part)}")
-            elif not isinstance(part, torch.amp.GradScaler):  # A scaler is found as it is used.
+                for group in part.param_groups:
+                    self.trained += group["params"]
+            elif isinstance(part, list | tuple):
+                self._sort(part)
+            elif part is None or isinstance(part, torch.amp.GradScaler):
+                continue  # A scaler is found as it is used.
+            elif hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
                 self.others.append(part)
-        if not self.roots or not self.optimizers:
-            raise TypeError("a step needs at least one torch.nn.Module and one torch Optimizer")
-        self.modules = private.modules_under(self.roots)
-        self.replicated = models.replicating(self.modules)
+            else:
+                raise TypeError(f"a step takes objects that have a state_dict, not {type(part)}")
 
     def refuse_unsafe_use(self) -> None:
         """Makes the checks that are cheap enough for every step."""
@@ -64,8 +79,7 @@ class Parts:
             raise refusal("FullyShardedDataParallel cannot be reset in mid-step. Use fully_shard")
         if any(map(private.is_sharded, self.modules)) and not private.can_reset_fsdp():
             raise refusal("this torch's fully_shard has no reset_iter_state()")
-        trained = (each for optimizer in self.optimizers for each in parameters_of(optimizer))
-        if any(map(private.steps_in_backward, trained)):
+        if any(map(private.steps_in_backward, self.trained)):
             raise refusal(IN_BACKWARD)
         for group in private.ALL_GROUPS.get():
             if kinds := _unwatched_backends(group):
@@ -77,14 +91,6 @@ def refuse_unsafe_watchdog() -> None:
         raise refusal("the basic adapter can neither free a waiting rank nor repair a group")
     if missing := private.STEPS.missing + private.GROUPS.missing:
         raise refusal(f"this torch lacks {missing[0]}")
-
-
-def _unpacked(given: Iterable[object]) -> Iterator[object]:
-    for part in given:
-        if isinstance(part, list | tuple):
-            yield from _unpacked(part)
-        elif part is not None:
-            yield part
 
 
 def _why_unsafe(model: DistributedDataParallel) -> str:

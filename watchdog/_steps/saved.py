@@ -1,7 +1,8 @@
 """Keeps what a step may change before the ranks have agreed on it, and puts that back."""
 
 import copy
-from collections.abc import Collection, Iterable, MutableMapping
+import weakref
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -12,16 +13,21 @@ from .._torch import private
 from .modes import Modes
 from .parts import Parts, parameters_of
 
+_IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
+
 
 class _Entries:
     """Copies a mapping's values. A tensor is put back in place, since others may refer to it."""
 
-    def __init__(self, owner: MutableMapping[str, Any], names: Collection[str]) -> None:
-        self._owner = owner
-        self._entries = [(name, owner[name], _copy_of(owner[name])) for name in names]
+    def __init__(self, owner: MutableMapping[str, Any], values: dict[str, Any]) -> None:
+        self._owner, self._values, self._copies = owner, values, values
+        if not _IMMUTABLE.issuperset(map(type, values.values())):
+            with torch.no_grad():
+                self._copies = {name: _copy_of(each) for name, each in values.items()}
 
     def restore(self) -> None:
-        for name, value, saved in self._entries:
+        for name, value in self._values.items():
+            saved = self._copies[name]
             self._owner[name] = _put_back(value, saved) if torch.is_tensor(value) else saved
 
 
@@ -56,7 +62,8 @@ class _State:
     def __init__(self, state: MutableMapping[Any, Any]) -> None:
         self._state = state
         self._dicts = {key: _State(own) for key, own in state.items() if isinstance(own, dict)}
-        self._others = _Entries(state, [key for key in state if key not in self._dicts])
+        others = {key: own for key, own in state.items() if key not in self._dicts}
+        self._others = _Entries(state, others)
 
     def restore(self) -> MutableMapping[Any, Any]:
         self._state.clear()
@@ -68,31 +75,26 @@ class _State:
 class Saved:
     """`accumulating` has the optimizers whose gradients come from earlier blocks, and must stay."""
 
-    @torch.no_grad()
     def __init__(self, parts: Parts, accumulating: list[Optimizer]) -> None:
-        self._parts = parts
-        self._random = torch.get_rng_state(), _random_state_of_gpu()
-        self._others = [(each, copy.deepcopy(each.state_dict())) for each in parts.others]
-        self._flags = [private.sync_flags_of(each) for each in parts.replicated]
-        self._parameters = [each for own in parts.optimizers for each in parameters_of(own)]
-        self._weights = [*self._parameters, *_untrained(parts, self._parameters)]
+        self._parts, self.accumulating = parts, accumulating
+        self._random = torch.default_generator.clone_state(), _random_state_of_gpu()
+        self._flags = list(map(private.sync_flags_of, parts.replicated))
+        self._weights = parts.trained + _restorable(parts.untrained)
         self._versions = private.versions_in(self._weights)
-        self._modes = Modes(parts.modules, self._weights)
-        self._gradients = [
-            (each, each.grad.clone())
-            for optimizer in accumulating
-            for each in parameters_of(optimizer)
-            if each.grad is not None
+        self._modes = Modes(parts, self._weights)
+        # A gradient that is used up is not kept, because the block may want to free it.
+        self._had_gradient = [
+            (each, weakref.ref(grad), grad.is_sparse)
+            for each in parts.trained
+            if (grad := each.grad) is not None
         ]
-        self._copies: list[_Entries | _Weights | _State] = [
-            _Entries(buffers, [name for name, it in buffers.items() if _has_values(it)])
-            for buffers in private.buffers_in(parts.modules)
-        ]
-        self._copies += [
-            _Entries(group, group.keys() - {"params", "param_names"})
-            for optimizer in parts.optimizers
-            for group in optimizer.param_groups
-        ]
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for optimizer in accumulating if self._had_gradient else ():
+            self._gradients += [
+                (each, each.grad) for each in parameters_of(optimizer) if each.grad is not None
+            ]
+        self._others: list[tuple[Any, Any]] = []
+        self._copies: list[_Entries | _Weights | _State] = []
         self._copied: set[int] = set()  # This has the ids of states, scalers and parameters.
         self._was_changed_early = False
 
@@ -100,10 +102,26 @@ class Saved:
     def keeps_gradients(self) -> bool:
         return bool(self._gradients)
 
-    def copy_all(self) -> None:
-        self._copy_weights(self._weights)
-        for optimizer in self._parts.optimizers:
-            self.copy_optimizer(optimizer)
+    def copy_at_start(self, *, with_weights: bool) -> None:
+        """If memory runs out in here, restore() is still right until the block runs."""
+        parts = self._parts
+        for part in parts.others:
+            self._others.append((part, copy.deepcopy(part.state_dict())))
+        if self._gradients:
+            self._gradients = [(each, grad.detach().clone()) for each, grad in self._gradients]
+        for _, buffers in parts.buffers:
+            values = {name: each for name, each in buffers.items() if _has_values(each)}
+            self._copies.append(_Entries(buffers, values))
+        for optimizer in parts.optimizers:
+            for group in optimizer.param_groups:
+                settings = dict(group)
+                del settings["params"]
+                settings.pop("param_names", None)
+                self._copies.append(_Entries(group, settings))
+        if with_weights:
+            self._copy_weights(self._weights)
+            for optimizer in parts.optimizers:
+                self.copy_optimizer(optimizer)
 
     @torch.no_grad()
     def copy_optimizer(self, optimizer: Optimizer) -> None:
@@ -120,10 +138,10 @@ class Saved:
         self._copies.append(_Weights(new.values()))
         self._copied.update(new)
 
-    @torch.no_grad()
     def copy_scaler(self, scaler: torch.amp.GradScaler) -> None:
         if id(scaler) not in self._copied:
-            self._copies.append(_Entries(vars(scaler), private.SCALER_STATE))
+            state = {name: vars(scaler)[name] for name in private.SCALER_STATE}
+            self._copies.append(_Entries(vars(scaler), state))
             self._copied.add(id(scaler))
 
     def can_be_restored(self) -> bool:
@@ -144,30 +162,44 @@ class Saved:
             part.load_state_dict(state)
         for each in reversed(self._copies):  # The oldest copy of a shared tensor comes last.
             each.restore()
-        self._restore_gradients()
-        torch.set_rng_state(self._random[0])
+        torch.set_rng_state(self._random[0].get_state())
         if self._random[1] is not None:
             torch.cuda.set_rng_state(self._random[1])
 
-    def _restore_gradients(self) -> None:
+    def has_let_gradients_go(self) -> bool:
+        """Returns whether the block has removed all the gradients that it found, as a plain
+        zero_grad() does."""
+        return bool(self._had_gradient) and not any(
+            each.grad is not None and each.grad is found() for each, found, _ in self._had_gradient
+        )
+
+    @torch.no_grad()
+    def restore_gradients(self, *, keeps_zeros: bool) -> None:
+        """A job that calls zero_grad(set_to_none=False) counts on finding tensors of zeros."""
+        kept = {id(each): gradient for each, gradient in self._gradients}
+        for each, _, is_sparse in self._had_gradient if keeps_zeros else ():
+            if id(each) in kept:
+                continue
+            if each.grad is not None:
+                kept[id(each)] = (each.grad.detach() if each.grad.grad_fn else each.grad).zero_()
+            elif not is_sparse:
+                kept[id(each)] = torch.zeros_like(each, dtype=getattr(each, "grad_dtype", None))
         for root in self._parts.roots:
             root.zero_grad()
-        for parameter in self._parameters:
-            parameter.grad = None
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient
+        for each in self._parts.trained:
+            each.grad = kept.get(id(each))
         for optimizer in self._parts.optimizers:
             private.forget_loss_scale(optimizer)
 
 
-def _untrained(parts: Parts, trained: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Returns the parameters that no optimizer has, such as those of a moving average."""
-    known = set(map(id, trained))
-    found = [each for each in private.parameters_in(parts.modules) if id(each) not in known]
+def _restorable(untrained: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Sifts the parameters that no optimizer has, such as those of a moving average."""
+    if not untrained:
+        return untrained
     # FSDP2 frees the gathered form of a parameter, which a module may have at this moment.
-    shards = private.shards_of_gathered_parameters() if found else {}
-    found = [shards.get(id(each), each) for each in found if _has_values(each)]
-    return [each for each in found if not each.is_inference()]
+    if shards := private.shards_of_gathered_parameters():
+        untrained = [shards.get(id(each), each) for each in untrained]
+    return [each for each in untrained if not is_lazy(each) and not each.is_inference()]
 
 
 def _has_values(tensor: torch.Tensor | None) -> bool:

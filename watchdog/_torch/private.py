@@ -644,23 +644,8 @@ def recorder_hook_of(group: dist.ProcessGroup) -> object:
 # ---- What a step may leave behind in models and optimizers
 
 
-def modules_under(roots: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    """Does the work of Module.modules() in a fifth of the time, but may list a module twice."""
-    found, seen = list(roots), set()
-    for module in found:
-        if (children := module._modules) and id(module) not in seen:
-            seen.add(id(module))
-            found += [each for each in children.values() if each is not None]
-    return found
-
-
-def buffers_in(modules: list[torch.nn.Module]) -> list[Any]:
-    """Returns the mapping from name to buffer of each module that has buffers."""
-    return [each._buffers for each in modules if each._buffers]
-
-
-def parameters_in(modules: list[torch.nn.Module]) -> list[torch.Tensor]:
-    return [it for each in modules for it in each._parameters.values() if it is not None]
+# A module has its children, buffers, parameters and mode in these attributes.
+MODULE_ATTRIBUTES = ("_modules", "_buffers", "_parameters", "training")
 
 
 def versions_in(parameters: list[torch.Tensor]) -> list[int]:

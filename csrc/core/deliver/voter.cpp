@@ -26,6 +26,9 @@ void awaitQuiet(const Lanes& lanes) {
 void Voter::tick() {
   std::unique_lock lock(mutex_);
   const bool isOpen = step_.calls && step_.vote.round != decided_.round;
+  if (!isOpen && !echo_) {
+    return;
+  }
   Step step = isOpen ? step_ : Step{};
   const Ruling doom = isOpen && doom_.round == step.vote.round ? doom_ : Ruling{};
   lock.unlock();
@@ -171,6 +174,11 @@ void Voter::forgetWorld() {
   const std::lock_guard lock(mutex_);
   step_ = {};
   doom_ = decided_ = {};
+}
+
+bool Voter::awaitsCommit() const {
+  const std::lock_guard lock(mutex_);
+  return step_.calls && step_.vote.stance == Stance::Ready && step_.vote.round != decided_.round;
 }
 
 bool Voter::mustLeave() const {

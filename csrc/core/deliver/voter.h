@@ -61,6 +61,11 @@ class Voter {
   }
   // Returns whether the job's thread is still inside a step that cannot take effect.
   bool mustLeave() const;
+  // Returns whether the job's thread waits for leave to run its optimizer.
+  bool awaitsCommit() const;
+
+  // This wakes the monitor for a vote to commit, which needs no fresh look at the rank.
+  const std::unique_ptr<Timer> bell = os().makeTimer();
 
  private:
   struct Step {

@@ -185,10 +185,15 @@ Voter::Answer Voter::cast(Vote vote, bool comparesCalls, const Caller& caller) {
   if (!step_.calls) {
     return {}; // The watchdog has been restarted, or the default group destroyed, inside the block.
   }
+  const bool isReady = vote.stance == Stance::Ready;
   step_.vote = std::move(vote);
   step_.comparesCalls = comparesCalls;
   lock.unlock();
-  recorder.wakeMonitor();
+  if (isReady) {
+    bell->set(1);
+  } else {
+    recorder.wakeMonitor();
+  }
   for (lock.lock(); decided_.round != round && recorder.active; lock.lock()) {
     const Ruling::Kind seen = doom_.round == round ? doom_.kind : Ruling::Kind::None;
     lock.unlock();

@@ -16,6 +16,7 @@ constexpr const char* kThreadName = "watchdog";
 constexpr uint64_t kWakeTag = 1;
 constexpr uint64_t kStatusTag = 2;
 constexpr uint64_t kAlarmTag = 3;
+constexpr uint64_t kVoteTag = 4;
 constexpr uint64_t kSurveyTag = 9;
 
 // Returns a function that answers the next client, or an empty one unless that is our own user.
@@ -51,6 +52,7 @@ MonitorLoop::MonitorLoop(
     : local(std::move(recorder), host), tasks(*local.recorder), events_(network.makeLoop()) {
   events_->watch(local.recorder->wakeTimer->descriptor(), kWakeTag, false);
   events_->watch(local.recorder->alarmClock->timer->descriptor(), kAlarmTag, false);
+  events_->watch(local.delivery.voter.bell->descriptor(), kVoteTag, false);
   worlds_ = std::make_unique<Worlds>(local, *events_, rank);
 }
 
@@ -84,12 +86,16 @@ void MonitorLoop::turn() {
   const auto tags =
       events_->wait(busy ? kBusyTick : std::max<Millis>(sampledAt_ + gap - local.now, 1));
   local.readClock();
+  // A sample is taken a little early if that saves waking again, unless the job would wait for it.
+  const Millis early = secondLook_ || local.delivery.voter.awaitsCommit() ? 0 : gap / 4;
   for (const uint64_t tag : tags) {
     if (tag == kWakeTag) {
       woken = local.recorder->wakeTimer->read() || woken;
     } else if (tag == kAlarmTag) {
       local.recorder->alarmClock->timer->read();
       woken = hasRung = true;
+    } else if (tag == kVoteTag) {
+      local.delivery.voter.bell->read();
     } else if (tag == kStatusTag) {
       serveStatusClient();
     } else if (tag == kSurveyTag) {
@@ -100,8 +106,7 @@ void MonitorLoop::turn() {
     }
   }
   noteSlowExit();
-  // A sample is taken a little early if that saves waking again in a moment.
-  if (woken || local.now >= sampledAt_ + gap - (secondLook_ ? 0 : gap / 4)) {
+  if (woken || local.now >= sampledAt_ + gap - early) {
     local.sampler.sample(local.now);
     secondLook_ = (hasRung || (!secondLook_ && !isCalm)) && local.sampler.hasNewCall();
     sampledAt_ = local.now;

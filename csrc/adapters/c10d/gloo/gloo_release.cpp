@@ -8,6 +8,7 @@
 #include "adapters/c10d/gloo/gloo_lane.h"
 #include "core/base/detached.h"
 #include "core/base/fault.h"
+#include "core/host/host.h"
 
 namespace watchdog {
 
@@ -49,6 +50,23 @@ void cutShort(c10d::Work& work) {
     gloo::error(work) = std::make_exception_ptr(std::runtime_error("cut short by the watchdog"));
     gloo::completion(work).notify_all();
   }
+}
+
+// Keeps a backend until all copies of the result are gone and `isIdle` holds. The last copy may go
+// on one of the backend's workers, which cannot join itself, so another thread frees the backend.
+std::shared_ptr<void> freeOnceIdle(GlooPtr backend, std::function<bool()> isIdle) {
+  const auto free = [kept = backend.release(), isIdle = std::move(isIdle)] {
+    pollUntil(kNever, isIdle);
+    if (!processHost().isFinalizing()) { // The backend's store may need Python.
+      GlooPtr::reclaim(kept);
+    }
+  };
+  return {nullptr, [free](void*) {
+            try {
+              startDetached("watchdog-free", free);
+            } catch (const std::system_error&) { // NOLINT(bugprone-empty-catch): the backend stays
+            }
+          }};
 }
 
 } // namespace
@@ -121,9 +139,18 @@ void GlooLane::retire() {
   } else if (!isWedged()) {
     springTraps(setTraps(*backend));
   }
-  // A backend whose worker cannot finish is leaked, as its destructor would wait for ever.
-  if (isWedged() || !pollUntil(kDrainingTime, [&] { return unfinishedWorks(*backend).empty(); })) {
+  // The backend's destructor waits for its workers, and a wedged one never ends.
+  if (isWedged()) {
     backend.release();
+    return;
+  }
+  const auto isIdle = [own = backend.get()] { return unfinishedWorks(*own).empty(); };
+  if (!pollUntil(kDrainingTime, isIdle)) {
+    const auto share = freeOnceIdle(backend, isIdle);
+    for (const auto& work : unfinishedWorks(*backend)) {
+      work->getFuture()->addCallback([share](c10::ivalue::Future&) {}, false);
+    }
+    backend.reset(); // This reference must not outlast the share's.
   }
 }
 
