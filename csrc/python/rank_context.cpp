@@ -16,15 +16,6 @@ void makePrintable(SeenException& seen) {
   seen.thread = printable(seen.thread, 60);
 }
 
-uint64_t noteException(const Runtime& runtime, SeenException seen) {
-  makePrintable(seen);
-  seen.callsBefore = runtime.recorder->callsMade();
-  const uint64_t key =
-      mix(mixText(stackKey(seen.stack), seen.type), static_cast<uint64_t>(seen.fate));
-  runtime.recorder->journal.noteException(key, std::move(seen));
-  return key;
-}
-
 // Joins the exception's string arguments. str() could run the job's code, or wait for a GPU.
 std::string plainTextOf(PyObject* error) {
   std::vector<std::string> parts;
@@ -50,23 +41,71 @@ const PyCodeObject& codeAt(const PyTracebackObject& trace) {
   return *code;
 }
 
-Stack stackAlong(const PyTracebackObject* trace) {
-  constexpr size_t kMostFrames = 64;
+// A path that is not UTF-8 is kept as its bytes, so that the file can still be opened.
+std::string fileOf(const PyCodeObject& code) {
+  if (const std::string_view file = textOf(code.co_filename); !file.empty()) {
+    return std::string(file);
+  }
+  const auto bytes = py::reinterpret_steal<py::object>(PyUnicode_EncodeFSDefault(code.co_filename));
+  PyErr_Clear();
+  return bytes ? PyBytes_AsString(bytes.ptr()) : "";
+}
+
+const PyTracebackObject* tracebackOf(PyObject* error) {
+  PyObject* trace = reinterpret_cast<PyBaseExceptionObject*>(error)->traceback;
+  return trace != nullptr && PyTraceBack_Check(trace) ? reinterpret_cast<PyTracebackObject*>(trace)
+                                                      : nullptr;
+}
+
+// Adds a traceback's innermost frames to `stack` until it has `most`, and then the outermost one.
+Stack stackAlong(const PyTracebackObject* trace, size_t most, Stack stack = {}) {
   std::vector<const PyTracebackObject*> links;
   for (; trace != nullptr; trace = trace->tb_next) {
     links.push_back(trace);
   }
-  Stack stack;
+  stack.reserve(std::min(stack.size() + links.size(), most + 1));
   for (size_t at = links.size(); at-- > 0;) {
-    if (stack.size() < kMostFrames || at == 0) {
+    if (stack.size() < most || at == 0) {
       const PyCodeObject& code = codeAt(*links[at]);
-      const std::string file(textOf(code.co_filename));
+      std::string file = fileOf(code);
+      const bool isUsers = isUserFile(file);
       const int line = PyCode_Addr2Line(
           const_cast<PyCodeObject*>(&code), links[at]->tb_lasti); // NOLINT(*-const-cast)
-      stack.push_back({file, std::string(textOf(code.co_name)), line, isUserFile(file)});
+      stack.push_back(
+          {std::move(file), std::string(textOf(code.co_name)), std::max(line, 0), isUsers});
     }
   }
   return stack;
+}
+
+std::string typeOf(PyObject* error) {
+  const std::string_view type = Py_TYPE(error)->tp_name;
+  return printable(type.substr(type.rfind('.') + 1), 100);
+}
+
+// Records an exception, and returns its key. `inner` has the frames that its traceback lacks.
+uint64_t noteException(
+    const Runtime& runtime,
+    py::handle error,
+    Fate fate,
+    const Text& text,
+    Stack inner,
+    const Text& thread) {
+  constexpr size_t kMostFrames = 128;
+  if (!PyExceptionInstance_Check(error.ptr())) {
+    throw py::type_error("not an exception");
+  }
+  noteVariablesBehind(error.ptr());
+  SeenException seen{
+      .fate = fate,
+      .type = typeOf(error.ptr()),
+      .text = printable(text, 300),
+      .thread = printable(thread, 60),
+      .stack = stackAlong(tracebackOf(error.ptr()), kMostFrames, std::move(inner)),
+      .callsBefore = runtime.recorder->callsMade()};
+  const uint64_t key = mix(mixText(stackKey(seen.stack), seen.type), static_cast<uint64_t>(fate));
+  runtime.recorder->journal.noteException(key, std::move(seen));
+  return key;
 }
 
 // Returns true for an exception that was already counted in this function: Python reports it again
@@ -82,10 +121,9 @@ bool isPassingThrough(const PyObject* error, uint64_t key, long offset) {
 }
 
 void noteCaught(const PyCodeObject& handler, long offset, PyObject* error) {
-  const auto* trace = reinterpret_cast<const PyTracebackObject*>(
-      reinterpret_cast<PyBaseExceptionObject*>(error)->traceback);
-  if (trace == nullptr || !PyTraceBack_Check(trace) ||
-      PyErr_GivenExceptionMatches(error, PyExc_Exception) == 0 ||
+  constexpr size_t kMostFrames = 64;
+  const PyTracebackObject* trace = tracebackOf(error);
+  if (trace == nullptr || PyErr_GivenExceptionMatches(error, PyExc_Exception) == 0 ||
       PyErr_GivenExceptionMatches(error, PyExc_StopIteration) != 0) {
     return;
   }
@@ -106,12 +144,11 @@ void noteCaught(const PyCodeObject& handler, long offset, PyObject* error) {
   if (!isPassingThrough(error, mix(key, calls), offset) &&
       !recorder->journal.noteRepeat(key, calls)) {
     noteVariablesBehind(error);
-    const std::string_view type = Py_TYPE(error)->tp_name;
     recorder->journal.noteException(
         key, {.fate = Fate::Caught,
-              .type = printable(type.substr(type.rfind('.') + 1), 100),
+              .type = typeOf(error),
               .text = plainTextOf(error),
-              .stack = stackAlong(trace),
+              .stack = stackAlong(trace, kMostFrames),
               .callsBefore = calls});
   }
 }

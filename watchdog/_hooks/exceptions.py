@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from .. import _native as native
-from .._inspect.exceptions import describe, frames_of
+from .._inspect.exceptions import Frames, frames_of, text_and_inner_frames
 from .monitoring import watch_handlers
 from .patches import Patches
 from .printing import saying_once
 
 _NOTE = "_collective_watchdog_note"
-_unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
+_IN_FUTURE = native.Fate.IN_FUTURE
+_unread: dict[int, weakref.ref[_Unread]] = {}  # The key is the id, which is cheaper than a WeakSet.
 
 
 def install(patches: Patches) -> None:
@@ -32,19 +33,23 @@ def install(patches: Patches) -> None:
 
 
 def withdraw_read_futures() -> None:
-    for each in list(_unread):
-        each.withdraw_if_read()
+    for reference in _unread.copy().values():
+        if (note := reference()) is not None:
+            note.withdraw_if_read()
 
 
-def _note(error: BaseException, **fields: object) -> int:
-    return native.note_exception({**describe(error), **fields})
+def _note(
+    error: BaseException, fate: native.Fate, thread: str = "", raised_at: Frames | None = None
+) -> int:
+    text, inner = text_and_inner_frames(error)
+    return native.note_exception(error, fate, text, raised_at or inner, thread)
 
 
 def _thread_died(original: Callable[..., Any], death: threading.ExceptHookArgs, /) -> None:
     with contextlib.suppress(Exception):
         if isinstance(death.exc_value, Exception):
             name = str(getattr(death.thread, "name", ""))
-            _note(death.exc_value, fate=native.Fate.KILLED_THREAD, thread=name)
+            _note(death.exc_value, native.Fate.KILLED_THREAD, name)
     with saying_once():
         original(death)
 
@@ -52,13 +57,18 @@ def _thread_died(original: Callable[..., Any], death: threading.ExceptHookArgs, 
 class _Unread:
     """Tracks a Future's exception until the job reads it. The Future owns this object."""
 
+    _key = 0  # This is 0 while the journal does not hold the exception.
+
     def __init__(self, error: BaseException) -> None:
         self._error, self._trace_id = error, id(error.__traceback__)
-        self._key = _note(error, fate=native.Fate.IN_FUTURE)
+        self._key = _note(error, _IN_FUTURE)
+        if self._key:
+            _unread[id(self)] = weakref.ref(self)
 
     def withdraw(self) -> None:
-        key, self._key = self._key, 0
-        native.withdraw_exception(key)
+        if _unread.pop(id(self), None) is not None:
+            key, self._key = self._key, 0
+            native.withdraw_exception(key)
 
     def withdraw_if_read(self) -> None:
         # A new traceback shows that result() has raised the error. Wrapping result() would add
@@ -67,15 +77,16 @@ class _Unread:
             self.withdraw()
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # This fails harmlessly while Python shuts down.
-            self.withdraw_if_read()
+        if self._key:
+            with contextlib.suppress(Exception):  # This fails harmlessly while Python shuts down.
+                self.withdraw_if_read()
+                _unread.pop(id(self), None)
 
 
 def _set_exception(original: Callable[..., Any], future: Future[Any], exception: object) -> None:
     with contextlib.suppress(Exception):
-        if isinstance(exception, Exception) and native.is_running() and not future.done():
-            vars(future)[_NOTE] = note = _Unread(exception)
-            _unread.add(note)
+        if isinstance(exception, Exception) and not future.done():
+            vars(future)[_NOTE] = _Unread(exception)
     original(future, exception)
 
 
@@ -94,4 +105,4 @@ def _ran_out_of_memory(
     # Native code can make this error on a thread that has no Python frames.
     with contextlib.suppress(Exception):
         raised_at = frames_of(traceback.walk_stack(sys._getframe(2)))
-        _note(error, fate=native.Fate.OUT_OF_MEMORY, stack=raised_at)
+        _note(error, native.Fate.OUT_OF_MEMORY, raised_at=raised_at)

@@ -1,16 +1,16 @@
 """Turns an exception into plain values, which keep none of its frames alive."""
 
-import inspect
 import os
 import re
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TypedDict
 
 from .. import _native as native
 
 _MOST_FRAMES = 128
+_PLAIN = str, int
 # Torch uses this text when it raises again the error of a DataLoader worker or a model replica.
 _RERAISED = re.compile(r"Caught (\w+) (in [^\n]+)\.\nOriginal Traceback[^\n]*\n")
 _PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)\n(?:    .*\n)*', re.MULTILINE)
@@ -25,10 +25,15 @@ class Description(TypedDict):
 
 
 def describe(error: BaseException, *, has_crashed: bool = False) -> Description:
-    """Describes an exception. Only a crash risks a str() that may run job code or wait for a
-    GPU."""
     native.note_variables_behind(error)
-    frames = frames_of(traceback.walk_tb(error.__traceback__))[::-1]
+    text, inner = text_and_inner_frames(error, has_crashed=has_crashed)
+    frames = inner + frames_of(traceback.walk_tb(error.__traceback__))[::-1]
+    return Description(type=type(error).__name__, text=text, stack=frames[:_MOST_FRAMES])
+
+
+def text_and_inner_frames(error: BaseException, *, has_crashed: bool = False) -> tuple[str, Frames]:
+    """Returns an exception's text and, if torch has raised it again, its original frames. Only a
+    crash risks a str() that may run job code or wait for a GPU."""
     try:
         text = str(error) if has_crashed or _is_plain(error) else _plain_part(error)
     except Exception:
@@ -37,14 +42,16 @@ def describe(error: BaseException, *, has_crashed: bool = False) -> Description:
         last = text.rpartition("Traceback (most recent call last):\n")[2]
         if printed := list(_PRINTED_FRAME.finditer(last)):
             inner = [(os.fsencode(each[1]), each[3], int(each[2])) for each in printed]
-            frames = inner[::-1] + frames
             text = f"{last[printed[-1].end() :].partition(':')[2].strip()} ({reraised[2]})"
-    return Description(type=type(error).__name__, text=text, stack=frames[:_MOST_FRAMES])
+            return text, inner[::-1]
+    return text, []
 
 
 def _is_plain(error: BaseException) -> bool:
-    is_built_in = not inspect.isfunction(type(error).__str__)
-    return is_built_in and all(isinstance(each, str | int) for each in error.args)
+    for each in error.args:
+        if not isinstance(each, _PLAIN):
+            return False
+    return not isinstance(type(error).__str__, FunctionType)
 
 
 def _plain_part(error: BaseException) -> str:
