@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <utility>
 
 #include "adapters/portable/declared_lane.h"
 #include "core/base/detached.h"

@@ -1,5 +1,7 @@
 #include "adapters/portable/polled_lane.h"
 
+#include <utility>
+
 #include "adapters/portable/gloo_crash.h"
 #include "adapters/portable/gloo_traffic.h"
 

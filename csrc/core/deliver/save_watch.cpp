@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdlib>
 #include <set>
+#include <utility>
 
 #include "core/base/detached.h"
 #include "core/base/hash.h"

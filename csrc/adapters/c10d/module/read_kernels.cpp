@@ -1,3 +1,4 @@
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/copy_ops.h>
 #include <c10/util/ScopeExit.h>
 
