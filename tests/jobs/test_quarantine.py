@@ -34,6 +34,7 @@ from harness import (
     warm_up,
 )
 from harness.order import hang, meet, post, time_out_soon, wait_for, wait_until
+from harness.within import ranks_heard
 
 GOOD = [1.0] * 4
 
@@ -439,36 +440,32 @@ def test_no_rank_aborts_a_call_that_a_rank_without_the_watchdog_may_be_in(run_nc
 
 
 @pytest.mark.standin
-def test_a_rank_that_was_frozen_during_the_abort_reads_no_garbage_when_it_wakes(run_nccl):
+@pytest.mark.parametrize("frozen", [0, 1], ids=["coordinator", "follower"])
+def test_a_rank_that_was_frozen_during_the_abort_reads_no_garbage_when_it_wakes(run_nccl, frozen):
     def job(rank):
+        dist.init_process_group("nccl")
+        wait_for(*["coordinating"] * rank)
+        watchdog.enable()
+        post("coordinating")
+        wait_until(lambda: ranks_heard() == 2)
         warm_up()
         (folder() / f"pid{rank}").write_text(str(os.getpid()))
         gradient = ones()
         time_out_soon(2)
         meet()
-        if rank == 1:
+        if rank == frozen:
             os.kill(os.getpid(), signal.SIGSTOP)
         with pytest.raises(watchdog.PeerError):
             dist.all_reduce(gradient)
             gradient.tolist()
             post("read")
-        if rank == 0:
-            os.kill(int((folder() / "pid1").read_text()), signal.SIGCONT)
+        if rank != frozen:
+            os.kill(int((folder() / f"pid{frozen}").read_text()), signal.SIGCONT)
         with pytest.raises(watchdog.PeerError, match="refused to"):
             torch.save(torch.ones(1), f"checkpoint{rank}.pt")
 
-    ranks = run_nccl(job, ranks=2, env={"FAKE_ABORT_RELEASES_PEERS": "1"})
-    assert [rank.code for rank in ranks] == [0, 0]
+    garbage = {"FAKE_ABORT_RELEASES_PEERS": "1"}
+    ranks = run_nccl(job, ranks=2, enable=None, init=None, env=garbage)
+    assert ranks[1 - frozen].code == 0
+    assert ranks[frozen].code in (0, 75)
     assert not (run_nccl.folder / "read.event").exists()
-
-
-def test_no_rank_aborts_while_a_frozen_coordinator_could_wake_without_being_told(run_nccl):
-    def job(rank):
-        warm_up()
-        time_out_soon(2)
-        meet()
-        os.kill(os.getpid(), signal.SIGSTOP) if rank == 0 else check_sum()
-
-    (waiter,) = run_nccl(job, ranks=2, gone=[0])[1:]
-    assert waiter.code == 75
-    assert "rank 0" in waiter.log and "that the watchdog cannot tell" in waiter.log

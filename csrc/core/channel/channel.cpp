@@ -9,6 +9,7 @@ namespace {
 
 constexpr PeerId kSelf = 0;
 constexpr size_t kAcceptsAtOnce = 32;
+constexpr size_t kLongestBacklog = 4096;
 constexpr size_t kMostProbes = 64;
 
 } // namespace
@@ -119,23 +120,44 @@ void Channel::probe(Rank rank, const Address& address) {
   probes_[tag] = {rank, std::make_unique<Link>(loop_, tag, address), now_ + kProbeTime};
 }
 
-void Channel::checkProbes(Millis now) {
-  std::erase_if(probes_, [&](const auto& each) {
-    const Probe& probe = each.second;
-    const Link::State state = probe.link->state();
-    if (state == Link::State::Connecting && now < probe.deadline) {
-      return false;
-    }
-    const ProbeResult failure =
-        state == Link::State::Refused ? ProbeResult::Refused : ProbeResult::Unreachable;
-    coordinator_->roster.onProbed(
-        probe.rank, state == Link::State::Open ? ProbeResult::Accepted : failure, now);
-    return true;
-  });
+void Channel::deposit(const Identity& rank, const Verdict& verdict) {
+  if (probes_.size() >= 2 * kMostProbes) {
+    coordinator_->verdicts.onDeposited(rank.rank, verdict.id, false);
+    return;
+  }
+  const uint64_t tag = ++lastTag_;
+  auto link = std::make_unique<Link>(loop_, tag, rank.address);
+  link->send(encode(Hello{.token = token_, .identity = self_, .route = Hello::Route::Deposit}));
+  link->send(encode(verdict));
+  probes_[tag] = {rank.rank, std::move(link), now_ + kProbeTime, verdict.id};
 }
 
+// Reports the result of a connection attempt, if there is one yet.
+bool Channel::isOver(const Probe& probe, Millis now) {
+  const Link& link = *probe.link;
+  const bool hasSucceeded =
+      probe.verdict != 0 ? link.isAcknowledged() : link.state() == Link::State::Open;
+  if (!hasSucceeded && !link.isDown() && now < probe.deadline) {
+    return false;
+  }
+  if (probe.verdict != 0) {
+    coordinator_->verdicts.onDeposited(probe.rank, probe.verdict, hasSucceeded);
+    return true;
+  }
+  const ProbeResult failure =
+      link.state() == Link::State::Refused ? ProbeResult::Refused : ProbeResult::Unreachable;
+  coordinator_->roster.onProbed(probe.rank, hasSucceeded ? ProbeResult::Accepted : failure, now);
+  return true;
+}
+
+void Channel::checkProbes(Millis now) {
+  std::erase_if(probes_, [&](const auto& each) { return isOver(each.second, now); });
+}
+
+// Connections that have ended do not count, since a rank that was frozen has many old probes queued
+// before a verdict, which it must read at once.
 void Channel::accept(Millis now) {
-  for (size_t turn = 0; turn < kAcceptsAtOnce; ++turn) {
+  for (size_t turn = 0, kept = 0; turn < kLongestBacklog && kept < kAcceptsAtOnce; ++turn) {
     auto socket = listener_->accept();
     if (!socket) {
       if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) {
@@ -149,6 +171,7 @@ void Channel::accept(Millis now) {
     guests_[tag].link = std::make_unique<Link>(loop_, tag, std::move(socket));
     strangers_[tag] = now + kGreetingTime;
     serveGuest(tag, now);
+    kept += guests_.count(tag);
     if (strangers_.size() > kSpareStrangers + self_.worldSize) {
       dropGuest(strangers_.begin()->first, now);
     }
@@ -165,6 +188,11 @@ bool Channel::greet(uint64_t tag, Guest& guest, const Message& message, Millis n
   const auto* hello = std::get_if<Hello>(&message);
   if (hello == nullptr || hello->version != kProtocolVersion || !hello->token.matches(token_)) {
     return false;
+  }
+  if (hello->route == Hello::Route::Deposit) {
+    guest.deposits = true;
+    guest.link->trust();
+    return true;
   }
   if (hello->route == Hello::Route::ThroughHub) {
     guest.forHub = *hello;
@@ -242,6 +270,10 @@ void Channel::serveGuest(uint64_t tag, Millis now) {
       });
     } else if (guest.admitted) {
       coordinator_->onMessage(tag, std::move(message), now);
+    } else if (guest.deposits) {
+      if (std::holds_alternative<Verdict>(message)) {
+        handle_(std::move(message));
+      }
     } else if (stays) {
       stays = greet(tag, guest, message, now);
     }

@@ -73,16 +73,19 @@ class Channel : private Transport {
   struct Guest {
     std::unique_ptr<Link> link;
     bool admitted = false;
+    bool deposits = false; // The client has connected only to leave a verdict.
     std::optional<Hello> forHub; // This is set if the client asks us to forward its messages.
   };
   struct Probe {
     Rank rank = kNoRank; // This is kNoRank if we only connect to report a rank's death.
     std::unique_ptr<Link> link;
     Millis deadline = 0;
+    uint64_t verdict = 0; // This is set if we connect to leave that verdict.
   };
 
   void send(PeerId peer, const Packet& packet) override;
   void probe(Rank rank, const Address& address) override;
+  void deposit(const Identity& rank, const Verdict& verdict) override;
 
   Identity listen(Identity self);
   void sendOnLink(PeerId peer, const Packet& packet);
@@ -97,6 +100,7 @@ class Channel : private Transport {
   void onCoordinatorSays(Message message, Millis now);
   void lead(Millis now);
   void stepDown();
+  bool isOver(const Probe& probe, Millis now);
   void checkProbes(Millis now);
 
   EventLoop& loop_;

@@ -43,6 +43,9 @@ class Link {
   bool isFlushed() const {
     return outgoing_.empty();
   }
+  bool isAcknowledged() const {
+    return state_ == State::Open && isFlushed() && socket_->isAcknowledged();
+  }
 
  private:
   void flush();

@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/select.h>
 #include <sys/socket.h>
@@ -91,6 +92,10 @@ class TcpSocket : public Socket {
   size_t send(std::string_view bytes) override {
     const ssize_t sent = ::send(file_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     return sent >= 0 ? sent : wouldBlock() ? 0 : bytes.size();
+  }
+  bool isAcknowledged() override {
+    int waiting = 0;
+    return ioctl(file_.get(), TIOCOUTQ, &waiting) == 0 && waiting == 0;
   }
   std::optional<size_t> receive(std::span<char> buffer) override {
     const ssize_t got = recv(file_.get(), buffer.data(), buffer.size(), 0);

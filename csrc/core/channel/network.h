@@ -21,6 +21,8 @@ class Socket {
   virtual State checkConnection() = 0;
   // Returns how many bytes were taken. A broken connection takes them all, and drops them.
   virtual size_t send(std::string_view bytes) = 0;
+  // Returns whether the peer's kernel has all that was sent. Its process may not have read that.
+  virtual bool isAcknowledged() = 0;
   // Returns how many bytes were read, which may be 0, or nothing once the connection has ended.
   virtual std::optional<size_t> receive(std::span<char> buffer) = 0;
 

@@ -45,7 +45,8 @@ struct Hello {
     Any,
     Direct, // Forwarding has failed this rank, so it must stay connected directly.
     ThroughHub, // The sender asks the receiver to forward its messages.
-    Last = ThroughHub,
+    Deposit, // The sender coordinates, and only leaves a verdict that has found the receiver lost.
+    Last = Deposit,
   };
   uint32_t version = kProtocolVersion;
   Token token;

@@ -23,6 +23,9 @@ class Transport {
   virtual void send(PeerId peer, const Packet& packet) = 0;
   // Tries to connect to the rank, and reports the result to Roster::onProbed.
   virtual void probe(Rank rank, const Address& address) = 0;
+  // Leaves the verdict on the rank's host, where even a frozen process finds it when it wakes.
+  // Reports the result to Verdicts::onDeposited.
+  virtual void deposit(const Identity& /*rank*/, const Verdict& /*verdict*/) {}
 };
 
 // Keeps each rank's connection, its latest snapshot, and its Presence: whether it is still there.
@@ -67,6 +70,9 @@ class Roster {
     send(rank, encode(message));
   }
   void send(Rank rank, const Packet& packet);
+  void deposit(Rank rank, const Verdict& verdict) {
+    transport_.deposit(job_[rank].identity, verdict);
+  }
   void broadcast(const Message& message);
   bool isConnected(Rank rank) const;
   // Returns the id of the rank's connection. The rank must be connected.

@@ -74,7 +74,7 @@ void Verdicts::spread(Verdict verdict, Millis now) {
   const std::vector<Rank> exposed = exposedRanks(job, verdict.lanes);
   for (const Rank rank : exposed) {
     verdict.forbidsAbort |= !hasFailed && cannotRaise(job[rank]);
-    if (job[rank].presence == Presence::Silent && !verdict.report.isLost(rank)) {
+    if (job[rank].presence == Presence::Silent) {
       awaited.push_back(rank);
     }
   }
@@ -90,6 +90,26 @@ void Verdicts::spread(Verdict verdict, Millis now) {
   issued.hasBackendFailed = hasFailed;
   roster_.markFailed(verdict.lanes);
   send(verdict);
+  depositWithLostRanks(issued);
+}
+
+// A lost rank cannot report ready. If it is only frozen, its host still takes the verdict for it.
+void Verdicts::depositWithLostRanks(Issued& issued) {
+  for (const Rank rank : issued.verdict.report.suspects.list()) {
+    if (issued.verdict.report.isLost(rank) && issued.unready.contains(rank) &&
+        roster_.job()[rank].presence == Presence::Silent) {
+      roster_.deposit(rank, issued.verdict);
+    }
+  }
+}
+
+void Verdicts::onDeposited(Rank rank, uint64_t verdict, bool hasArrived) {
+  if (Issued* issued = find(verdict); issued != nullptr && issued->state == State::Spreading) {
+    issued->unready.erase(rank);
+    if (hasArrived) {
+      issued->told.insert(rank);
+    }
+  }
 }
 
 void Verdicts::noteRelease(const VerdictStep& release) {
@@ -122,6 +142,7 @@ void Verdicts::resume(const Verdict& verdict, Millis now) {
     issued.hasBackendFailed = hasBackendFailed(roster_.job());
     issued.verdict.age = verdict.age;
     roster_.broadcast(issued.verdict);
+    depositWithLostRanks(issued);
   }
 }
 
@@ -173,7 +194,7 @@ void Verdicts::onStep(Rank rank, const VerdictStep& step, Millis now) {
   }
   if (step.kind == StepKind::Ready) {
     issued->unready.erase(rank);
-    issued->ready.insert(rank);
+    issued->told.insert(rank);
     issued->verdict.forbidsAbort |= step.forbidsAbort;
   } else if (step.kind == StepKind::Saving && now - issued->postponedAt >= kPostponementStep) {
     issued->postponedAt = now;
@@ -222,14 +243,9 @@ bool Verdicts::isBeyondReach(Rank rank) const {
           member.snapshot.life == Life::Disabled);
 }
 
-// A frozen rank finds the verdict in its socket when it wakes, before it reads from its GPU again.
-// Any other rank that has not reported ready may be running, and is not in quarantine.
 bool Verdicts::abortReachesUntoldRank(const Issued& issued) const {
   const auto isUntold = [&](Rank rank) {
-    const Member& member = roster_.job()[rank];
-    const bool isFrozen = issued.verdict.report.isLost(rank) && roster_.isConnected(rank) &&
-                          member.unansweredFor == 0;
-    return !issued.ready.contains(rank) && !member.hasDeparted() && !isFrozen;
+    return !issued.told.contains(rank) && !roster_.job()[rank].hasDeparted();
   };
   return !issued.hasBackendFailed &&
          std::ranges::any_of(exposedRanks(roster_.job(), issued.verdict.lanes), isUntold);
@@ -251,7 +267,7 @@ void Verdicts::tick(Millis now) {
     if (issued.unready.empty() || now >= issued.releaseAt) {
       issued.state = State::Released;
       issued.verdict.forbidsAbort |= abortReachesUntoldRank(issued);
-      issued.ready = {};
+      issued.told = {};
       roster_.broadcast(
           VerdictStep{StepKind::Release, issued.verdict.id, issued.verdict.forbidsAbort});
       // A rank ignores the order to raise until it has been told that all ranks are ready.

@@ -42,6 +42,7 @@ class Verdicts {
   }
   void onJoined(Rank rank, Millis now);
   void onStep(Rank rank, const VerdictStep& step, Millis now);
+  void onDeposited(Rank rank, uint64_t verdict, bool hasArrived);
   void onStatus(Rank rank, const Status& status, Millis now);
   void tick(Millis now);
 
@@ -62,7 +63,7 @@ class Verdicts {
     Millis at = 0;
     State state = State::Remembered;
     std::unordered_set<Rank> unready; // The release waits for these ranks.
-    std::unordered_set<Rank> ready;
+    std::unordered_set<Rank> told; // These are in quarantine, or will be as soon as they wake.
     bool hasBackendFailed = false;
     Millis releaseAt = 0;
     Millis postponedAt = -kNever;
@@ -76,6 +77,7 @@ class Verdicts {
   const Report* twinOf(const Report& report, const RankSet& scope, Millis now) const;
   RankSet choosePrinters(const Verdict& verdict) const;
   void send(const Verdict& verdict);
+  void depositWithLostRanks(Issued& issued);
   bool isBeyondReach(Rank rank) const;
   bool abortReachesUntoldRank(const Issued& issued) const;
   bool mayExit(const Issued& issued, Millis now) const;

@@ -116,10 +116,10 @@ struct Report {
   NextStep nextStep = NextStep::Unknown;
   std::vector<Slowdown> slowdowns; // If there is one, the report is of no hang and has no `cause`.
 
-  // Returns whether the uncaught exception is this report's error, or wraps it.
   bool isLost(Rank rank) const {
     return cause == Cause::Lost && suspects.contains(rank);
   }
+  // Returns whether the uncaught exception is this report's error, or wraps it.
   bool isErrorOf(const Crash& crash) const {
     return incident != 0 && crash.incident == incident;
   }

@@ -86,6 +86,9 @@ class SimulatedSocket : public Socket {
     }
     return bytes.size();
   }
+  bool isAcknowledged() override {
+    return end_.owner.scheduler.micros() > end_.lastArrival;
+  }
   std::optional<size_t> receive(std::span<char> buffer) override {
     const size_t size = end_.inbox.copy(buffer.data(), buffer.size());
     end_.inbox.erase(0, size);

@@ -285,14 +285,6 @@ bool Scenario::isDeathUnseen(const Team& team) {
                            std::ranges::none_of(team.ranks, isTeamMate)));
 }
 
-// A culprit that cannot be told, and is not known to be dead, makes its peers exit without an
-// abort.
-bool Scenario::mayForbidAbort(const Team& team) {
-  const bool isFrozenUnconnected = team.fault == Fault::Freeze && team.isOnDevice &&
-                                   (delayed_ > 0 || team.culprit == cluster_.firstToArrive);
-  return isDeathUnseen(team) || isFrozenUnconnected;
-}
-
 Millis Scenario::timeAllowedFor(const Team& team) {
   const bool needsTimeout = team.fault >= Fault::Freeze || isDeathUnseen(team) || hasLongTrouble_;
   Millis allowed = delayed_ + (needsTimeout ? kTimeout : 0);
@@ -353,7 +345,8 @@ void Scenario::judge(const Team& team) {
     if (hasReport) {
       judgeReport(team, node.errors.front());
     }
-    if (hasLongTrouble_ || (node.exitCode == kExitCode && mayForbidAbort(team))) {
+    // A culprit that cannot be told, and is not known to be dead, makes its peers exit instead.
+    if (hasLongTrouble_ || (node.exitCode == kExitCode && isDeathUnseen(team))) {
       continue;
     }
     expect(hasReport, "a rank got no report");

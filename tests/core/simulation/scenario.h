@@ -66,7 +66,6 @@ class Scenario {
   void judge(const Team& team);
   void judgeReport(const Team& team, const Node::Error& error);
   bool isDeathUnseen(const Team& team);
-  bool mayForbidAbort(const Team& team);
   Millis timeAllowedFor(const Team& team);
   void judgeUntouched(const Node& node);
   void expect(bool holds, std::string_view otherwise);
