@@ -124,7 +124,7 @@ class Case {
   bool spoilsDevice_ = false;
   // If true, this rank must not abort NCCL, since a peer that was not told would get garbage.
   bool reachesUntoldPeer_ = false;
-  bool hasLeave_ = false; // The coordinator has said that the other ranks are ready for an abort.
+  bool arePeersReady_ = false; // Only the coordinator can say so, and no abort is safe before.
   // The hang runs through this wait on another world's group, which must therefore fail too.
   WaitId tracedWait_ = 0;
   // The peers in these groups have another coordinator, and must be told before we abort anything.

@@ -22,7 +22,7 @@ using phases::Effect;
 using phases::Phase;
 
 void Case::handle(phases::Event event, Millis now) {
-  hasLeave_ = hasLeave_ || event == phases::Event::Released;
+  arePeersReady_ = arePeersReady_ || event == phases::Event::Released;
   phases::Step step = phases::step(state_, event, terms_, observe(now), now);
   state_ = step.state;
   for (const Effect effect : step.effects) {
@@ -128,7 +128,7 @@ void Case::carryOut(Effect effect) {
           incident->world, VerdictStep{StepKind::Ready, incident->verdict.id, reachesUntoldPeer_});
       return;
     case Effect::ReleaseBackends:
-      reachesUntoldPeer_ = reachesUntoldPeer_ || !hasLeave_;
+      reachesUntoldPeer_ = reachesUntoldPeer_ || !arePeersReady_;
       return releaseBackends();
     case Effect::EnterScope:
       enterScope();
