@@ -3,6 +3,7 @@
 #include <random>
 
 #include "core/coordinator/clocks.h"
+#include "core/coordinator/slowdowns.h"
 #include "timed_job.h"
 
 namespace watchdog::staged {
@@ -36,6 +37,15 @@ void runPipeline(TimedJob& job, const std::vector<Millis>& stages, int microbatc
     job.allReduce(job.all);
   });
 }
+
+struct Requests : Transport {
+  void send(PeerId /*peer*/, const Packet& packet) override {
+    latest = std::get<TimelineRequest>(decode(bodyOf(packet)).value());
+  }
+  void probe(Rank /*rank*/, const Address& /*address*/) override {}
+
+  TimelineRequest latest;
+};
 
 } // namespace
 
@@ -206,6 +216,40 @@ TEST_CASE("On a GPU, a late kernel is the GPU's fault unless the host was late",
   SECTION("a small lag, which every bucket shows again") {
     CHECK(train(0, 21).empty());
   }
+}
+
+TEST_CASE("The late rank is heard even after others' stacks have filled the limit", "[slowdowns]") {
+  constexpr Rank kSize = 24;
+  constexpr Rank kLate = kSize - 1;
+  TimedJob job(kSize);
+  trainWith(job, [&](int) { job.work(kLate, 60, "load"); });
+  Requests requests;
+  Roster roster(requests, {.worldSize = kSize});
+  for (const Rank rank : job.all) {
+    roster.admit(rank + 1, {.rank = rank, .worldSize = kSize}, 0);
+    Snapshot snapshot;
+    snapshot.isHome = true;
+    snapshot.awakeMicros = 6'000'000;
+    snapshot.waitedMicros = rank == kLate ? 0 : 3'600'000;
+    roster.onSnapshot(rank, snapshot);
+  }
+  Succession succession(roster);
+  JobLog log(roster);
+  Slowdowns slowdowns(roster, succession, log);
+  const Millis now = 30'000;
+  slowdowns.tick(now);
+  for (const bool samples : {false, true}) {
+    const TimelineRequest request = requests.latest;
+    REQUIRE((request.sampleGap > 0) == samples);
+    for (auto& [rank, timeline] : job.finish()) {
+      timeline.request = request.id;
+      timeline.places.emplace_back(Stack(samples ? 70'000 : 0));
+      slowdowns.onTimeline(rank, std::move(timeline));
+      slowdowns.tick(now);
+    }
+  }
+  REQUIRE(slowdowns.current().size() == 1);
+  CHECK(slowdowns.current()[0].ranks == RankSet({kLate}));
 }
 
 TEST_CASE("A rank's times are aligned despite its clock and slow messages", "[slowdowns]") {

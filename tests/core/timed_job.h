@@ -53,6 +53,15 @@ class TimedJob {
     meet({from, to}, {.signature = {.op = Op::Send}}, false);
   }
 
+  Timelines finish() {
+    Timelines timelines;
+    for (const Rank rank : all) {
+      Timeline& timeline = timelines[rank] = ranks_[rank].timeline;
+      timeline.until = ranks_[rank].now;
+      timeline.cpus = cpus;
+    }
+    return timelines;
+  }
   std::vector<Slowdown> slowdowns() {
     const Timelines timelines = finish();
     std::vector<Slowdown> found = findSlowdowns(job_, timelines, chargeWaits(timelines));
@@ -130,16 +139,6 @@ class TimedJob {
         spend(rank, end - own.now, "", Doing::Call, RunState::OnLock);
       }
     }
-  }
-
-  Timelines finish() {
-    Timelines timelines;
-    for (const Rank rank : all) {
-      Timeline& timeline = timelines[rank] = ranks_[rank].timeline;
-      timeline.until = ranks_[rank].now;
-      timeline.cpus = cpus;
-    }
-    return timelines;
   }
 
   StagedJob job_;

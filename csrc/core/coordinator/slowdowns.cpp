@@ -56,6 +56,18 @@ size_t storedFrames(const Timelines& timelines) {
   return frames;
 }
 
+// A late rank waits least, and without its timeline no wait can be charged to it.
+void keepLikeliestLate(
+    std::vector<Rank> examined,
+    const std::vector<double>& shares,
+    std::unordered_set<Rank>& awaited) {
+  constexpr size_t kMostKept = 8;
+  std::ranges::stable_sort(examined, {}, [&](Rank rank) { return shares[rank]; });
+  for (size_t at = kMostKept; at < examined.size(); ++at) {
+    awaited.erase(examined[at]);
+  }
+}
+
 } // namespace
 
 Millis Slowdowns::warnAfter() const {
@@ -150,9 +162,9 @@ void Slowdowns::ask(TimelineRequest request, const Timelines& timed, Millis dead
 void Slowdowns::onTimeline(Rank rank, Timeline timeline) {
   if (state_ != State::Idle && timeline.request == request_ && awaited_.erase(rank) > 0) {
     timelines_[rank] = std::move(timeline);
-    // Deep stacks that all differ could take gigabytes, so the ranks heard so far must then do.
+    // Deep stacks that all differ could take gigabytes, so few more timelines are then taken.
     if (timelines_.size() % kTimelinesPerCount == 0 && storedFrames(timelines_) > kMostFrames) {
-      awaited_.clear();
+      keepLikeliestLate(examined_, examinedShares_, awaited_);
     }
   }
 }
