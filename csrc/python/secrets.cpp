@@ -85,8 +85,9 @@ void noteVariablesBehind(PyObject* error) {
       noteVariablesOf(*trace->tb_frame);
       trace = trace->tb_next;
     }
-  } catch (const py::error_already_set&) {
-    return; // Credentials in the usual formats are still masked.
+  } catch (const std::exception&) {
+    // When memory runs out, pybind11 throws a plain C++ error and leaves Python's own set.
+    PyErr_Clear(); // Credentials in the usual formats are still masked.
   }
 }
 

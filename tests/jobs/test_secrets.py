@@ -1,17 +1,20 @@
 """Credentials stay in their process, and reports in a private folder. All secrets are made up."""
 
+import contextlib
 import json
 import os
 import stat
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, warm_up
-from harness.order import meet, wait_for_log
+from harness.order import hang, meet, wait_for_log
 from harness.webhook import Webhook
+from watchdog._build import load_native
 
 
 def all_output(ranks, folder):
@@ -57,6 +60,48 @@ def test_an_exception_quotes_no_secret_variable_of_its_frames(run_gloo):
     waiter = run_gloo(job, 2)[:1]
     assert_verdict(waiter, "PeerError", says=["somebody with *** or *** stopped at elephant"])
     assert "MADE_UP" not in all_output(waiter, run_gloo.folder)
+
+
+def test_each_future_that_fails_in_one_function_has_its_secret_masked(run_gloo):
+    def job(rank):
+        def log_in(password):
+            raise OSError(f"refused {password} today")
+
+        warm_up()
+        watchdog.enable(timeout=1.5)
+        if rank == 1:
+            for number in range(2):
+                wait([ThreadPoolExecutor().submit(log_in, f"MADE_{'UP'}_{number}")])
+            hang()
+        check_sum()
+
+    ranks = run_gloo(job, 2)
+    assert_verdict(ranks, "StallError", says=["refused *** today"])
+    assert "MADE_UP" not in all_output(ranks, run_gloo.folder)
+
+
+def test_a_lack_of_memory_in_the_search_for_secrets_does_not_end_the_job(run_gloo):
+    pytest.importorskip("_testcapi")
+
+    def job(rank):
+        import _testcapi as allocator
+
+        native = load_native()
+        # Each code object is new to the watchdog, which must therefore judge its names.
+        codes = [compile("raise OSError(password)", "train.py", "exec") for _ in range(40)]
+        for failing, code in enumerate(codes):
+            try:
+                exec(code, {"password": "MADE_UP"})
+            except OSError as error:
+                with contextlib.suppress(MemoryError):
+                    try:
+                        allocator.set_nomemory(failing, failing + 1)
+                        native.on_exception_handled(code, 0, error)
+                    finally:
+                        allocator.remove_mem_hooks()
+        check_sum()
+
+    assert_healthy(run_gloo(job, 1))
 
 
 def test_a_crash_and_a_failed_rescue_quote_no_credential(run_gloo):
