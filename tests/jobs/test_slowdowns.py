@@ -130,6 +130,23 @@ def test_a_late_kernel_is_blamed_on_the_gpu_only_if_the_host_was_on_time(run_ncc
     assert wrong not in slowdowns_in(ranks[0].log)
 
 
+@pytest.mark.preload("torch._dynamo")
+def test_a_wait_for_the_vote_on_a_step_counts_as_waiting(run_gloo):
+    def job(rank):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(30):
+            with watchdog.step(model, optimizer):
+                time.sleep(0.1 * rank)
+        status = watchdog.status()
+        meet()
+        return status["straggler"]
+
+    ranks = run_gloo(job, 2)
+    assert_healthy(ranks)
+    assert ranks[0].value["rank"] == 1
+
+
 def test_a_trace_and_a_report_show_who_waited_for_whom(run_gloo):
     def job(rank):
         warm_up()

@@ -26,11 +26,6 @@ inline Millis kernelMillis() {
   return nanosBy(CLOCK_MONOTONIC) / kNanosPerMilli;
 }
 
-// This clock costs a tenth of the exact one. Its steps of a few milliseconds even out in a sum.
-inline int64_t coarseNanos() {
-  return nanosBy(CLOCK_MONOTONIC_COARSE);
-}
-
 // Counts only the time for which the process ran. A gap between two readings that is far longer
 // than any planned sleep means that it was suspended, and suspension must not run a deadline down.
 class AwakeClock {

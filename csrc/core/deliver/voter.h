@@ -103,7 +103,6 @@ class Voter {
   bool hasRenewedLane_ = false;
   Batch barrier_;
   uint64_t barrierSlot_ = 0; // This is 0 unless `barrier_` is pending.
-  int64_t barrierBeganNanos_ = 0;
 
   // Only the monitor's thread uses these.
   std::shared_ptr<Incident> echo_; // The failed calls of a doomed step raise this.

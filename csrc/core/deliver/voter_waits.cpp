@@ -131,15 +131,14 @@ void Voter::arrive(uint64_t slot, SiteId site) {
   voteLane_->torchTimeout = timeoutOfDefaultGroup(recorder);
   const Record record{
       .signature = {.op = Op::Barrier}, .site = site, .thread = recorder.thread().id};
-  barrier_ = voteLane_->beginCollective(slot - 1, 1, [&](uint32_t) { return record; });
+  barrier_ = voteLane_->beginCollective(slot - 1, record);
   voteLane_->mark(barrier_, kEntered);
   barrierSlot_ = slot;
-  barrierBeganNanos_ = coarseNanos();
 }
 
 void Voter::depart() {
   if (std::exchange(barrierSlot_, 0) != 0) {
-    voteLane_->finish(barrier_, barrierBeganNanos_);
+    voteLane_->finish(barrier_);
   }
 }
 

@@ -84,10 +84,6 @@ class Lane {
   Batch beginCollective(uint64_t backendCount, Record record) {
     return beginCollective(backendCount, {&record, 1});
   }
-  template <typename Next>
-  Batch beginCollective(uint64_t backendCount, uint32_t, const Next& next) {
-    return beginCollective(backendCount, next(0));
-  }
   Batch beginTransfer(Record record, int64_t tag);
   // Undoes the record of a call that the backend refused, so that peers need not match it.
   void withdraw(Batch batch);
