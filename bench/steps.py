@@ -217,7 +217,7 @@ class Rank(calls.Rank):
             method = native.wrap_for_subject(method, private.FSDP_MODULE_NAME)
 
         def run() -> None:
-            loss.backward(retain_graph=True)
+            torch.autograd.backward(loss, retain_graph=True)
             optimizer.step()
             for _ in range(self._passes):
                 method(module)

@@ -140,11 +140,11 @@ def test_a_wait_for_the_vote_on_a_step_counts_as_waiting(run_gloo):
                 time.sleep(0.1 * rank)
         status = watchdog.status()
         meet()
-        return status["straggler"]
+        return status["ranks"]
 
     ranks = run_gloo(job, 2)
     assert_healthy(ranks)
-    assert ranks[0].value["rank"] == 1
+    assert ranks[0].value[0]["wait_share"] > 0.2
 
 
 def test_a_trace_and_a_report_show_who_waited_for_whom(run_gloo):
