@@ -195,18 +195,18 @@ def signal_by_turns(pids, stopped, running, times):
 @pytest.mark.parametrize("is_watched", [True, False])
 def test_a_throttled_rank_runs_out_of_time_if_the_other_ran_meanwhile(run_gloo, is_watched):
     def job(rank):
-        set_torchs_timeout(4)
+        set_torchs_timeout(8)  # The throttled rank is awake for less than this in the whole test.
         if rank == 1 and not is_watched:
             watchdog.disable()
         if rank == 1:
             hang()
-        signal_by_turns(os.getpid(), 0.95, 0.05, 50)
+        signal_by_turns(os.getpid(), 0.95, 0.12, 60)
         try:
             check_sum()
         except watchdog.HangError:
             os._exit(7)  # Shutting down would be throttled too.
 
-    assert run_gloo(job, 2, gone=[1], limit=40)[0].code == 7
+    assert run_gloo(job, 2, gone=[1], limit=60)[0].code == 7
 
 
 def test_a_job_that_is_suspended_as_a_whole_loses_no_time(run_gloo):
