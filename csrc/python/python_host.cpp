@@ -200,6 +200,7 @@ class PythonHost final : public Host {
   }
 
   void prepareForAbort() override {
+    isPuttingUpGuards = true;
     withGil([&] { inPython("prepare_for_abort")(); });
   }
 

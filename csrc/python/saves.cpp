@@ -11,10 +11,14 @@
 namespace watchdog {
 namespace {
 
-bool isInQuarantine() {
-  if (const Runtime runtime = Runtime::current()) {
+void catchUp() {
+  if (const Runtime runtime = Runtime::current(); runtime && !isPuttingUpGuards) {
     awaitMissedVerdict(*runtime.recorder);
   }
+}
+
+bool isInQuarantine() {
+  catchUp();
   return processHost().quarantine.isOn();
 }
 
@@ -77,6 +81,9 @@ int noteOpenedFile(const char* event, PyObject* arguments, void* suffixes) {
   const bool writes = (flags & O_ACCMODE) != O_RDONLY && (flags & O_APPEND) == 0;
   const char* text = writes && PyUnicode_Check(path) ? PyUnicode_AsUTF8(path) : nullptr;
   PyErr_Clear();
+  if (writes) {
+    catchUp(); // A rank that was frozen must not empty a checkpoint, and then be refused the save.
+  }
   const std::string_view name = text != nullptr ? text : "";
   const auto endsIt = [&](const std::string& suffix) { return name.ends_with(suffix); };
   if (std::ranges::any_of(*static_cast<const std::vector<std::string>*>(suffixes), endsIt)) {

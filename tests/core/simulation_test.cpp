@@ -4,6 +4,8 @@
 #include <catch2/catch.hpp>
 #include <csignal>
 
+#include "core/base/fault.h"
+#include "core/deliver/hold.h"
 #include "core/deliver/output.h"
 #include "seeds.h"
 #include "simulation/scenario.h"
@@ -336,6 +338,79 @@ TEST_CASE("A rank that is leaving does not abort NCCL while a peer is not ready"
   CHECK(sharedReport(job, {0, 2}).cause == Cause::Mismatch);
   CHECK(job[1].lane(0)->releasedAt >= 10'000);
   CHECK(job[1].quarantine.isOn());
+}
+
+TEST_CASE("An error on Gloo does not allow an abort that a rank is not told of", "[simulation]") {
+  Cluster job({.size = 5, .isOnDevice = true});
+  const int onDevice = job.addGroup({{0, 1, 2}, true});
+  const int onHost = job.addGroup({{3, 4}});
+  job[2].settings.raises = false;
+  job.start([&](Node& node) {
+    node.init();
+    if (node.rank == 3) {
+      node.lane(onHost)->setError(node.launch(onHost, Op::AllReduce).batch.first, "Read error");
+    }
+    node.compute(node.rank < 3 ? 300 : kForever);
+    mismatch(node, onDevice);
+  });
+  job.runToEnd(5000);
+  INFO(job.describe());
+  CHECK((job[0].exitCode == kExitCode && job[1].exitCode == kExitCode));
+  CHECK_FALSE(job[2].hasFinished);
+}
+
+TEST_CASE("A verdict that is left for a frozen rank in warn mode allows no abort", "[simulation]") {
+  Cluster job({.isOnDevice = true, .settings = {.timeout = 3000}});
+  job[1].settings.raises = false;
+  job.at(500, [&] { job[1].freeze(6000); });
+  job.start([](Node& node) {
+    node.init();
+    node.compute(1000);
+    node.call(0);
+  });
+  job.runToEnd(10'000);
+  INFO(job.describe());
+  CHECK(job[0].exitCode == kExitCode);
+  CHECK_FALSE(job[1].hasFinished);
+}
+
+TEST_CASE("A rank that wakes after the abort reads nothing until it is guarded", "[simulation]") {
+  Cluster job({.isOnDevice = true, .settings = {.timeout = 3000}});
+  Node& frozen = job[1];
+  job.at(400, [&] {
+    frozen.spawn([&] {
+      while (!frozen.quarantine.isOn()) {
+        frozen.keepGil(10);
+      }
+      frozen.keepGil(300); // The guards need the GIL.
+    });
+  });
+  job.at(500, [&] { frozen.freeze(6000); });
+  bool wasArmed = false;
+  job.run([&](Node& node) {
+    node.compute(1000);
+    if (&node == &frozen) {
+      node.await(kMinute, [&] { return node.quarantine.isOn(); });
+      node.sleep(100'000);
+      awaitMissedVerdict(*node.runtime.recorder);
+      wasArmed = node.signals > 0;
+    }
+    node.call(0);
+  });
+  CHECK(wasArmed);
+  CHECK(frozen.report().cause == Cause::Lost);
+}
+
+TEST_CASE("A fault of ours does not abort NCCL while a peer is not ready", "[simulation]") {
+  Cluster job({.size = 3, .isOnDevice = true, .settings = {.rescueTime = 20'000}});
+  job[2].rescueTakes = 10'000;
+  job.at(3000, [&, faulty = GENERATE(0, 1)] { job[faulty].spawn([] { setFaulted(true); }); });
+  job.run([](Node& node) { mismatch(node); });
+
+  CHECK(sharedReport(job, {0, 1, 2}).cause == Cause::Mismatch);
+  for (const Node& node : job.nodes) {
+    CHECK(node.lane(0)->releasedAt >= 10'000);
+  }
 }
 
 // ---- After the error.

@@ -469,3 +469,32 @@ def test_a_rank_that_was_frozen_during_the_abort_reads_no_garbage_when_it_wakes(
     assert ranks[1 - frozen].code == 0
     assert ranks[frozen].code in (0, 75)
     assert not (run_nccl.folder / "read.event").exists()
+
+
+@pytest.mark.standin
+def test_a_rank_that_wakes_after_the_abort_does_not_empty_its_checkpoint(run_nccl):
+    def job(rank):
+        dist.init_process_group("nccl")
+        wait_for(*["coordinating"] * rank)
+        watchdog.enable()
+        post("coordinating")
+        wait_until(lambda: ranks_heard() == 2)
+        warm_up()
+        (folder() / f"pid{rank}").write_text(str(os.getpid()))
+        checkpoint = str(folder() / f"last{rank}.pkl")
+        Path(checkpoint).write_text("good")
+        time_out_soon(2)
+        meet()
+        with pytest.raises(watchdog.PeerError):
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+                os.close(os.open(checkpoint, os.O_WRONLY | os.O_TRUNC))
+                hang()
+            check_sum()
+        if rank == 0:
+            os.kill(int((folder() / "pid1").read_text()), signal.SIGCONT)
+        meet("handled")
+
+    ranks = run_nccl(job, ranks=2, enable=None, init=None)
+    assert (run_nccl.folder / "last1.pkl").read_text() == "good"
+    assert [rank.code for rank in ranks] == [0, 0]

@@ -19,15 +19,35 @@ std::vector<Rank> exposedRanks(const Job& job, const std::vector<LaneId>& failed
   return exposed;
 }
 
-// A backend's own error reaches every member, so no rank takes garbage for a result.
-bool hasBackendFailed(const Job& job) {
-  return std::ranges::any_of(job.members, [](const Member& member) {
-    return std::ranges::any_of(member.snapshot.waits, [](auto& it) { return !it.error.empty(); });
+// NCCL's own error reaches every member of its group, so no rank takes garbage for a result. An
+// error in any other group says nothing about them.
+bool hasBackendFailed(const Job& job, const std::vector<LaneId>& failed) {
+  return std::ranges::any_of(job.members, [&](const Member& member) {
+    return std::ranges::any_of(member.snapshot.waits, [&](const Wait& wait) {
+      const LaneState* lane = wait.error.empty() ? nullptr : member.snapshot.lane(wait.lane);
+      return lane != nullptr && lane->has(Trait::OrderedByStream) &&
+             std::ranges::count(failed, lane->id) > 0;
+    });
   });
 }
 
+// A lost rank counts as dead if its connection has closed and any backend reports an error.
+std::unordered_set<Rank> ranksTakenForDead(const Job& job, const Report& report) {
+  const auto hasError = [](const Member& member) {
+    return std::ranges::any_of(member.snapshot.waits, [](auto& it) { return !it.error.empty(); });
+  };
+  std::unordered_set<Rank> dead;
+  if (report.cause == Cause::Lost && std::ranges::any_of(job.members, hasError)) {
+    std::ranges::copy_if(report.suspects.list(), std::inserter(dead, dead.end()), [&](Rank rank) {
+      return job[rank].presence == Presence::Closed;
+    });
+  }
+  return dead;
+}
+
 bool cannotRaise(const Member& member) {
-  return member.presence == Presence::Unknown || (member.isActive() && !member.snapshot.raises);
+  const bool mayGoOn = !member.hasDeparted() && member.presence != Presence::Closed;
+  return member.presence == Presence::Unknown || (mayGoOn && !member.snapshot.raises);
 }
 
 // A crashed rank runs on_hang too, because it still has its shard of the model.
@@ -70,7 +90,7 @@ void Verdicts::spread(Verdict verdict, Millis now) {
   for (const Rank rank : awaited) {
     longestRescue = std::max(longestRescue, job[rank].snapshot.rescueTime);
   }
-  const bool hasFailed = hasBackendFailed(job);
+  const bool hasFailed = hasBackendFailed(job, verdict.lanes);
   const std::vector<Rank> exposed = exposedRanks(job, verdict.lanes);
   for (const Rank rank : exposed) {
     verdict.forbidsAbort |= !hasFailed && cannotRaise(job[rank]);
@@ -88,6 +108,7 @@ void Verdicts::spread(Verdict verdict, Millis now) {
   issued.unready = {awaited.begin(), awaited.end()};
   issued.releaseAt = now + patience;
   issued.hasBackendFailed = hasFailed;
+  issued.told = ranksTakenForDead(job, verdict.report);
   roster_.markFailed(verdict.lanes);
   send(verdict);
   depositWithLostRanks(issued);
@@ -139,7 +160,8 @@ void Verdicts::resume(const Verdict& verdict, Millis now) {
     issued.state = State::Spreading;
     issued.unready = {all.begin(), all.end()};
     issued.releaseAt = now + issued.verdict.releaseWithin - kSelfReleaseMargin;
-    issued.hasBackendFailed = hasBackendFailed(roster_.job());
+    issued.hasBackendFailed = hasBackendFailed(roster_.job(), verdict.lanes);
+    issued.told = ranksTakenForDead(roster_.job(), verdict.report);
     issued.verdict.age = verdict.age;
     roster_.broadcast(issued.verdict);
     depositWithLostRanks(issued);

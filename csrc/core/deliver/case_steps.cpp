@@ -279,6 +279,7 @@ void Case::standDown() {
   if (!state_.isReleased()) {
     beginQuarantine();
     pollUntil(kGuardingTime, [&] { return isDone(chores_.guarded); });
+    reachesUntoldPeer_ = reachesUntoldPeer_ || !arePeersReady_;
     try {
       checkAbortIsSafe();
       if (isInScope_ && needAbort(lanes_)) {

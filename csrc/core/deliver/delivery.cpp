@@ -108,7 +108,15 @@ void Delivery::onRuling(Ruling ruling, Millis now) {
 
 std::vector<std::pair<WorldId, Message>> Delivery::tick(Millis now) {
   // The monitor has read its sockets once between any two ticks.
-  context_.recorder->caughtUpAt = std::exchange(lastTickAt_, steadyMillis());
+  const Millis readUpTo = std::exchange(lastTickAt_, steadyMillis());
+  // A rank that wakes in quarantine has not caught up until the guards on its saves are in place.
+  const auto isUnguarded = [&](const Case& each) {
+    return each.phase() == phases::Phase::Preparing && each.pausesDevices() &&
+           context_.host.quarantine.isOn();
+  };
+  if (std::ranges::none_of(cases_, isUnguarded)) {
+    context_.recorder->caughtUpAt = readUpTo;
+  }
   voter.tick();
   for (Case& current : cases_) {
     // A rank that torch's timeout would have spared must leave a doomed step like the others.

@@ -135,7 +135,11 @@ void MonitorLoop::run() {
     if (surveyListener_) {
       events_->watch(surveyListener_.get(), kSurveyTag, false);
     }
-    while (!stopping_ && !hasFaulted()) {
+    // After another thread's fault, an abort of NCCL still needs the other ranks to be ready.
+    const auto awaitsAbort = [&] {
+      return local.delivery.awaitsRelease() && local.host.quarantine.isExpected();
+    };
+    while (!stopping_ && (!hasFaulted() || awaitsAbort())) {
       failIfInjected(kThreadName);
       turn();
     }
