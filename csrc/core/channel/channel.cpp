@@ -11,6 +11,7 @@ constexpr PeerId kSelf = 0;
 constexpr size_t kAcceptsAtOnce = 32;
 constexpr size_t kLongestBacklog = 4096;
 constexpr size_t kMostProbes = 64;
+constexpr int kMostDepositDials = 4;
 
 } // namespace
 
@@ -126,10 +127,16 @@ void Channel::deposit(const Identity& rank, const Verdict& verdict) {
     return;
   }
   const uint64_t tag = ++lastTag_;
-  auto link = std::make_unique<Link>(loop_, tag, rank.address);
-  link->send(encode(Hello{.token = token_, .identity = self_, .route = Hello::Route::Deposit}));
-  link->send(encode(verdict));
-  probes_[tag] = {rank.rank, std::move(link), now_ + kProbeTime, verdict.id};
+  probes_[tag] = {rank.rank, nullptr, now_ + kProbeTime, verdict.id, encode(verdict), rank.address};
+  dialToDeposit(tag, probes_[tag]);
+}
+
+void Channel::dialToDeposit(uint64_t tag, Probe& probe) {
+  ++probe.dials;
+  probe.link = std::make_unique<Link>(loop_, tag, probe.address);
+  probe.link->send(
+      encode(Hello{.token = token_, .identity = self_, .route = Hello::Route::Deposit}));
+  probe.link->send(probe.packet);
 }
 
 // Reports the result of a connection attempt, if there is one yet.
@@ -151,6 +158,13 @@ bool Channel::isOver(const Probe& probe, Millis now) {
 }
 
 void Channel::checkProbes(Millis now) {
+  // A reset says nothing about the rank's host, and giving up would make all other ranks exit.
+  for (auto& [tag, probe] : probes_) {
+    if (probe.verdict != 0 && probe.link->state() == Link::State::Broken &&
+        probe.dials < kMostDepositDials) {
+      dialToDeposit(tag, probe);
+    }
+  }
   std::erase_if(probes_, [&](const auto& each) { return isOver(each.second, now); });
 }
 

@@ -81,6 +81,9 @@ class Channel : private Transport {
     std::unique_ptr<Link> link;
     Millis deadline = 0;
     uint64_t verdict = 0; // This is set if we connect to leave that verdict.
+    Packet packet; // This is that verdict, which is sent again if the connection is reset.
+    Address address;
+    int dials = 0;
   };
 
   void send(PeerId peer, const Packet& packet) override;
@@ -100,6 +103,7 @@ class Channel : private Transport {
   void onCoordinatorSays(Message message, Millis now);
   void lead(Millis now);
   void stepDown();
+  void dialToDeposit(uint64_t tag, Probe& probe);
   bool isOver(const Probe& probe, Millis now);
   void checkProbes(Millis now);
 
