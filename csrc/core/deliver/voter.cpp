@@ -101,7 +101,8 @@ void Voter::fail(std::vector<LaneId> ids) {
     lane->fail(echo_);
     failed_.push_back(lane);
   }
-  if (needAbort(lanes)) {
+  // Once the rank has left the block, an idle GPU can get no garbage, so its saves may go on.
+  if (isStopping_ && !mustLeave() ? abortSpoilsDevice(lanes) : needAbort(lanes)) {
     context_.host.quarantine.expect(echo_, lanes);
   }
 }
