@@ -93,7 +93,9 @@ void Delivery::onStep(const VerdictStep& step, Millis now) {
     }
     handle(current, phases::Event::Released, now);
     tidy();
-    voter.stop(); // The doomed step may wait for a rank that is never going to enter it.
+    if (!step.forbidsAbort) {
+      voter.stop(); // The doomed step may wait for a rank that is never going to enter it.
+    }
   }
 }
 
