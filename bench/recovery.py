@@ -1,8 +1,9 @@
 """Measures how soon the next step begins after a fault, and what a step without one costs.
 
 A step's wall time varies by far more than the target, so its cost is also timed directly: the time
-that a real step spends entering its block, in the vote and leaving. Of the ranks, the one that
-reaches the vote last counts, since the others would have waited for it in the next collective.
+that a real step spends entering its block, in the vote and leaving, less that of a plain step
+between the same lines. Of the ranks, the one that reaches the vote last counts, since the others
+would have waited for it in the next collective.
 """
 
 import contextlib
@@ -80,13 +81,15 @@ def _cost(job: Job, options: Options) -> Findings:
             for of_ranks in zip(*(rank["added"] for rank in each[state]), strict=True)
         ]
 
-    added = spans("in a block")
+    # The spans include torch's own way into optimizer.step(), which a plain step takes too.
+    plain, in_block = spans("plain"), spans("in a block")
+    added = [with_block - without for with_block, without in zip(in_block, plain, strict=True)]
     found = Findings(details={"steps": samples})
     found.add("a DDP step", step * 1e3, "ms", note="2 ranks")
     found.add("watchdog.step adds", median(1e3 * each for each in added), "ms")
     found.add("  as a share", median(100 * each / step for each in added), "%", TARGET_PERCENT)
-    # The spans include torch's own way into optimizer.step(), up to its hooks.
-    found.add("  the same spans without a block", median(1e3 * it for it in spans("plain")), "ms")
+    found.add("  the timed spans with a block", median(1e3 * each for each in in_block), "ms")
+    found.add("  the same spans without one", median(1e3 * each for each in plain), "ms")
     found.add("  added wall time", wall_share("in a block"), "%")
     found.add("  control, plain against plain", wall_share("plain again"), "%")
     return found

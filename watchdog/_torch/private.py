@@ -684,13 +684,13 @@ def hook_runs_optimizer(hook: Callable[..., Any]) -> bool:
 
 def option_that_outlives_a_step(model: Any) -> str:
     """Names a mode of DDP whose state its reset does not cover, or returns ""."""
-    modes = {
-        "static_graph": model.static_graph,
-        "join()": model._join_config.enable,
-        "mixed_precision": model.mixed_precision is not None,
-        "delay_all_reduce_named_params": model._delay_all_reduce_params,
-    }
-    return next((name for name, is_on in modes.items() if is_on), "")
+    if model.static_graph:
+        return "static_graph"
+    if model._join_config.enable:
+        return "join()"
+    if model.mixed_precision is not None:
+        return "mixed_precision"
+    return "delay_all_reduce_named_params" if model._delay_all_reduce_params else ""
 
 
 def has_synced(model: Any) -> bool:
