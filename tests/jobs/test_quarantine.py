@@ -157,6 +157,59 @@ def test_every_save_is_refused_before_it_touches_a_file(run_nccl):
     assert [rank.value for rank in ranks] == [[[], True]] * 2
 
 
+def test_a_refused_save_leaves_the_series_of_checkpoints_as_it_was(run_nccl):
+    def job(rank):
+        def save(name, read):
+            Path(name).mkdir(exist_ok=True)
+            Path(name, "config.json").write_text("{}")
+            torch.save(read(), f"{name}/model.pt")
+            Path(name, "DONE").touch()
+
+        Path(f"own{rank}").mkdir()
+        os.chdir(f"own{rank}")
+        save("step_1", ones)
+        Path("step_1/save.lock").touch()
+        weights = spoil(rank)
+        os.remove("step_1/save.lock")
+        before = contents(".")
+        attempts = {
+            "settings first": lambda: save("step_2", lambda: weights),
+            "refused as it reads": lambda: save("step_3", weights.cpu),
+            "raw bytes": lambda: (Path("step_4.bin").write_bytes(b""), weights.cpu()),
+            "remove the mark": lambda: os.remove("step_1/DONE"),
+            "move the settings": lambda: os.rename("step_1/config.json", "step_1/config.old"),
+        }
+        outcome = allowed(attempts), sorted(contents(".").keys() ^ before.keys())
+        with open("step_3/why.log", "a") as log:
+            log.write("The job may still use a folder that it has made.")
+        return outcome
+
+    assert [rank.value for rank in run_nccl(job, ranks=2)] == [[[], []]] * 2
+
+
+def test_a_distributed_checkpoint_whose_data_are_written_gets_its_metadata(run_nccl):
+    def job(rank):
+        class LateWriter(dcp.FileSystemWriter):
+            def finish(self, metadata, results):
+                post(f"written{rank}")
+                spoiled.wait()
+                super().finish(metadata, results)
+
+        path, spoiled, state = f"last{rank}", threading.Event(), {"weights": torch.zeros(4)}
+        dcp.save({"weights": torch.zeros(2)}, checkpoint_id=path, no_dist=True)
+        saving = ThreadPoolExecutor().submit(
+            dcp.save, {"weights": torch.ones(4)}, storage_writer=LateWriter(path), no_dist=True
+        )
+        wait_for("written0", "written1")
+        spoil(rank)
+        spoiled.set()
+        saving.result()
+        dcp.load(state, checkpoint_id=path, no_dist=True)
+        return state["weights"].tolist()
+
+    assert [rank.value for rank in run_nccl(job, ranks=2)] == [GOOD] * 2
+
+
 def test_logs_and_new_files_stay_writable(run_nccl):
     def job(rank):
         log, note = Path(f"train{rank}.txt"), Path(f"note{rank}.json")

@@ -7,14 +7,18 @@ start a file of tensors, or remove a checkpoint to make room for one that is goi
 import contextlib
 import io
 import os
+import re
 import stat
+import traceback
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
 from .. import _native as native
+from .._inspect.known_code import code_of
 from .._inspect.savers import DATA_SUFFIXES, TENSOR_SUFFIXES
 from .._session.errors import refuse_in_quarantine
+from .._torch import private
 
 _NOT_DATA = ("/dev/", "/proc/", "/sys/")
 _new_files: set[str] = set()  # The job has made these files since the NCCL abort.
@@ -22,6 +26,8 @@ _new_folders: set[str] = set()
 _withdrawn_folders: set[str] = set()
 # The files of torch.save, pickle, numpy and HDF5 begin with these bytes.
 _CHECKPOINT_HEADS = (b"PK\3\4", b"\x80", b"\x93NUMPY", b"\x89HDF")
+# A checkpoint's index and settings have these suffixes.
+_COMPANION_SUFFIXES = (".json", ".yaml", ".yml")
 
 
 def prepare_quarantine() -> None:
@@ -40,11 +46,44 @@ def refuse_save(*arguments: object) -> None:
         if isinstance(target, str | PurePath):
             with contextlib.suppress(ValueError):  # A string with a NUL in it is no path.
                 _withdraw(_resolve(target))
-    # pickle.dump saves tensors into a buffer, so its file is not among the arguments.
-    for path in list(_new_files):
+    refuse_in_quarantine("save")
+
+
+def withdraw_unfinished_checkpoints() -> None:
+    """Runs at each error, since a refusal need not name the save's files. A job may have begun
+    them before it reads from the GPU, or before pickle.dump saves tensors into a buffer."""
+    if not (_new_files or _new_folders) or not native.is_in_quarantine():
+        return
+    files = list(_new_files)
+    for path in files:
         if _has_suffix(path, DATA_SUFFIXES):
             _withdraw(path)
-    refuse_in_quarantine("save")
+    for folder in _new_folders.union(map(os.path.dirname, files)):
+        with contextlib.suppress(OSError):
+            if usual := _names_in_earlier_checkpoint(folder):
+                for name in usual.intersection(os.listdir(folder)):
+                    if (path := os.path.join(folder, name)) in _new_files and ".log" not in name:
+                        os.remove(path)
+                os.rmdir(folder)
+                _withdrawn_folders.add(folder)
+
+
+def _names_in_earlier_checkpoint(folder: str) -> set[str]:
+    """Lists a folder such as `step_100` beside `step_200`, if that holds a checkpoint."""
+    parent, name = os.path.split(folder)
+    series = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", name))))
+    for other in filter(series.fullmatch, os.listdir(parent)):
+        if other != name and _has_checkpoint(sibling := os.path.join(parent, other)):
+            return set(os.listdir(sibling))
+    return set()
+
+
+def _has_checkpoint(folder: str) -> bool:
+    try:
+        paths = [os.path.join(folder, name) for name in os.listdir(folder)]
+    except OSError:
+        return False
+    return any(_holds_older_data(each) and _is_checkpoint(each) for each in paths)
 
 
 def _withdraw(path: str) -> None:
@@ -61,20 +100,33 @@ def _withdraw(path: str) -> None:
 
 
 def audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if (check := _CHECKS.get(event)) is not None and native.is_in_quarantine():
+    if (
+        (check := _CHECKS.get(event)) is not None
+        and native.is_in_quarantine()
+        and not _is_publishing()
+    ):
         check(*arguments)
 
 
+def _is_publishing() -> bool:
+    """Returns whether this thread writes the metadata of a distributed checkpoint. All ranks have
+    then written good data over the older one, so a refusal would leave neither."""
+    code = code_of(private.PUBLISH_CHECKPOINT)
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
 def _open(file: Any, _mode: object, flags: int) -> None:
-    if isinstance(file, int) or flags & os.O_ACCMODE == os.O_RDONLY or flags & os.O_APPEND:
+    if isinstance(file, int) or flags & os.O_ACCMODE == os.O_RDONLY:
         return
-    path = _resolve(file)
-    if _has_suffix(path, TENSOR_SUFFIXES):
+    path, appends = _resolve(file), flags & os.O_APPEND
+    if _has_suffix(path, TENSOR_SUFFIXES) and not appends:
         _withdraw(path)
         _refuse("write", path)
     if (folder := os.path.dirname(path)) in _withdrawn_folders:
         # We removed this folder, but the job needs it for something else, such as a log.
         os.makedirs(folder, exist_ok=True)
+    if appends:
+        return
     if not os.path.exists(path):
         _new_files.add(path)
     elif not flags & os.O_EXCL:
@@ -115,6 +167,23 @@ def _keep_checkpoints(path: str, verb: str) -> None:
     for each in inside if os.path.isdir(path) else [path]:
         if _holds_older_data(each) and _is_checkpoint(each):
             _refuse(verb, path)
+    if _is_companion(path):
+        _refuse(verb, path)
+
+
+def _is_companion(path: str) -> bool:
+    """Returns true for a checkpoint's index, or an empty mark that says it is complete. A job that
+    removes these first, and is then refused the rest, could not resume."""
+    folder, name = os.path.split(path)
+    try:
+        is_mark = os.path.getsize(path) == 0 and ".lock" not in name and ".log" not in name
+        # These two kinds of folder hold much else than checkpoints.
+        is_shared = folder == os.getcwd() or os.stat(folder).st_mode & stat.S_ISVTX
+    except OSError:
+        return False
+    is_older = os.path.isfile(path) and path not in _new_files
+    fits = is_mark or name.endswith(_COMPANION_SUFFIXES)
+    return is_older and fits and not is_shared and _has_checkpoint(folder)
 
 
 def _is_checkpoint(path: str) -> bool:

@@ -14,6 +14,7 @@ import wrapt
 
 from .. import _native as native
 from .._inspect.savers import SAVERS, TENSOR_SUFFIXES, WRITERS
+from .._session import session
 from .._session.errors import refuse_in_quarantine
 from .._torch import private
 from . import files
@@ -72,6 +73,7 @@ def guard() -> None:
     """Makes saves raise during a quarantine. This is never undone, because a quarantine outlives
     disable()."""
     sys.addaudithook(files.audit)
+    session.after_error = files.withdraw_unfinished_checkpoints
     checks: dict[str, Callable[..., None]] = dict.fromkeys((*WRITERS, *SAVERS), files.refuse_save)
     checks["h5py._hl.files:make_fid"] = _check_hdf5
     for path, check in checks.items():

@@ -45,6 +45,8 @@ class Session:
         self.adapter = Adapter()
         # Hooks call this before the process makes a group, to start the watchdog in a forked rank.
         self.become_rank: Callable[[], None] = lambda: None
+        # Each new HangError calls this, so that a refused save leaves no files behind.
+        self.after_error: Callable[[], None] = lambda: None
         self._shielded: set[CodeType] = set()
         self._reports: OrderedDict[str, Report] = OrderedDict()
 

@@ -32,6 +32,7 @@ class HangError(DistError):
         # one-argument RuntimeError that quotes a peer's "CUDA out of memory".
         super().__init__(message, report)
         self.report = report  # type: ignore[assignment]
+        session.after_error()
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -187,6 +187,7 @@ WRITING_CODE = (
     "torch:_C.ScriptModule.save",
     "torch.distributed.checkpoint.state_dict_saver:_stateful_to_state_dict",
 )
+PUBLISH_CHECKPOINT = "torch.distributed.checkpoint.filesystem:_FileSystemWriter.finish"
 
 DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
