@@ -286,6 +286,17 @@ TEST_CASE("A verdict survives a coordinator that is killed as it tells the ranks
   CHECK(job.now() < 1500);
 }
 
+TEST_CASE("NCCL is still aborted if the coordinator freezes as it tells others", "[simulation]") {
+  Cluster job({.size = 3, .hosts = 3});
+  const int group = job.addGroup({{1, 2}, true});
+  job.onSend(VerdictStep{StepKind::Ready}, 1, [&](Node&) { job[0].freeze(20'000); });
+  job.run([&](Node& node) {
+    node.rank == 0 ? node.compute(1000)
+                   : node.call(group, node.rank == 1 ? Op::Barrier : Op::AllReduce);
+  });
+  CHECK(sharedReport(job, {1, 2}).cause == Cause::Mismatch);
+}
+
 TEST_CASE("A mismatch among ranks that have all frozen is one verdict", "[simulation]") {
   Cluster job({.size = 3});
   const int group = job.addGroup({{1, 2}});

@@ -159,7 +159,10 @@ void Verdicts::resume(const Verdict& verdict, Millis now) {
     const std::vector<Rank> all = RankSet::upTo(roster_.worldSize()).list();
     issued.state = State::Spreading;
     issued.unready = {all.begin(), all.end()};
-    issued.releaseAt = now + issued.verdict.releaseWithin - kSelfReleaseMargin;
+    // The first deadline stays, because a rank that hears nothing by then may not abort NCCL.
+    issued.releaseAt = std::max(
+        issued.at + issued.verdict.releaseWithin - kSelfReleaseMargin,
+        now + readyTimeOf(roster_.worldSize()));
     issued.hasBackendFailed = hasBackendFailed(roster_.job(), verdict.lanes);
     issued.told = ranksTakenForDead(roster_.job(), verdict.report);
     issued.verdict.age = verdict.age;
