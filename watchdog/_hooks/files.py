@@ -60,12 +60,20 @@ def withdraw_unfinished_checkpoints() -> None:
             _withdraw(path)
     for folder in _new_folders.union(map(os.path.dirname, files)):
         with contextlib.suppress(OSError):
-            if usual := _names_in_earlier_checkpoint(folder):
-                for name in usual.intersection(os.listdir(folder)):
-                    if (path := os.path.join(folder, name)) in _new_files and ".log" not in name:
-                        os.remove(path)
-                os.rmdir(folder)
-                _withdrawn_folders.add(folder)
+            _withdraw_from_series(folder)
+
+
+def _withdraw_from_series(folder: str) -> None:
+    """Removes a folder that holds nothing but the beginning of a checkpoint like an earlier one."""
+    names = set(os.listdir(folder))
+    paths = {os.path.join(folder, name) for name in names if ".log" not in name}
+    if len(paths) < len(names) or not paths <= _new_files:
+        return
+    if names < _names_in_earlier_checkpoint(folder):
+        for path in paths:
+            os.remove(path)
+        os.rmdir(folder)
+        _withdrawn_folders.add(folder)
 
 
 def _names_in_earlier_checkpoint(folder: str) -> set[str]:
