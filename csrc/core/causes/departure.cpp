@@ -22,6 +22,15 @@ bool mayStillUseGroup(const Member& member, const Meeting& meeting) {
          !meeting.has(Trait::Declared) && !meeting.isFromAnyRank() && !meeting.hasError();
 }
 
+// Python lets a crashed rank finish its asynchronous checkpoint. Gloo raises once the rank is gone.
+bool mayStillSave(const Job& job, const Member& member, const Meeting& meeting) {
+  const auto saves = [&](const Waiter& each) {
+    return isOfBackgroundSave(job[each.rank], *each.wait);
+  };
+  return member.snapshot.life == Life::Crashed && member.presence == Presence::Live &&
+         !meeting.hasError() && std::ranges::all_of(meeting.waiters, saves);
+}
+
 bool finishedItsPart(const Member& member, const Waiter& waiter) {
   const Wait& wait = *waiter.wait;
   const LaneState* own = member.snapshot.lane(wait.lane);
@@ -94,7 +103,7 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
   if (member.hasLostGpuOf(meeting.lane)) {
     return !(didItsPart && meeting.exact) && needsFailedGpu(job, meeting, missing);
   }
-  if (mayStillUseGroup(member, meeting)) {
+  if (mayStillUseGroup(member, meeting) || mayStillSave(job, member, meeting)) {
     return false;
   }
   if (missing && leftInOrder(member, meeting) && (meeting.exact || meeting.hasError())) {

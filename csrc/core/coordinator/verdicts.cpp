@@ -50,11 +50,12 @@ bool cannotRaise(const Member& member) {
   return member.presence == Presence::Unknown || (mayGoOn && !member.snapshot.raises);
 }
 
-// A crashed rank runs on_hang too, because it still has its shard of the model.
-bool rescuesAfterCrash(const Member& member) {
+// A crashed rank runs on_hang too, because it still has its shard of the model. Its asynchronous
+// checkpoint goes on as well, and the peers could not complete that after an NCCL abort.
+bool savesAfterCrash(const Member& member, bool abortsNccl) {
   const Snapshot& snapshot = member.snapshot;
   return member.presence == Presence::Live && snapshot.life == Life::Crashed &&
-         snapshot.rescueTime > 0 && snapshot.gpuFault.empty();
+         (snapshot.rescueTime > 0 || abortsNccl) && snapshot.gpuFault.empty();
 }
 
 } // namespace
@@ -84,14 +85,15 @@ void Verdicts::remember(const Verdict& verdict, Millis now) {
 
 void Verdicts::spread(Verdict verdict, Millis now) {
   const Job& job = roster_.job();
-  std::vector<Rank> awaited = job.ranksWhere(
-      [](const Member& member) { return member.isActive() || rescuesAfterCrash(member); });
+  const std::vector<Rank> exposed = exposedRanks(job, verdict.lanes);
+  std::vector<Rank> awaited = job.ranksWhere([&](const Member& member) {
+    return member.isActive() || savesAfterCrash(member, !exposed.empty());
+  });
   Millis longestRescue = 0;
   for (const Rank rank : awaited) {
     longestRescue = std::max(longestRescue, job[rank].snapshot.rescueTime);
   }
   const bool hasFailed = hasBackendFailed(job, verdict.lanes);
-  const std::vector<Rank> exposed = exposedRanks(job, verdict.lanes);
   for (const Rank rank : exposed) {
     verdict.forbidsAbort |= !hasFailed && cannotRaise(job[rank]);
     if (job[rank].presence == Presence::Silent) {

@@ -80,11 +80,12 @@ void involveOtherWaiters(const WaitGraph& graph, Finding& finding) {
   std::vector<Involved>& involved = finding.involved;
   const ptrdiff_t before = std::ssize(involved);
   graph.involve(graph.upstream({}, onLane), finding);
-  const auto isCaller = [&](const Involved& each) {
-    return each.lane == finding.stuck.lane && callers.contains(each.rank);
+  const auto isLeftOut = [&](const Involved& each) {
+    return each.lane == finding.stuck.lane ? callers.contains(each.rank)
+                                           : isOfBackgroundSave(graph.job[each.rank], *each.wait);
   };
   involved.erase(
-      std::remove_if(involved.begin() + before, involved.end(), isCaller), involved.end());
+      std::remove_if(involved.begin() + before, involved.end(), isLeftOut), involved.end());
 }
 
 // An NCCL abort lets the kernels that are queued behind it run on garbage, and pass that on to

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/hash.h"
+#include "core/base/text.h"
 
 namespace watchdog {
 namespace {
@@ -150,6 +151,18 @@ Millis quietTimeOf(const Job& job, const Meeting& meeting) {
     least = std::min(least, lane != nullptr ? lane->traffic.quietFor : kNever);
   }
   return least;
+}
+
+bool isOfBackgroundSave(const Member& member, const Wait& wait) {
+  const auto saves = [](const Frame& frame) {
+    return contains(frame.file, "/torch/distributed/checkpoint/");
+  };
+  const LaneState* lane = member.snapshot.lane(wait.lane);
+  const ThreadState* thread = member.snapshot.thread(wait.call.thread);
+  return lane != nullptr && lane->has(Trait::NoticesLostPeer) && thread != nullptr &&
+         !thread->main &&
+         (std::ranges::any_of(thread->stack, saves) ||
+          std::ranges::any_of(member.snapshot.site(wait.call.site), saves));
 }
 
 WaitGraph::WaitGraph(const Job& diagnosed)

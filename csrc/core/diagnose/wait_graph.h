@@ -53,6 +53,10 @@ struct Meeting {
 // Returns how long ago bytes last moved for any rank in the call, or kNever if that is unknown.
 Millis quietTimeOf(const Job& job, const Meeting& meeting);
 
+// Returns whether the wait is that of an asynchronous checkpoint. Its peers are background threads
+// too, which go on whatever has become of their ranks' main threads.
+bool isOfBackgroundSave(const Member& member, const Wait& wait);
+
 class WaitGraph {
  public:
   explicit WaitGraph(const Job& diagnosed);
