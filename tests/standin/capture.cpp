@@ -51,6 +51,27 @@ cudaError_t endCapture(const std::shared_ptr<Capture>& capture) {
   return result;
 }
 
+Capture& beginCapture(cudaStream_t handle, cudaGraph_t graph, cudaStreamCaptureMode mode) {
+  auto stream = findStream(handle);
+  require(stream->kind != Stream::Kind::Legacy, cudaErrorStreamCaptureUnsupported);
+  require(!stream->capture, cudaErrorIllegalState);
+  auto capture = std::make_shared<Capture>();
+  capture->id = ++immortal<CaptureTable>().lastId;
+  capture->mode = mode;
+  capture->thread = std::this_thread::get_id();
+  capture->origin = stream;
+  capture->graph = graph != nullptr ? graph : graphHandles().add(std::make_shared<Graph>());
+  capture->members[stream] = {};
+  stream->capture = capture;
+  return *immortal<CaptureTable>().active.emplace_back(std::move(capture));
+}
+
+cudaStreamCaptureStatus statusOf(const Capture* capture) {
+  return capture == nullptr     ? cudaStreamCaptureStatusNone
+         : capture->invalidated ? cudaStreamCaptureStatusInvalidated
+                                : cudaStreamCaptureStatusActive;
+}
+
 template <typename T, typename Value>
 void storeIfWanted(T* output, Value value) {
   if (output != nullptr) {
@@ -68,6 +89,9 @@ void Capture::add(const Stream& stream, std::vector<Operation> operations) {
     }
   }
   for (Operation& operation : operations) {
+    if (operation.isMemoryOperation && isConditionalBody) {
+      fail(cudaErrorNotSupported);
+    }
     graphHandles().at(graph)->add(std::move(operation));
   }
 }
@@ -118,25 +142,33 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
-  return runtimeCall([&](Lock&) {
-    auto stream = findStream(handle);
-    require(stream->kind != Stream::Kind::Legacy, cudaErrorStreamCaptureUnsupported);
-    require(!stream->capture, cudaErrorIllegalState);
-    auto capture = std::make_shared<Capture>();
-    capture->id = ++immortal<CaptureTable>().lastId;
-    capture->mode = mode;
-    capture->thread = std::this_thread::get_id();
-    capture->origin = stream;
-    capture->graph = graphHandles().add(std::make_shared<Graph>());
-    capture->members[stream] = {};
-    stream->capture = capture;
-    immortal<CaptureTable>().active.push_back(std::move(capture));
-  });
+  return runtimeCall([&](Lock&) { beginCapture(handle, nullptr, mode); });
+}
+
+// Torch captures into an existing graph only for the body of a conditional node.
+cudaError_t cudaStreamBeginCaptureToGraph(
+    cudaStream_t handle,
+    cudaGraph_t graph,
+    const cudaGraphNode_t* /*dependencies*/,
+    const cudaGraphEdgeData* /*edges*/,
+    size_t /*dependencyCount*/,
+    cudaStreamCaptureMode mode) {
+  return runtimeCall([&](Lock&) { beginCapture(handle, graph, mode).isConditionalBody = true; });
+}
+
+cudaError_t cudaStreamUpdateCaptureDependencies(
+    cudaStream_t handle,
+    cudaGraphNode_t* /*dependencies*/,
+    const cudaGraphEdgeData* /*edges*/,
+    size_t /*dependencyCount*/,
+    unsigned /*flags*/) {
+  return runtimeCall(
+      [&](Lock&) { require(findStream(handle)->capture != nullptr, cudaErrorIllegalState); });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
   return runtimeCall([&](Lock&) {
-    *graph = nullptr;
+    storeIfWanted(graph, nullptr);
     auto stream = findStream(handle);
     auto capture = stream->capture;
     require(capture != nullptr, cudaErrorIllegalState);
@@ -144,10 +176,12 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
       capture->fail(cudaErrorStreamCaptureUnmatched);
     }
     if (const cudaError_t result = endCapture(capture); result != cudaSuccess) {
-      graphHandles().remove(capture->graph);
+      if (!capture->isConditionalBody) {
+        graphHandles().remove(capture->graph);
+      }
       throw CudaError{result};
     }
-    *graph = capture->graph;
+    storeIfWanted(graph, capture->graph);
   });
 }
 
@@ -159,14 +193,13 @@ cudaError_t cudaStreamGetCaptureInfo(
     const cudaGraphNode_t** dependencies,
     const cudaGraphEdgeData** edges,
     size_t* dependencyCount) {
+  count(Counted::CaptureQuery);
   return runtimeCall([&](Lock&) {
     auto capture = findStream(handle)->capture;
+    *status = statusOf(capture.get());
     if (!capture) {
-      *status = cudaStreamCaptureStatusNone;
       return;
     }
-    *status =
-        capture->invalidated ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
     storeIfWanted(id, capture->id);
     storeIfWanted(graph, capture->graph);
     storeIfWanted(dependencies, nullptr);
@@ -176,5 +209,5 @@ cudaError_t cudaStreamGetCaptureInfo(
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
-  return cudaStreamGetCaptureInfo(handle, status);
+  return runtimeCall([&](Lock&) { *status = statusOf(findStream(handle)->capture.get()); });
 }

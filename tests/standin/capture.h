@@ -17,6 +17,7 @@ struct Capture {
   std::shared_ptr<Stream> origin; // The origin is null once the capture has ended.
   cudaGraph_t graph = nullptr;
   bool invalidated = false;
+  bool isConditionalBody = false;
   std::map<std::shared_ptr<Stream>, Frontier> members;
 
   void add(const Stream& stream, std::vector<Operation> operations);

@@ -33,7 +33,9 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t v
   try {
     Lock lock = lockRuntime();
     require(deviceCanReach(word) && address % sizeof(*word) == 0, cudaErrorInvalidValue);
-    launch(lock, stream, [=] { std::atomic_ref(*word).store(value, std::memory_order_release); });
+    count(Counted::MemoryOperation);
+    const auto write = [=] { std::atomic_ref(*word).store(value, std::memory_order_release); };
+    launch(lock, findStream(stream), {Operation{.run = write, .isMemoryOperation = true}});
     return CUDA_SUCCESS;
   } catch (const CudaError& error) {
     // The two APIs number these errors alike, but a driver call leaves cudaGetLastError alone.

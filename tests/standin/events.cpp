@@ -80,6 +80,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t onto, unsigned flags) {
+  count(Counted::EventRecord);
   return runtimeCall([&](Lock& lock) {
     auto event = eventHandles().at(handle);
     auto stream = findStream(onto);

@@ -18,6 +18,7 @@ const Faults& faults() {
       .abortHangs = isSet("FAKE_ABORT_HANGS"),
       .abortReleasesPeers = isSet("FAKE_ABORT_RELEASES_PEERS"),
       .graphHoldsCommunicator = isSet("FAKE_GRAPH_HOLDS_COMM"),
+      .graphsRefuseWrites = isSet("FAKE_GRAPHS_REFUSE_WRITES"),
       .mismatchCompletes = isSet("FAKE_MISMATCH_COMPLETES"),
       .queryBlocks = isSet("FAKE_QUERY_BLOCKS"),
       .remoteError = isSet("FAKE_REMOTE_ERROR"),

@@ -7,6 +7,7 @@ struct Faults {
   bool abortHangs;
   bool abortReleasesPeers;
   bool graphHoldsCommunicator;
+  bool graphsRefuseWrites;
   bool mismatchCompletes;
   bool queryBlocks;
   bool remoteError;

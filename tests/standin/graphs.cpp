@@ -1,5 +1,9 @@
 #include "graphs.h"
 
+#include <algorithm>
+
+#include "faults.h"
+
 namespace standin {
 namespace {
 
@@ -45,6 +49,29 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t*
   });
 }
 
+cudaError_t cudaGraphConditionalHandleCreate(
+    cudaGraphConditionalHandle* handle, cudaGraph_t, unsigned /*value*/, unsigned /*flags*/) {
+  *handle = 1;
+  return cudaSuccess;
+}
+
+// No kernel computes the condition, so a body becomes part of its parent and runs exactly once.
+cudaError_t cudaGraphAddNode(
+    cudaGraphNode_t* node,
+    cudaGraph_t graph,
+    const cudaGraphNode_t* /*dependencies*/,
+    const cudaGraphEdgeData* /*edges*/,
+    size_t /*dependencyCount*/,
+    cudaGraphNodeParams* parameters) {
+  return runtimeCall([&](Lock&) {
+    require(parameters->type == cudaGraphNodeTypeConditional, cudaErrorNotSupported);
+    static thread_local cudaGraph_t body;
+    body = graph;
+    parameters->conditional.phGraph_out = &body;
+    *node = nullptr;
+  });
+}
+
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   return runtimeCall([&](Lock&) { graphHandles().remove(graph); });
 }
@@ -62,6 +89,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t instance, cudaStream_t stream) {
   return runtimeCall([&](Lock& lock) {
     auto graph = instanceHandles().at(instance);
     auto operations = graph->operations();
+    require(
+        !faults().graphsRefuseWrites ||
+            std::ranges::none_of(operations, &Operation::isMemoryOperation),
+        cudaErrorNotSupported);
     // This last operation keeps the graph alive while it runs, even if its handles are destroyed.
     operations.push_back({.run = [graph] {}});
     launch(lock, findStream(stream), std::move(operations));

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <thread>
@@ -11,6 +12,7 @@ namespace standin {
 namespace {
 
 thread_local cudaError_t lastCudaError = cudaSuccess;
+thread_local std::array<int, static_cast<size_t>(Counted::Kinds)> counts{};
 std::atomic<cudaError_t> stickyError{cudaSuccess};
 
 } // namespace
@@ -46,6 +48,10 @@ cudaError_t runtimeCall(const std::function<void(Lock&)>& body) {
   }
 }
 
+void count(Counted kind) {
+  ++counts.at(static_cast<size_t>(kind));
+}
+
 void startThread(const char* name, std::function<void()> body) {
   sigset_t all;
   sigset_t previous;
@@ -65,6 +71,10 @@ extern "C" void standinFailDevice(int error) {
   const standin::Lock lock = standin::lockRuntime();
   standin::stickyError = static_cast<cudaError_t>(error);
   standin::progress().notify_all();
+}
+
+extern "C" int standinCount(int kind) {
+  return standin::counts.at(kind);
 }
 
 cudaError_t cudaGetLastError() {

@@ -38,6 +38,10 @@ void waitOnHost(Lock& lock, const std::function<bool()>& isOver);
 // Runs `body` under the lock. A CudaError becomes the result and the thread's last error.
 cudaError_t runtimeCall(const std::function<void(Lock&)>& body);
 
+// Each thread counts its calls of these kinds, which tests read through standinCount.
+enum class Counted : uint8_t { EventRecord, CaptureQuery, MemoryOperation, Kinds };
+void count(Counted kind);
+
 // Starts a detached thread that takes none of the application's signals.
 void startThread(const char* name, std::function<void()> body);
 

@@ -31,6 +31,7 @@ struct Operation {
   std::vector<Marker> after{};
   std::shared_ptr<LaunchOrder> order{};
   uint64_t turn = 0; // The launch assigns this place within `order`.
+  bool isMemoryOperation = false;
 };
 
 struct Stream {
