@@ -69,22 +69,121 @@ def test_the_stuck_call_of_several_in_a_graph_is_named(run_nccl, form):
     assert_verdict(ranks, "StallError", suspects=[2], group="default", seq=6, says=says)
 
 
-@pytest.mark.standin
-def test_calls_that_ended_before_a_gpu_got_stuck_in_a_graph_are_not_named(run_nccl):
+@pytest.mark.parametrize("first", ["async", "future", "side stream"])
+@pytest.mark.parametrize("then", ["block", "side stream"])
+def test_a_call_whose_end_has_no_node_does_not_hide_the_next(run_nccl, first, then):
     def job(rank):
         warm_up()
         values, graph = ones(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            reduce(values, None, "future")
-            torch.cuda._sleep(rank * 10**12)
-            reduce(values, None, "future")
+            reduce(values, None, first)
+            if rank == 0:
+                reduce(values, None, then)
+        meet()
+        watchdog.enable(timeout=2)
+        graph.replay()
+        torch.cuda.synchronize()
+        time.sleep(600 * rank)
+
+    assert_verdict(run_nccl(job, ranks=2), "StallError", suspects=[1], seq=5)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(("form", "busy"), [("future", 1), ("side stream", 0)])
+def test_calls_that_ended_before_a_gpu_got_stuck_in_a_graph_are_not_named(run_nccl, form, busy):
+    def job(rank):
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            reduce(values, None, form)
+            torch.cuda._sleep((rank == busy) * 10**12)
+            reduce(values, None, form)
         meet()
         watchdog.enable(timeout=2)
         graph.replay()
         torch.cuda.synchronize()
 
-    stuck = run_nccl(job, ranks=2, gone=[1])[0]
-    assert_verdict([stuck], "StallError", suspects=[1], seq=5, says=["stuck in earlier work"])
+    stuck = run_nccl(job, ranks=2, gone=[busy])[1 - busy]
+    assert_verdict([stuck], "StallError", suspects=[busy], seq=5, says=["stuck in earlier work"])
+
+
+def test_a_replay_does_not_inherit_the_progress_of_the_last(run_nccl):
+    def job(rank):
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for form in ("async", "side stream", "block"):
+                reduce(values, None, form)
+        graph.replay()
+        torch.cuda.synchronize()
+        meet()
+        watchdog.enable(timeout=2)
+        time.sleep(600 * rank)
+        graph.replay()
+        torch.cuda.synchronize()
+
+    assert_verdict(run_nccl(job, ranks=2), "StallError", suspects=[1], seq=7)
+
+
+@pytest.mark.standin
+def test_a_rank_may_leave_while_another_computes_after_its_graphs_last_call(run_nccl):
+    def job(rank):
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(values)
+            torch.cuda._sleep(rank * 6 * 10**9)
+        graph.replay()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2)
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[2] * 4] * 2
+
+
+@pytest.mark.parametrize(
+    "how", ["left alone", pytest.param("conditional", marks=pytest.mark.standin)]
+)
+def test_replays_that_are_not_followed_are_no_mismatch(run_nccl, how):
+    if how == "conditional" and not hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node"):
+        pytest.skip("this torch has no conditional nodes")
+
+    def job(rank):
+        watchdog.enable(cuda_graphs=how != "left alone")
+        warm_up()
+        values, graph, condition = ones(), torch.cuda.CUDAGraph(), ones(1, dtype=torch.bool)[0]
+        if rank == 0:
+            with torch.cuda.graph(graph):
+                if how == "conditional":
+                    graph.begin_capture_to_if_node(condition)
+                dist.all_reduce(values)
+                if how == "conditional":
+                    graph.end_capture_to_conditional_node()
+        for turn in range(2):
+            graph.replay() if rank == 0 else dist.all_reduce(values)
+            for size in range(1, 40):
+                dist.all_reduce(ones(size))
+            watchdog.fence()
+            watchdog.disable()
+            meet(f"off {turn}")
+            watchdog.enable()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2, enable=None)
+    assert [(rank.error, rank.value) for rank in ranks] == [(None, [4] * 4)] * 2
+
+
+@pytest.mark.standin
+def test_a_driver_that_cannot_launch_our_nodes_gets_none(run_nccl):
+    def job(rank):
+        warm_up()
+        values = ones()
+        captured_sum(values).replay()
+        return values.tolist()
+
+    ranks = run_nccl(job, ranks=2, env={"FAKE_GRAPHS_REFUSE_WRITES": "1"})
+    assert_healthy(ranks)
+    assert ranks[0].value == [2] * 4
 
 
 def test_a_capture_survives_disable_after_an_async_call(run_nccl):

@@ -37,6 +37,7 @@ def enable(
     prometheus: bool | None = None,
     adapter: Literal["auto", "native", "basic"] | None = None,
     nccl_profiler: bool | None = None,
+    cuda_graphs: bool | None = None,
     webhook: str | None = None,
     webhook_redact: bool | None = None,
 ) -> None:
@@ -64,6 +65,8 @@ def enable(
             If that fails too, "auto" logs an error and leaves the watchdog off; the others raise.
         nccl_profiler: Whether to warn of hangs in NCCL calls that bypass torch, through a plugin
             for NCCL's profiler. It must be on before the process makes its first communicator.
+        cuda_graphs: Whether to follow the collectives in CUDA graphs, which adds nodes to them.
+            With False, a group's calls are no longer compared once one of them has been captured.
         webhook: A URL to which each warning, verdict and end of a wait is posted once, as JSON.
         webhook_redact: Whether those posts leave out source lines and the text of exceptions.
     """

@@ -11,12 +11,13 @@ from torch.distributed import ProcessGroup
 
 from .. import _native as native
 from .._report import Report
+from .._session import session
 from .._torch import private
 from . import shrink
 from .patches import Patches, harmless
 
 # This attribute of a CUDAGraph lists its collectives. A graph that was captured while the watchdog
-# was off lacks it.
+# was off lacks it, and one that it was told to leave alone has None.
 _PLAN = "_collective_watchdog_plan"
 _NO_CALLS = False
 
@@ -93,12 +94,13 @@ def _graph_handle(graph: object) -> None:
 
 
 def _capture_begin(original: Callable[..., Any], graph: object, /, *rest: Any, **named: Any) -> Any:
-    watches = native.is_running() and torch.distributed.is_initialized()
+    is_left_alone = session.settings is not None and not session.settings.cuda_graphs
+    watches = native.is_running() and torch.distributed.is_initialized() and not is_left_alone
     if watches:
         with harmless("a graph capture"):
             native.prepare_capture()
     result = original(graph, *rest, **named)
-    setattr(graph, _PLAN, _NO_CALLS)
+    setattr(graph, _PLAN, None if is_left_alone else _NO_CALLS)
     if watches:
         with harmless("a graph capture"):
             native.begin_capture()

@@ -156,6 +156,7 @@ class Settings:
     prometheus: Annotated[bool, _switch] = False
     adapter: Annotated[str, _check_adapter] = "auto"
     nccl_profiler: Annotated[bool, _switch] = False
+    cuda_graphs: Annotated[bool, _switch] = True
     webhook: Annotated[str, _url] = field(default="", repr=False)
     webhook_redact: Annotated[bool, _switch] = False
 

@@ -29,6 +29,12 @@ struct Chain {
   }
 };
 
+// In a CUDA graph, the end of a call that needs all members shows only once the next call starts.
+// Until then the GPU may be in the call, or in the work that follows it.
+bool mayHaveEndedUnseen(const Meeting& meeting, const Wait& wait) {
+  return wait.replayed && wait.started && wait.kind == WaitKind::Collective && !meeting.partial;
+}
+
 // Follows a long wait from rank to rank, to the ranks that wait for nobody.
 class ChainFollower {
  public:
@@ -59,6 +65,7 @@ class ChainFollower {
         visit(*meeting.previous, chain);
       }
       noteDevices(meeting, chain);
+      followLaterReplayed(meeting, chain);
     }
     return chain;
   }
@@ -68,6 +75,19 @@ class ChainFollower {
     if (!meetingSeen_[meeting]) {
       meetingSeen_[meeting] = true;
       chain.meetings.push_back(meeting);
+    }
+  }
+
+  // A GPU that has left this call unseen may be stuck in its graph's call on another group.
+  void followLaterReplayed(const Meeting& meeting, Chain& chain) {
+    for (const Waiter& waiter : meeting.waiters) {
+      if (meeting.isUnderWay() && mayHaveEndedUnseen(meeting, *waiter.wait)) {
+        for (const Waiter& other : graph_.waitsOf[waiter.rank]) {
+          if (other.wait->replayed && other.wait->started) {
+            visit(other.meeting, chain);
+          }
+        }
+      }
     }
   }
 
@@ -103,10 +123,18 @@ class ChainFollower {
     chain.deviceError =
         chain.deviceError || (meeting.lacks(Trait::NoticesLostPeer) && meeting.hasError());
     for (const Waiter& waiter : meeting.waiters) {
-      if (!waiter.wait->started && !waiter.wait->connecting && meeting.behind.empty()) {
+      const bool isBusy = waiter.wait->started
+                              ? mayHaveEndedUnseen(meeting, *waiter.wait) && hasEndedOnSome(meeting)
+                              : !waiter.wait->connecting;
+      if (isBusy && meeting.behind.empty()) {
         chain.deviceBusy.push_back(waiter.rank);
       }
     }
+  }
+
+  static bool hasEndedOnSome(const Meeting& meeting) {
+    return meeting.exact && meeting.isUnderWay() &&
+           meeting.waiters.size() + meeting.absent.size() < meeting.members().size();
   }
 
   const WaitGraph& graph_;

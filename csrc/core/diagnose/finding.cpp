@@ -22,7 +22,10 @@ void chooseStuckCall(Finding& finding) {
     const bool sends = each.wait->kind == WaitKind::Transfer && each.call->signature.op == Op::Send;
     // destroy_process_group only waits for earlier calls, so it is a poor choice too.
     const bool destroys = each.wait->kind == WaitKind::Destroy;
-    return std::tuple(!direct, destroys, sends, each.rank, each.call->slot);
+    // The call to name for a busy GPU is one that it has not started.
+    const bool isEarlierWork = finding.variant == Variant::DeviceBusy && each.wait->replayed &&
+                               each.wait->started && suspects.contains(each.rank);
+    return std::tuple(isEarlierWork, !direct, destroys, sends, each.rank, each.call->slot);
   };
   for (const Involved& each : finding.involved) {
     if (each.role == Role::Waiter &&

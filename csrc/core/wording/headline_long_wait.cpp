@@ -43,6 +43,12 @@ std::string wordStall(const HeadlineParts& parts) {
         suspects.size() == 1 ? "the GPU of " : "the GPUs of ", withVerb(suspects, " has", " have"),
         " stopped, and ", parts.waited());
   }
+  if (finding.variant == Variant::DeviceBusy && finding.stuck.wait->replayed &&
+      finding.stuck.wait->started && suspects.contains(finding.stuck.rank)) {
+    return cat(
+        "the GPU of ", suspects.describe(), " is stuck in a CUDA graph, in or after ",
+        nameOf(parts.job, finding.stuck), parts.number(), ", which other ranks have finished");
+  }
   if (finding.variant == Variant::DeviceBusy) {
     return cat(
         "the GPU of ", suspects.describe(), " is stuck in earlier work and never started ",
@@ -97,7 +103,10 @@ std::string wordTransport(const HeadlineParts& parts) {
         " has not arrived", parts.job.offlineEvidence ? "" : cat(" in ", duration(stuck.wait->age)),
         ", though both made their calls", parts.number());
   }
-  return cat("every member made the same call and it does not complete: ", parts.waited());
+  return cat(
+      "every member made the same call and it",
+      stuck.wait->replayed ? ", or the work after it in its CUDA graph," : "",
+      " does not complete: ", parts.waited());
 }
 
 } // namespace watchdog

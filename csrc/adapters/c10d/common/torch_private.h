@@ -27,6 +27,8 @@
 #if defined(WATCHDOG_NCCL_BACKENDS) && !defined(WATCHDOG_WITHOUT_NCCL2) && \
     __has_include(<torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>)
 #define WATCHDOG_NCCL2
+#include <torch/headeronly/version.h>
+
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 #endif
 #if defined(WATCHDOG_NCCL) && !defined(WATCHDOG_WITHOUT_NCCL2) && \
@@ -221,6 +223,7 @@ WATCHDOG_PRIVATE(LegacyNccl, errorCheck, Backend, &T::checkForNCCLErrorsInternal
 WATCHDOG_PRIVATE(LegacyNccl, startTime, Work, it.workStartTime_, Instant)
 WATCHDOG_PRIVATE(LegacyNccl, timeout, Work, it.opTimeout_, Milliseconds&)
 WATCHDOG_PRIVATE(LegacyNccl, endEvent, Work, it.ncclEndEvent_, const std::shared_ptr<at::cuda::CUDAEvent>&)
+WATCHDOG_OPTIONAL(isTransfer, Work, it.isP2P_, bool)
 WATCHDOG_PRIVATE(LegacyNccl, communicatorMutex, Communicator, it.mutex_, std::recursive_mutex&)
 WATCHDOG_PRIVATE(LegacyNccl, isAborted, Communicator, it.aborted_, bool)
 WATCHDOG_PRIVATE(LegacyNccl, handle, Communicator, it.ncclComm_, ncclComm_t)
@@ -275,6 +278,29 @@ WATCHDOG_PRIVATE(Nccl2, startTime, Work, startIn(it), Instant)
 WATCHDOG_PRIVATE(Nccl2, timeout, Work, timeoutIn(it), Milliseconds&)
 WATCHDOG_PRIVATE(Nccl2, queuedStart, Backend, startIn(it.workq_.stream_work_queues_.begin()->second.c.front()), Instant)
 WATCHDOG_PRIVATE(Nccl2, queuedTimeout, Backend, timeoutIn(it.workq_.stream_work_queues_.begin()->second.c.front()), Milliseconds&)
+
+// Torch defines WorkNCCL::Events in a source file, so no compiler can check this copy of its layout.
+// The copy is used only up to the last version that it was compared with.
+struct Events {
+  const void* pool; // These two are a std::weak_ptr.
+  const void* poolCounts;
+  unsigned char isTimed;
+  const at::cuda::CUDAEvent* start; // These two are each a std::unique_ptr.
+  const at::cuda::CUDAEvent* end;
+};
+WATCHDOG_OPTIONAL(eventPool, Backend, it.getEventPool().get(), const void*)
+WATCHDOG_OPTIONAL(eventsAddress, Work, it.state_->events.get(), const void*)
+WATCHDOG_OPTIONAL(isTimed, Work, it.state_->timingEnabled, bool)
+WATCHDOG_OPTIONAL(eventsOwner, Work, it.state_->events, std::shared_ptr<const void>)
+// Torch's queue shares a Work's state until it has seen the call end.
+WATCHDOG_OPTIONAL(isQueued, Work, it.state_.use_count() > 1, bool)
+constexpr bool kMayKnowEvents = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 16 && eventPoolExists<> && eventsAddressExists<> && isTimedExists<>;
+
+// Returns null if the Work's events do not look as expected. `kMayKnowEvents` must be true.
+inline const Events* eventsOf(const Backend& backend, const Work& work) {
+  const auto* events = static_cast<const Events*>(eventsAddress(work));
+  return events != nullptr && events->pool == eventPool(backend) && (events->isTimed != 0) == isTimed(work) && events->start != nullptr && events->end != nullptr ? events : nullptr;
+}
 
 // Gives `visit` the start and the timeout of each Work that torch's own watchdog still times.
 template <typename T, typename Visit>

@@ -151,6 +151,9 @@ void probeGpu(c10::DeviceIndex device) {
 }
 
 uint64_t captureOf(const c10::cuda::CUDAStream& stream) {
+  if (stream.id() == 0) {
+    return 0; // CUDA refuses to capture the default stream.
+  }
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   const c10::cuda::CUDAGuard guard(stream.device_index());

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "adapters/portable/stream_events.h"
@@ -27,6 +28,18 @@ class PooledEvent {
  private:
   cudaEvent_t event_ = nullptr;
   c10::DeviceIndex device_ = 0;
+};
+
+// Holds the events that torch has recorded around a call, but none of its tensors. Torch records an
+// event again once it is back in its pool, so one may be queried only while its owner is held.
+struct TorchEvents {
+  cudaEvent_t start = nullptr;
+  cudaEvent_t end = nullptr;
+  std::shared_ptr<const void> owner;
+  // This replaces `owner` where torch itself keeps the events until the call has ended. Those of a
+  // call that ends before the next poll then return to the pool as early as they would without us.
+  std::weak_ptr<const void> lender;
+  bool isLent = false;
 };
 
 // While one lives, this thread's CUDA calls cannot break another thread's graph capture. Like most

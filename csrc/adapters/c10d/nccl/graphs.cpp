@@ -4,10 +4,14 @@
 #include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <iterator>
 #include <numeric>
 
 #include "adapters/c10d/common/forwarding_work.h"
 #include "adapters/c10d/nccl/nccl_lane.h"
+#include "core/base/detached.h"
+#include "core/host/host.h"
 
 namespace watchdog {
 namespace {
@@ -24,6 +28,7 @@ struct Captures {
   std::map<uint64_t, std::shared_ptr<GraphPlan>> open;
   bool prepared = false;
   WriteValue writeValue = nullptr;
+  Milestone trial; // No graph gets a node until our trial graph has passed this.
   std::vector<uint32_t*> freeWords;
 };
 
@@ -32,18 +37,26 @@ Captures& captures() {
   return *instance;
 }
 
-// A write that the driver refused would spoil the user's capture, so we try one in our own.
-bool canCaptureWrite(WriteValue writeValue, const uint32_t* word) {
+// A write that the driver refused would spoil the user's graph, so we try one in our own first.
+bool launchTrial(WriteValue writeValue, Milestone trial) {
   cudaStream_t stream = nullptr;
   if (!succeeded(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking))) {
     return false;
   }
   cudaGraph_t graph = nullptr;
-  bool works = succeeded(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  cudaGraphExec_t instance = nullptr;
+  const auto address = reinterpret_cast<uintptr_t>(trial.word);
+  // Each replay also needs a write outside its graph.
+  bool works = writeValue(stream, address, 0, 0) == 0 &&
+               succeeded(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
   if (works) {
-    works = writeValue(stream, reinterpret_cast<uintptr_t>(word), 0, 0) == 0;
-    works = succeeded(cudaStreamEndCapture(stream, &graph)) && works;
+    works = writeValue(stream, address, trial.value, 0) == 0;
+    works = succeeded(cudaStreamEndCapture(stream, &graph)) && works &&
+            succeeded(cudaGraphInstantiateWithFlags(&instance, graph, 0)) &&
+            succeeded(cudaGraphLaunch(instance, stream));
   }
+  // CUDA frees each of these only once the launch has ended.
+  succeeded(instance != nullptr ? cudaGraphExecDestroy(instance) : cudaSuccess);
   succeeded(graph != nullptr ? cudaGraphDestroy(graph) : cudaSuccess);
   succeeded(cudaStreamDestroy(stream));
   return works;
@@ -52,7 +65,7 @@ bool canCaptureWrite(WriteValue writeValue, const uint32_t* word) {
 uint32_t* takeWord() {
   const std::lock_guard lock(captures().mutex);
   auto& words = captures().freeWords;
-  if (words.empty()) {
+  if (words.empty() || !captures().trial.isPassed()) {
     return nullptr;
   }
   uint32_t* word = words.back();
@@ -61,11 +74,21 @@ uint32_t* takeWord() {
   return word;
 }
 
-void writeWord(const c10::cuda::CUDAStream& stream, const uint32_t* word, uint32_t value) {
-  if (word != nullptr) {
-    const c10::cuda::CUDAGuard guard(stream.device_index());
-    captures().writeValue(stream.stream(), reinterpret_cast<uintptr_t>(word), value, 0);
+bool writeWord(const c10::cuda::CUDAStream& stream, const uint32_t* word, uint32_t value) {
+  const c10::cuda::CUDAGuard guard(stream.device_index());
+  return word == nullptr ||
+         captures().writeValue(stream.stream(), reinterpret_cast<uintptr_t>(word), value, 0) == 0;
+}
+
+// Returns whether the call cannot end on this rank until all members have started it. A list or an
+// all_to_all may give a member nothing to send.
+bool needsAllMembers(const Request& call) {
+  const Op op = call.signature.op;
+  if (op == Op::AllToAll) {
+    return !call.recvBytes.empty() && std::ranges::min(call.recvBytes) > 0;
   }
+  return call.signature.bytes > 0 && !call.hasList &&
+         (op == Op::AllReduce || op == Op::AllGather || op == Op::ReduceScatter);
 }
 
 // Wraps a captured asynchronous call's Work, to record where in the graph it is waited for.
@@ -102,7 +125,22 @@ class CapturedWork final : public ForwardingWork {
 
 } // namespace
 
+CapturePoint::CapturePoint(const c10::cuda::CUDAStream& stream) {
+  const c10::cuda::CUDAGuard guard(stream.device_index());
+  if (cudaEvent_t event = nullptr;
+      succeeded(cudaEventCreateWithFlags(&event, cudaEventDisableTiming))) {
+    event_.reset(event, [](cudaEvent_t unused) { succeeded(cudaEventDestroy(unused)); });
+    event_ = succeeded(cudaEventRecord(event, stream.stream())) ? event_ : nullptr;
+  }
+}
+
+bool CapturePoint::precede(const c10::cuda::CUDAStream& stream) const {
+  const c10::cuda::CUDAGuard guard(stream.device_index());
+  return event_ && succeeded(cudaStreamWaitEvent(stream.stream(), event_.get()));
+}
+
 void GraphPlan::prepare() {
+  const GilReleased released;
   Captures& all = captures();
   const std::lock_guard lock(all.mutex);
   if (std::exchange(all.prepared, true)) {
@@ -118,8 +156,14 @@ void GraphPlan::prepare() {
                                        &memory, kProgressWords * sizeof(uint32_t),
                                        cudaHostAllocMapped | cudaHostAllocPortable))) {
     auto* words = static_cast<uint32_t*>(memory);
-    all.freeWords.resize(canCaptureWrite(all.writeValue, words) ? kProgressWords : 0);
-    std::iota(all.freeWords.begin(), all.freeWords.end(), words);
+    *words = 0;
+    all.trial = {words, 1};
+    all.freeWords.resize(kProgressWords - 1);
+    std::iota(all.freeWords.begin(), all.freeWords.end(), words + 1);
+    // The GPU may be stuck, so the wait has a limit. A trial that passes later still counts.
+    if (launchTrial(all.writeValue, all.trial)) {
+      pollUntil(kDeviceCatchUpTime, [&] { return all.trial.isPassed(); });
+    }
   }
 }
 
@@ -146,12 +190,20 @@ std::shared_ptr<GraphPlan> GraphPlan::end() {
     return nullptr;
   }
   plan->joinBranches();
-  for (const auto& [id, branch] : plan->branches_) {
-    writeWord(stream, branch.word, 0); // The next replay counts from zero again.
-  }
   const std::lock_guard lock(captures().mutex);
   std::erase_if(captures().open, [&](const auto& each) { return each.second == plan; });
-  return plan->calls_.empty() ? nullptr : plan;
+  return plan->recorder_ ? plan : nullptr;
+}
+
+// A plan with a recorder goes stale at disable(), which tells a later enable() of unseen replays.
+void GraphPlan::noteUnseenCall(const std::shared_ptr<Recorder>& recorder) {
+  std::unique_lock lock(captures().mutex);
+  const auto open = captures().open;
+  lock.unlock();
+  for (const auto& [capture, plan] : open) {
+    const std::lock_guard planLock(plan->mutex_);
+    plan->recorder_ = recorder;
+  }
 }
 
 void GraphPlan::abandonAll() {
@@ -166,22 +218,16 @@ void GraphPlan::abandonAll() {
 }
 
 // CUDA refuses to end a capture unless its first stream waits for all nodes. The job has made it
-// wait for torch's calls, but not for the writes that we added after them.
+// wait for torch's calls, but not for a write of ours that no call follows.
 void GraphPlan::joinBranches() {
   const std::lock_guard lock(mutex_);
   for (auto& [id, branch] : branches_) {
     const auto side = std::exchange(branch.unjoined, std::nullopt);
-    if (!side || captureOf(*side) == 0 || captureOf(*side) != captureOf(origin_)) {
-      continue;
-    }
-    const c10::cuda::CUDAGuard guard(side->device_index());
-    if (cudaEvent_t event = nullptr;
-        succeeded(cudaEventCreateWithFlags(&event, cudaEventDisableTiming))) {
-      succeeded(cudaEventRecord(event, side->stream()));
-      succeeded(cudaStreamWaitEvent(origin_.stream(), event));
-      succeeded(cudaEventDestroy(event));
+    if (side && captureOf(*side) != 0 && captureOf(*side) == captureOf(origin_)) {
+      CapturePoint(*side).precede(origin_);
     }
   }
+  sequences_.clear();
 }
 
 GraphPlan::~GraphPlan() {
@@ -194,55 +240,111 @@ GraphPlan::~GraphPlan() {
 }
 
 Milestone GraphPlan::addMilestone(const c10::cuda::CUDAStream& stream) {
-  Branch& branch = branches_[stream.id()];
+  Branch& branch = branchOf(stream);
   if (branch.steps++ == 0) {
     branch.word = takeWord();
   }
   writeWord(stream, branch.word, branch.steps);
-  return {branch.word, branch.steps};
+  const Milestone milestone{branch.word, branch.steps};
+  for (const size_t call : std::exchange(branch.ended, {})) {
+    calls_[call].milestones.ends.push_back(milestone);
+  }
+  return milestone;
+}
+
+// Makes `runsOn` wait for the caller's stream, as torch is about to do. Returns whether it does.
+bool GraphPlan::fork(const c10::cuda::CUDAStream& stream, const c10::cuda::CUDAStream& runsOn) {
+  if (runsOn.stream() == stream.stream()) {
+    return true;
+  }
+  // Torch does not use a stream that belongs to another capture.
+  const uint64_t capture = captureOf(runsOn);
+  if ((capture != 0 && capture != captureOf(stream)) || !CapturePoint(stream).precede(runsOn)) {
+    return false;
+  }
+  Branch& branch = branchOf(runsOn);
+  branch.unjoined = runsOn;
+  std::ranges::copy(std::exchange(branchOf(stream).ended, {}), std::back_inserter(branch.ended));
+  return true;
+}
+
+// Only a group's oldest unfinished collective is diagnosed, so the end of each must show by the
+// time that the next one starts, on the stream `next`.
+void GraphPlan::showLastEnd(Sequence& sequence, const c10::cuda::CUDAStream& next) {
+  const auto last = std::exchange(sequence.last, std::nullopt);
+  if (!last) {
+    return;
+  }
+  // NCCL runs a group's collectives in order, so an edge to the stream that runs one delays
+  // nothing.
+  if (last->stream.stream() == next.stream() || branchOf(next).lastAwaited == last->call ||
+      (sequence.startsOn == next.stream() && last->end.precede(next))) {
+    branchOf(next).ended.push_back(last->call);
+  } else if (captureOf(last->stream) == captureOf(next)) {
+    branchOf(last->stream).ended.push_back(last->call);
+    branchOf(last->stream).unjoined = last->stream;
+    addMilestone(last->stream);
+  }
 }
 
 void GraphPlan::add(
-    const std::shared_ptr<NcclLane>& lane, Invocation& call, const c10::cuda::CUDAStream& stream) {
+    const std::shared_ptr<NcclLane>& lane,
+    Invocation& call,
+    const c10::cuda::CUDAStream& stream,
+    std::optional<c10::cuda::CUDAStream> runsOn) {
   const std::lock_guard lock(mutex_);
-  unlaunched_[lane.get()].push_back(calls_.size());
-  const Milestone start = addMilestone(stream);
-  calls_.push_back({lane, call.request, call.site, branches_[stream.id()].lastAwaited, start});
+  recorder_ = lane->recorder;
+  Sequence& sequence = sequences_[lane.get()];
+  const bool isForked = runsOn && fork(stream, *runsOn);
+  const c10::cuda::CUDAStream startsOn = isForked ? *runsOn : stream;
+  sequence.startsOn = isForked ? startsOn.stream() : nullptr;
+  if (!isTransfer(call.request.signature.op)) {
+    showLastEnd(sequence, startsOn);
+  }
+  // The calls of a coalescing block share the first one's start.
+  const Milestone start = runsOn || sequence.unlaunched.empty()
+                              ? addMilestone(startsOn)
+                              : calls_[sequence.unlaunched.back()].milestones.start;
+  sequence.unlaunched.push_back(calls_.size());
+  calls_.push_back({lane, call.request, call.site, branchOf(stream).lastAwaited, {start, {}}});
 }
 
-// The end of a call is written on the stream that runs it, because a wait through its Future is not
-// seen, and any wait may come long after the end.
 WorkPtr GraphPlan::launched(
     const NcclLane& lane,
     WorkPtr work,
     const c10::cuda::CUDAStream& stream,
     const std::optional<c10::cuda::CUDAStream>& runsOn) {
   const std::lock_guard lock(mutex_);
-  const auto calls = std::exchange(unlaunched_[&lane], {});
+  Sequence& sequence = sequences_[&lane];
+  const auto calls = std::exchange(sequence.unlaunched, {});
   if (calls.empty() || !runsOn || captureOf(*runsOn) != captureOf(stream)) {
     return work;
   }
-  const Milestone end = addMilestone(*runsOn);
-  for (const size_t call : calls) {
-    calls_[call].end = end;
+  Branch& branch = branchOf(*runsOn);
+  branch.ended.insert(branch.ended.end(), calls.begin(), calls.end());
+  if (sequence.startsOn == runsOn->stream() && needsAllMembers(calls_[calls.back()].request)) {
+    sequence.last = OpenEnd{calls.back(), *runsOn, CapturePoint(*runsOn)};
+  } else {
+    addMilestone(*runsOn);
   }
-  if (*runsOn == stream) {
-    branches_[stream.id()].lastAwaited = calls.back();
+  if (runsOn->stream() == stream.stream()) {
+    branch.lastAwaited = calls.back();
     return work;
   }
-  branches_[runsOn->id()].unjoined = runsOn;
+  branch.unjoined = runsOn;
   return c10::make_intrusive<CapturedWork>(
       std::move(work), weak_from_this(), calls.back(), origin_.device_index());
 }
 
 void GraphPlan::noteAwaited(size_t call, const c10::cuda::CUDAStream& stream) {
   const std::lock_guard lock(mutex_);
-  branches_[stream.id()].lastAwaited = call;
+  branchOf(stream).lastAwaited = call;
+  branchOf(stream).ended.push_back(call);
 }
 
 bool GraphPlan::isStale() const {
-  const auto lane = calls_.front().lane.lock();
-  return !lane || !lane->recorder->active;
+  const auto recorder = recorder_ ? recorder_->lock() : nullptr;
+  return !recorder || !recorder->active;
 }
 
 void GraphPlan::loseCount() const {
@@ -266,7 +368,7 @@ void GraphPlan::replay(const std::function<void()>& launch) const {
           "watchdog: the on_hang callback may not replay a graph with collectives in it, because "
           "the other ranks cannot answer. Save what this rank has.");
       lane->admit(call.request.signature, call.site);
-      kernel->calls.push_back({std::move(lane), {}, call.start, call.end});
+      kernel->calls.push_back({std::move(lane), {}, &call.milestones});
       watched.push_back(at);
     }
   }
@@ -291,6 +393,13 @@ void GraphPlan::replay(const std::function<void()>& launch) const {
   kernel->device = stream.device_index();
   kernel->queue = PendingKernel::queueOf(stream);
   kernel->graph = shared_from_this();
+  // The last replay has left its final counts. If they cannot be reset, they must not be read.
+  const auto reset = [&](const auto& each) { return writeWord(stream, each.second.word, 0); };
+  if (!std::ranges::all_of(branches_, reset)) {
+    for (PendingKernel::Call& call : kernel->calls) {
+      call.milestones = nullptr;
+    }
+  }
   kernel->start = kernel->ownStart.record(stream);
   kernel->calls.front().lane->poller->add(kernel);
   const auto afterLaunch =

@@ -12,8 +12,23 @@
 
 namespace watchdog {
 
+// Stands for a place in a capture. Waiting for it adds an edge to the graph, and no node.
+class CapturePoint {
+ public:
+  explicit CapturePoint(const c10::cuda::CUDAStream& stream);
+  // Returns whether the stream's later work now comes after this place.
+  bool precede(const c10::cuda::CUDAStream& stream) const;
+
+ private:
+  std::shared_ptr<CUevent_st> event_;
+};
+
 // Lists the calls in one CUDA graph. A replay bypasses the dispatcher, so we record its calls from
 // this list, and nodes that we add to the graph write its progress to host memory.
+//
+// Each node costs a system-wide fence, so most calls get just one, at their start. Their end shows
+// at the next node that must come after them. Only a call that can end before all members have made
+// it gets a node at its end too, because it would otherwise seem to wait for the missing ones.
 class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
  public:
   // These three bracket a CUDA graph capture. Call prepare() before it begins, begin() once it has,
@@ -24,14 +39,21 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   // Stops following the graph captures that are under way, when the watchdog is turned off.
   static void abandonAll();
   static std::shared_ptr<GraphPlan> on(const c10::cuda::CUDAStream& stream);
+  // Notes a captured call that no plan lists, but that any graph under way may come to hold.
+  static void noteUnseenCall(const std::shared_ptr<Recorder>& recorder);
 
   explicit GraphPlan(const c10::cuda::CUDAStream& origin) : origin_(origin) {}
   ~GraphPlan();
   GraphPlan(const GraphPlan&) = delete;
   GraphPlan& operator=(const GraphPlan&) = delete;
 
+  // Adds a call that is about to be launched from `stream`. `runsOn` is the stream that is expected
+  // to run it, if that is known and the call runs in order with the group's other collectives.
   void add(
-      const std::shared_ptr<NcclLane>& lane, Invocation& call, const c10::cuda::CUDAStream& stream);
+      const std::shared_ptr<NcclLane>& lane,
+      Invocation& call,
+      const c10::cuda::CUDAStream& stream,
+      std::optional<c10::cuda::CUDAStream> runsOn);
   // Notes that the calls added for this group have been launched from `stream`, and run on `runsOn`
   // if that is known. Returns the Work that the caller should get.
   WorkPtr launched(
@@ -52,27 +74,48 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
     Request request;
     SiteId site = 0;
     std::optional<size_t> behind;
-    Milestone start;
-    Milestone end;
+    Milestones milestones;
   };
   // Each captured stream writes its progress to a counter of its own, as streams run concurrently.
   struct Branch {
     uint32_t* word = nullptr; // The counter is null if the GPU cannot write to host memory.
     uint32_t steps = 0;
     std::optional<size_t> lastAwaited;
+    std::vector<size_t> ended; // These calls end before the stream's next node.
     std::optional<c10::cuda::CUDAStream> unjoined; // The capture must yet wait for this stream.
   };
+  // Stands for the end of a call that has no node there.
+  struct OpenEnd {
+    size_t call;
+    c10::cuda::CUDAStream stream;
+    CapturePoint end;
+  };
+  // Holds what the capture knows of one process group.
+  struct Sequence {
+    std::vector<size_t> unlaunched;
+    // This stream has the unlaunched call's start node and is to run it. Null means that the
+    // node is on the caller's stream, as the other is not known.
+    cudaStream_t startsOn = nullptr;
+    std::optional<OpenEnd> last;
+  };
 
+  // nccl2 gives a stream another id than the job does, so only its handle identifies it.
+  Branch& branchOf(const c10::cuda::CUDAStream& stream) {
+    return branches_[stream.stream()];
+  }
   Milestone addMilestone(const c10::cuda::CUDAStream& stream);
+  bool fork(const c10::cuda::CUDAStream& stream, const c10::cuda::CUDAStream& runsOn);
+  void showLastEnd(Sequence& sequence, const c10::cuda::CUDAStream& next);
   void joinBranches();
 
   const c10::cuda::CUDAStream origin_; // The capture began on this stream.
 
   // Autograd's threads take part in a capture too. This lock is taken before that of Captures.
   std::mutex mutex_;
+  std::optional<std::weak_ptr<Recorder>> recorder_; // This is set once the graph holds a call.
   std::vector<Planned> calls_;
-  std::map<c10::StreamId, Branch> branches_;
-  std::map<const NcclLane*, std::vector<size_t>> unlaunched_;
+  std::map<cudaStream_t, Branch> branches_;
+  std::map<const NcclLane*, Sequence> sequences_;
 };
 
 } // namespace watchdog

@@ -69,18 +69,32 @@ class LegacyBackend final : public NcclBackend {
            !contains(error.what(), "ncclInvalidArgument");
   }
 
-  std::optional<End> endOf(c10d::Work& work) const override {
+  bool borrowEvents(
+      c10d::Work& work,
+      TorchEvents& events,
+      std::optional<c10::cuda::CUDAStream>& /*stream*/) const override {
     const auto* launched = dynamic_cast<legacy::Work*>(&work);
-    if (launched == nullptr) {
-      return std::nullopt;
+    if (launched != nullptr) {
+      borrowEnd(*launched, events);
     }
-    const auto& event = legacy::endEvent(*launched);
-    return End{.event = event ? event->event() : nullptr, .eventOwner = event};
+    return launched != nullptr;
+  }
+
+  // Torch gives its own watchdog a copy of each Work. That thread holds the lock while it queries
+  // CUDA, which can block, so we do not wait for it.
+  void borrowEventsOfLast(uint64_t number, TorchEvents& events) const override {
+    const std::unique_lock lock(legacy::worksMutex(backend_), std::try_to_lock);
+    if (legacy::isTransferExists<> && lock && !legacy::works(backend_).empty()) {
+      const legacy::Work& last = legacy::works(backend_).back();
+      if (!legacy::isTransfer(last) && last.getSequencenumber() == number) {
+        borrowEnd(last, events);
+      }
+    }
   }
 
   // Torch keeps a stream for each communicator, under the same key.
-  std::optional<c10::cuda::CUDAStream> streamOf(
-      c10d::Work& /*work*/, c10::DeviceIndex device, int64_t peer) const override {
+  std::optional<c10::cuda::CUDAStream> asyncStream(
+      c10::DeviceIndex device, int64_t peer) const override {
     const int64_t self = backend_.getRank();
     const std::string key =
         peer < 0 ? cat(int{device}) : cat(std::min(self, peer), ':', std::max(self, peer));
@@ -184,6 +198,12 @@ class LegacyBackend final : public NcclBackend {
   }
 
  private:
+  static void borrowEnd(const legacy::Work& work, TorchEvents& events) {
+    const auto& event = legacy::endEvent(work);
+    events.end = event ? event->event() : nullptr;
+    events.owner = event;
+  }
+
   Millis jobsExtraTimeout() const {
     return std::max<Millis>(0, legacy::extraTimeout(backend_).count() - extended_);
   }

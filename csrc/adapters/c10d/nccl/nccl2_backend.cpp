@@ -67,15 +67,43 @@ class Nccl2Backend final : public NcclBackend {
            backend_.getError() != c10d::ErrorType::SUCCESS;
   }
 
-  // The Work's CUDA events are out of reach, so we return its stream, for recording one of ours.
-  std::optional<End> endOf(c10d::Work& work) const override {
-    return End{.stream = streamOf(work, -1, -1)};
+  bool lendsStarts() const override {
+    return knowsEvents_.load(std::memory_order_relaxed);
   }
 
-  std::optional<c10::cuda::CUDAStream> streamOf(
-      c10d::Work& work, c10::DeviceIndex /*device*/, int64_t /*peer*/) const override {
+  bool borrowEvents(
+      c10d::Work& work,
+      TorchEvents& events,
+      std::optional<c10::cuda::CUDAStream>& stream) const override {
     const nccl2::Work* launched = asLaunched(work);
-    return launched != nullptr ? nccl2::stream(*launched) : nccl2::ownStream(backend_);
+    stream = launched != nullptr ? nccl2::stream(*launched) : nccl2::ownStream(backend_);
+    if (launched == nullptr || !lendsStarts()) {
+      return true;
+    }
+    const nccl2::Events* own = nccl2::eventsOf(backend_, *launched);
+    if (own == nullptr) {
+      knowsEvents_ = false;
+      return true;
+    }
+    events.start = own->start->event();
+    events.end = own->end->event();
+    events.isLent = nccl2::isQueued(*launched);
+    if (events.isLent) {
+      events.lender = nccl2::eventsOwner(*launched);
+    } else {
+      events.owner = nccl2::eventsOwner(*launched);
+    }
+    return true;
+  }
+
+  std::optional<c10::cuda::CUDAStream> asyncStream(
+      c10::DeviceIndex /*device*/, int64_t /*peer*/) const override {
+    return nccl2::ownStream(backend_);
+  }
+
+  std::optional<c10::cuda::CUDAStream> streamOf(c10d::Work& work) const override {
+    const nccl2::Work* launched = asLaunched(work);
+    return launched != nullptr ? std::optional(nccl2::stream(*launched)) : std::nullopt;
   }
 
   // Torch's clock started before the launch, so a wait() would count the time spent connecting.
@@ -164,7 +192,14 @@ class Nccl2Backend final : public NcclBackend {
 
  private:
   static const nccl2::Work* asLaunched(c10d::Work& work) {
-    return typeid(work).name() == nccl2::kWorkTypeName ? static_cast<nccl2::Work*>(&work) : nullptr;
+    static std::atomic<const std::type_info*> known{nullptr}; // This spares comparing the names.
+    if (&typeid(work) != known.load(std::memory_order_relaxed)) [[unlikely]] {
+      if (typeid(work).name() != nccl2::kWorkTypeName) {
+        return nullptr;
+      }
+      known = &typeid(work);
+    }
+    return static_cast<nccl2::Work*>(&work);
   }
 
   // Reads the job's error-handling mode from its variable, as the backend may still hold ours.
@@ -178,6 +213,7 @@ class Nccl2Backend final : public NcclBackend {
 
   nccl2::Backend& backend_;
   const c10d::ErrorHandlingMode originalHandling_;
+  mutable std::atomic<bool> knowsEvents_{nccl2::kMayKnowEvents};
 };
 
 } // namespace

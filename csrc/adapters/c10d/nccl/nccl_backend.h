@@ -9,6 +9,7 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "adapters/c10d/nccl/device.h"
 #include "core/base/time.h"
 
 struct ncclComm;
@@ -52,18 +53,26 @@ class NcclBackend {
   // Returns whether the error comes from NCCL or a peer, and not from bad arguments.
   virtual bool isFailure(const std::exception& error) const = 0;
 
-  // An End says how to see a call finish on the GPU: by torch's event, or by a stream's end.
-  struct End {
-    cudaEvent_t event = nullptr;
-    std::shared_ptr<void> eventOwner;
-    std::optional<c10::cuda::CUDAStream> stream;
-  };
-  // Returns how to see the call end, or nothing if it ran on the current stream with no wait().
-  virtual std::optional<End> endOf(c10d::Work& work) const = 0;
-  // Returns the stream on which torch has launched a call. `peer` is the group rank at the other
-  // end of a transfer that has a communicator of its own, and otherwise negative.
-  virtual std::optional<c10::cuda::CUDAStream> streamOf(
-      c10d::Work& work, c10::DeviceIndex device, int64_t peer) const = 0;
+  // Returns whether torch records an event before each call that we can share.
+  virtual bool lendsStarts() const {
+    return false;
+  }
+  // Fills in the events of a launched call, as far as torch has any that we can share.
+  // `stream` is set if the Work knows where the call runs. Returns false if the call needs no wait.
+  virtual bool borrowEvents(
+      c10d::Work& work,
+      TorchEvents& events,
+      std::optional<c10::cuda::CUDAStream>& stream) const = 0;
+  // Does the same for the collective with this number, which has just returned no Work.
+  virtual void borrowEventsOfLast(uint64_t /*number*/, TorchEvents& /*events*/) const {}
+  // Returns the stream on which torch runs asynchronous calls, if it has one yet. `peer` is the
+  // group rank at the other end of a transfer with a communicator of its own, and else negative.
+  virtual std::optional<c10::cuda::CUDAStream> asyncStream(
+      c10::DeviceIndex device, int64_t peer) const = 0;
+  // Returns the stream that runs a launched call, if its Work tells.
+  virtual std::optional<c10::cuda::CUDAStream> streamOf(c10d::Work& /*work*/) const {
+    return std::nullopt;
+  }
   // Sets a launched call's timeout to `limit`, or a little more if the launch has used that up.
   virtual void resetTimeout(c10d::Work& /*work*/, Millis /*limit*/) const {}
 

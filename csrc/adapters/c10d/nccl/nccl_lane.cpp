@@ -2,6 +2,9 @@
 #include "adapters/c10d/nccl/nccl_lane.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
+
+#include <bit>
 
 #include "adapters/c10d/common/errors.h"
 #include "adapters/c10d/nccl/graphs.h"
@@ -35,6 +38,11 @@ bool isDiscarded(const Signature& call) {
 // An empty gather or scatter may or may not reach NCCL, depending on how torch implements it.
 bool mayBeDiscarded(const Signature& call) {
   return call.bytes == 0 && (call.op == Op::Gather || call.op == Op::Scatter);
+}
+
+bool launchesBlock() {
+  static const bool blocks = c10::utils::get_env("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
+  return blocks;
 }
 
 } // namespace
@@ -156,14 +164,19 @@ std::shared_ptr<PendingKernel> NcclLane::beforeLaunch(
     const c10::cuda::CUDAStream& stream,
     Rank queue,
     bool async,
-    Millis askedTimeout) {
+    Millis askedTimeout,
+    bool needsOwnStart) {
   auto kernel = std::make_shared<PendingKernel>();
   kernel->calls = std::move(calls);
   kernel->device = stream.device_index();
   kernel->queue =
       async ? PendingKernel::queueOf(info.number, queue) : PendingKernel::queueOf(stream);
   kernel->torchTimeout = backend_->timeout(askedTimeout);
-  kernel->start = kernel->ownStart.record(stream);
+  kernel->isAsync = async;
+  // Torch's events come with its Work, too late for a launch that blocks until its kernel has run.
+  if (needsOwnStart || !backend_->lendsStarts() || quirks.blocksInWait || launchesBlock()) {
+    kernel->start = kernel->ownStart.record(stream);
+  }
   poller->add(kernel);
   return kernel;
 }
@@ -174,8 +187,9 @@ WorkPtr NcclLane::afterLaunch(
     const c10::cuda::CUDAStream& stream,
     const Signature& call,
     SiteId site) {
-  auto end = work ? backend_->endOf(*work) : std::nullopt;
-  const auto endsOn = end ? end->stream : stream;
+  std::optional<c10::cuda::CUDAStream> endsOn;
+  const bool needsWait = work && backend_->borrowEvents(*work, kernel.borrowed, endsOn);
+  endsOn = needsWait ? endsOn : stream;
   const bool isOnCallersStream = endsOn == stream;
   if (isOnCallersStream) {
     for (const PendingKernel::Call& each : kernel.calls) {
@@ -183,13 +197,12 @@ WorkPtr NcclLane::afterLaunch(
     }
     setLastCallOn(stream, kernel.calls.back().batch.first);
   }
-  kernel.torchEnd = end ? std::move(end->eventOwner) : nullptr;
-  kernel.afterLaunch(
-      endsOn ? kernel.ownEnd.record(*endsOn) : end.value_or(NcclBackend::End{}).event);
+  cudaEvent_t end = kernel.borrowed.end;
+  kernel.afterLaunch(end == nullptr && endsOn ? kernel.ownEnd.record(*endsOn) : end);
   if (isOnCallersStream) {
     raiseIfFailed(call, site); // The call may have returned only because NCCL was aborted.
   }
-  if (!end) {
+  if (!needsWait) {
     return work;
   }
   if (kernel.torchTimeout != kNever && replacesDeadline()) {
@@ -203,20 +216,32 @@ WorkPtr NcclLane::runCaptured(Invocation& call, const c10::cuda::CUDAStream& str
   wasCaptured_ = true;
   const auto plan = GraphPlan::on(stream);
   if (!plan) {
-    // This capture did not begin through torch.cuda.CUDAGraph, so we will not see its replays.
+    // We will not know how often the call runs. The capture was left alone, did not begin through
+    // torch.cuda.CUDAGraph, or is the body of a conditional node, which allows none of our nodes.
     loseCount();
+    GraphPlan::noteUnseenCall(recorder);
     return passOn(call);
   }
-  plan->add(self(), call, stream);
-  return backend_->isCoalescing() ? passOn(call) : afterCapture(*plan, passOn(call), stream, queue);
+  const bool coalescing = backend_->isCoalescing();
+  // A transfer need not wait for earlier calls, and a block's stream is known only at its end.
+  std::optional<c10::cuda::CUDAStream> runsOn;
+  if (!coalescing && !isTransfer(call.request.signature.op)) {
+    runsOn = call.request.async ? asyncStream(stream.device_index(), queue) : stream;
+  }
+  plan->add(self(), call, stream, runsOn);
+  return coalescing ? passOn(call) : afterCapture(*plan, passOn(call), stream, queue);
+}
+
+std::optional<c10::cuda::CUDAStream> NcclLane::asyncStream(
+    c10::DeviceIndex device, Rank queue) const {
+  const auto peer = std::ranges::find(info.globalRanks, queue) - info.globalRanks.begin();
+  return backend_->asyncStream(device, queue == kSharedQueue ? -1 : peer);
 }
 
 WorkPtr NcclLane::afterCapture(
     GraphPlan& plan, WorkPtr work, const c10::cuda::CUDAStream& stream, Rank queue) const {
-  const auto peer = std::ranges::find(info.globalRanks, queue) - info.globalRanks.begin();
-  const auto runsOn =
-      work ? backend_->streamOf(*work, stream.device_index(), queue == kSharedQueue ? -1 : peer)
-           : stream;
+  auto runsOn = work ? backend_->streamOf(*work) : stream;
+  runsOn = runsOn ? runsOn : asyncStream(stream.device_index(), queue);
   return plan.launched(*this, std::move(work), stream, runsOn);
 }
 
@@ -232,6 +257,23 @@ bool NcclLane::takesNumber(Request& request) {
   request.signature.bytes = Signature::kIncomparable;
   const std::lock_guard lock(callersMutex_);
   return !queues_[kSharedQueue].connected;
+}
+
+// NCCL connects the ranks when it first uses a peer or an algorithm. It chooses the algorithm by
+// the size, the dtype and the operator.
+bool NcclLane::mayBlockInLaunch(const Signature& call) {
+  const uint64_t form = mix(mix(static_cast<uint64_t>(call.op), call.dtype), call.reduceOp);
+  const uint64_t kind =
+      mix(mix(form, call.peer), std::bit_width(static_cast<uint64_t>(call.bytes)));
+  return call.op == Op::Barrier || launchedKinds_.insert(kind).second;
+}
+
+// Torch's start event lies behind the group's previous call, which hides how long this rank waits
+// for a slow one. That matters only while calls last long enough for the poller to see them.
+bool NcclLane::hidesArrival(const Queue& queue, Ticket lastOnStream) const {
+  return queue.lastAsync && queue.lastAsync.bits != lastOnStream.bits &&
+         isPending(queue.lastAsync) &&
+         steadyMillis() - asyncSeenAt.load(std::memory_order_relaxed) < kWaitShareWindow;
 }
 
 WorkPtr NcclLane::run(Invocation& call) {
@@ -262,6 +304,7 @@ WorkPtr NcclLane::run(Invocation& call) {
   std::unique_lock lock(callersMutex_);
   Queue& queue = queues_[queueKey];
   Record base{.behind = lastCallOn(stream)};
+  const bool timesArrival = request.async && hidesArrival(queue, base.behind);
   // A record names only one call that it is queued behind. If the current stream has waited for the
   // group's last call, the stream's latest call comes later still, so we name that one.
   const auto queued = request.async && queue.last && !coalescing ? read(queue.last) : std::nullopt;
@@ -275,13 +318,17 @@ WorkPtr NcclLane::run(Invocation& call) {
                (request.hasList && !quirks.flattensLists ? kRunsByRank : 0);
   const bool mayOverlap = request.async || stream.id() != 0; // The default stream has id 0.
   base.phase = mayOverlap && !transfers ? recorder->journal.phase() : 0;
-  const Batch batch = begin(request, credit(call, base), backend_->collectiveCount(), true);
+  const uint64_t count = backend_->collectiveCount();
+  const Batch batch = begin(request, credit(call, base), count, true);
+  queue.lastAsync = request.async ? batch.first : queue.lastAsync;
   // We note only a send or receive as the last call, as collectives are ordered by their numbers.
   queue.last = transfers ? batch.first : Ticket{};
+  const bool mayBlock = mayBlockInLaunch(signature) || connects;
   const bool endIsSeen = coalescing && block_.isOpen;
   if (endIsSeen) {
     block_.calls.push_back({self(), batch});
     block_.async = block_.async || request.async;
+    block_.mayBlock = block_.mayBlock || mayBlock;
   }
   lock.unlock();
   if (coalescing && (transfers || !quirks.launchesInBlock)) {
@@ -290,8 +337,10 @@ WorkPtr NcclLane::run(Invocation& call) {
     mark(batch, endIsSeen ? 0 : kDone);
     return work;
   }
-  const auto kernel =
-      beforeLaunch({{self(), batch}}, stream, queueKey, request.async, request.timeout);
+  // Each part of a coalesced call is a launch of its own, and the Work has the last one's events.
+  const auto kernel = beforeLaunch(
+      {{self(), batch}}, stream, queueKey, request.async, request.timeout,
+      mayBlock || timesArrival || batch.size > 1);
   if (const Millis given = recorder->givenTimeout(*this); quirks.timesLaunches && given != kNever &&
                                                           given > kernel->torchTimeout &&
                                                           replacesDeadline()) {
@@ -299,7 +348,12 @@ WorkPtr NcclLane::run(Invocation& call) {
     call.setTimeout(2 * given);
   }
   try {
-    return afterLaunch(*kernel, enter(call, batch), stream, signature, call.site);
+    WorkPtr work = enter(call, batch);
+    // Torch may run a list as a block, whose end event is not on a synchronous call's stream.
+    if (!work && !request.hasList) {
+      backend_->borrowEventsOfLast(count + 1, kernel->borrowed);
+    }
+    return afterLaunch(*kernel, std::move(work), stream, signature, call.site);
   } catch (...) {
     if (!kernel->launched) {
       kernel->afterLaunch(nullptr);
@@ -329,8 +383,8 @@ WorkPtr NcclLane::closeBlock(const std::function<WorkPtr()>& endCoalescing) {
   }
   const Ticket last = block.calls.back().batch.first;
   const Record record = read(last).value_or(Record{});
-  const auto kernel =
-      beforeLaunch(std::move(block.calls), stream, kSharedQueue, block.async, kNoOwnTimeout);
+  const auto kernel = beforeLaunch(
+      std::move(block.calls), stream, kSharedQueue, block.async, kNoOwnTimeout, block.mayBlock);
   WorkPtr work;
   try {
     const Blocked blocked(recorder->thread(), last, false);

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <unordered_set>
 
 #include "adapters/c10d/common/backend_lane.h"
 #include "adapters/c10d/nccl/nccl_backend.h"
@@ -78,18 +79,22 @@ class NcclLane final : public BackendLane {
 
   const std::shared_ptr<Poller> poller;
   const NcclBackend::Quirks quirks;
+  // This is the steady time at which the poller last found an asynchronous call running.
+  std::atomic<Millis> asyncSeenAt{-kNever};
 
  private:
   // Holds the state of the calls that share one of torch's streams and communicators.
   struct Queue {
     bool connected = false;
     Ticket last;
+    Ticket lastAsync;
   };
   static constexpr Rank kSharedQueue = kNoRank;
 
   struct Block {
     bool isOpen = false;
     bool async = false;
+    bool mayBlock = false;
     decltype(PendingKernel::calls) calls;
   };
 
@@ -106,6 +111,7 @@ class NcclLane final : public BackendLane {
   bool checkGpu() const;
   void outliveCountdown(const c10::intrusive_ptr<c10d::Backend>& alive);
   WorkPtr runCaptured(Invocation& call, const c10::cuda::CUDAStream& stream, Rank queue);
+  std::optional<c10::cuda::CUDAStream> asyncStream(c10::DeviceIndex device, Rank queue) const;
   WorkPtr afterCapture(
       GraphPlan& plan, WorkPtr work, const c10::cuda::CUDAStream& stream, Rank queue) const;
   // Returns whether an empty collective gets a sequence number.
@@ -121,13 +127,20 @@ class NcclLane final : public BackendLane {
       const c10::cuda::CUDAStream& stream,
       Rank queue,
       bool async,
-      Millis askedTimeout);
+      Millis askedTimeout,
+      bool needsOwnStart);
   WorkPtr afterLaunch(
       PendingKernel& kernel,
       WorkPtr work,
       const c10::cuda::CUDAStream& stream,
       const Signature& call,
       SiteId site);
+  // Returns whether this call's launch may block while the GPU has nothing left to do before it.
+  // The caller must hold `callersMutex_`.
+  bool mayBlockInLaunch(const Signature& call);
+  // Returns whether an asynchronous call needs an event that shows when its caller's stream reached
+  // it. The caller must hold `callersMutex_`.
+  bool hidesArrival(const Queue& queue, Ticket lastOnStream) const;
   // Returns whether torch's timeout may be postponed, because our monitor thread enforces one.
   bool replacesDeadline() const;
   bool isMonitorLost() const;
@@ -162,6 +175,7 @@ class NcclLane final : public BackendLane {
   std::mutex callersMutex_;
   std::map<Rank, Queue> queues_;
   Block block_;
+  std::unordered_set<uint64_t> launchedKinds_;
 };
 
 } // namespace watchdog

@@ -2,8 +2,10 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "adapters/c10d/nccl/device.h"
 #include "core/base/hash.h"
@@ -24,14 +26,23 @@ struct Milestone {
   uint32_t value = 0;
 };
 
+// Holds the points that show a captured call's progress. Any one of `ends` comes after its end.
+struct Milestones {
+  bool hasEnded() const {
+    return std::ranges::any_of(ends, &Milestone::isPassed);
+  }
+
+  Milestone start;
+  std::vector<Milestone> ends;
+};
+
 // Holds calls that the GPU runs as one: a single call, a coalesced block, or the replay of a graph.
 // The launching thread fills it in, and the poller then marks the calls' progress.
 struct PendingKernel {
   struct Call {
     std::shared_ptr<NcclLane> lane;
     Batch batch;
-    Milestone start; // Only the calls of a replayed graph have these two.
-    Milestone end;
+    const Milestones* milestones = nullptr; // Only the calls of a replayed graph have these.
   };
 
   static uint64_t queueOf(const c10::cuda::CUDAStream& stream) {
@@ -52,18 +63,22 @@ struct PendingKernel {
   c10::DeviceIndex device = 0;
   uint64_t queue = 0; // Kernels of one queue run in order.
   Millis torchTimeout = kNever;
+  bool isAsync = false;
+  // This event is our own, on the caller's stream. It is null where torch's start event will do.
   cudaEvent_t start = nullptr;
+  // The host may block in a launch, so the poller may use these two only once `launched` is set.
   cudaEvent_t end = nullptr;
-  // The host may block in a launch, so `end` is valid only once this is set.
+  TorchEvents borrowed;
   std::atomic<bool> launched{false};
 
-  // These keep the CUDA events and the graph's counters alive. Holding the Work would pin tensors.
+  // These keep our CUDA events and the graph's counters alive.
   PooledEvent ownStart;
   PooledEvent ownEnd;
-  std::shared_ptr<void> torchEnd;
   std::shared_ptr<const void> graph;
 
-  Micros startedAt = 0; // Only the poller's thread uses these two.
+  // Only the poller uses the members below.
+  Micros startedAt = 0;
+  bool isSeenLaunched = false;
   bool hasArrived = false;
 };
 

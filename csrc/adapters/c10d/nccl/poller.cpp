@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <algorithm>
+#include <set>
 
 #include "adapters/c10d/nccl/nccl_lane.h"
 #include "core/base/detached.h"
@@ -13,6 +14,30 @@ namespace {
 
 constexpr const char* kPollerName = "watchdog-cuda";
 constexpr int kPollsPerTending = 4;
+
+// Keeps torch from using the kernel's events again. Torch has let go of them if the call has ended.
+void holdBorrowedEvents(PendingKernel& kernel) {
+  TorchEvents& events = kernel.borrowed;
+  if (events.isLent) {
+    events.owner = events.lender.lock();
+    if (!events.owner) {
+      events.start = kernel.end = nullptr;
+    }
+  }
+}
+
+// A launch that blocks without an event of ours has found the GPU's queue full, and not begun.
+bool hasStarted(const PendingKernel& kernel) {
+  return kernel.start != nullptr ? hasHappened(kernel.start)
+                                 : kernel.isSeenLaunched && hasHappened(kernel.borrowed.start);
+}
+
+void markProgress(const PendingKernel::Call& call) {
+  const Milestones* own = call.milestones;
+  if (own == nullptr || own->start.word == nullptr || own->start.isPassed()) {
+    call.lane->mark(call.batch, own != nullptr && own->hasEnded() ? kDone : kStarted);
+  }
+}
 
 } // namespace
 
@@ -50,7 +75,8 @@ void Poller::add(std::shared_ptr<PendingKernel> kernel) {
 // An asynchronous call may be queued behind its group's previous one, while its caller's stream has
 // long reached it. That moment is the rank's arrival.
 void Poller::noteArrival(PendingKernel& kernel) {
-  if (kernel.hasArrived || std::ranges::count(queuesNotReached_, kernel.queue) > 0) {
+  if (kernel.hasArrived || kernel.start == nullptr ||
+      std::ranges::count(queuesNotReached_, kernel.queue) > 0) {
     return;
   }
   recorder_->queryingSince = steadyMillis();
@@ -71,29 +97,41 @@ bool Poller::advance(PendingKernel& kernel, std::vector<uint64_t>& busyQueues) {
     return false;
   }
   recorder_->queryingSince = steadyMillis();
-  const bool launched = kernel.launched.load(std::memory_order_acquire);
-  if (launched && kernel.end == nullptr) {
-    probeGpu(kernel.device); // A fault of the GPU may be why the end event could not be recorded.
-  }
-  if (launched && hasHappened(kernel.end)) {
+  if (kernel.isSeenLaunched && hasHappened(kernel.end)) {
     for (const PendingKernel::Call& call : kernel.calls) {
       call.lane->finish(call.batch, kernel.startedAt != 0 ? kernel.startedAt : INT64_MAX);
     }
     return true;
   }
   // A kernel holds up its queue only once it is launched. Until then, other threads can pass it.
-  if (launched) {
+  if (kernel.isSeenLaunched) {
     busyQueues.push_back(kernel.queue);
   }
-  if (kernel.startedAt == 0 && hasHappened(kernel.start)) {
+  if (kernel.startedAt == 0 && hasStarted(kernel)) {
     kernel.startedAt = steadyMicros();
   }
-  for (const PendingKernel::Call& call : kernel.calls) {
-    if (kernel.startedAt != 0 && (call.start.word == nullptr || call.start.isPassed())) {
-      call.lane->mark(call.batch, call.end.isPassed() ? kDone : kStarted);
+  if (kernel.startedAt != 0) {
+    std::ranges::for_each(kernel.calls, markProgress);
+    if (kernel.isAsync) {
+      kernel.calls.front().lane->asyncSeenAt.store(steadyMillis(), std::memory_order_relaxed);
     }
   }
   return false;
+}
+
+// A kernel that has no end event counts as ended, unless a fault of the GPU is why it has none.
+void Poller::noteLaunches() {
+  std::set<c10::DeviceIndex> toProbe;
+  for (const auto& kernel : kernels_) {
+    if (!kernel->isSeenLaunched && kernel->launched.load(std::memory_order_acquire)) {
+      kernel->isSeenLaunched = true;
+      holdBorrowedEvents(*kernel);
+      if (kernel->end == nullptr) {
+        toProbe.insert(kernel->device);
+      }
+    }
+  }
+  std::ranges::for_each(toProbe, probeGpu);
 }
 
 void Poller::advanceAll() {
@@ -109,6 +147,7 @@ void Poller::advanceAll() {
     throw;
   }
   const RelaxedCapture relaxed;
+  noteLaunches();
   std::vector<uint64_t> busyQueues;
   queuesNotReached_.clear();
   std::erase_if(kernels_, [&](const auto& kernel) { return advance(*kernel, busyQueues); });

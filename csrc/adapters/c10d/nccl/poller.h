@@ -26,6 +26,7 @@ class Poller : public std::enable_shared_from_this<Poller> {
   void dropPendingKernels();
   void voidPendingKernels();
   void advanceAll();
+  void noteLaunches();
   bool advance(PendingKernel& kernel, std::vector<uint64_t>& busyQueues);
   void noteArrival(PendingKernel& kernel);
   bool tendLanes();
