@@ -20,6 +20,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 # No check starts later. Each has at most a minute, so the whole ends within ten.
 LAST_START = 8.5 * 60
+# A check that skips with these words does not fail the command.
+UNSUPPORTED = "unsupported even without the watchdog"
 
 
 class Table:
@@ -44,7 +46,8 @@ class Table:
         if report.passed:
             result, seen = "pass", dict(report.user_properties)["seen"]
         elif report.skipped:
-            result, seen = "not run", report.longrepr[2].removeprefix("Skipped: ")
+            seen = report.longrepr[2].removeprefix("Skipped: ")
+            result = "n/a" if seen.startswith(UNSUPPORTED) else "not run"
         else:
             result, seen = "FAIL", report.longrepr.reprcrash.message.partition("\n")[0]
         self.results.append(result)
@@ -100,8 +103,9 @@ def main():
         table.row("-" * 52, "-" * 8, "-" * 7, "----")
         code = pytest.main(list(map(str, arguments)), plugins=[table])
     passed, seconds = table.results.count("pass"), time.monotonic() - started
-    print(f"\n{passed} of {len(table.results)} passed, in {seconds:.0f} s. The logs are in {log}.")
-    sys.exit(code != pytest.ExitCode.OK or passed < len(table.results))
+    total = len(table.results) - table.results.count("n/a")
+    print(f"\n{passed} of {total} passed, in {seconds:.0f} s. The logs are in {log}.")
+    sys.exit(code != pytest.ExitCode.OK or passed < total)
 
 
 if __name__ == "__main__":

@@ -220,6 +220,63 @@ def test_a_stuck_graph(run_pair, run_nccl, seen):
     seen(f"{outcome(ranks, run_nccl.folder)}, with timeout={TIMEOUT}")
 
 
+@pytest.mark.parametrize("where", ["eager calls", "async calls", "the calls of a graph"])
+def test_a_GPU_that_is_stuck_between(run_pair, seen, where):
+    """Only torch's start events, or the nodes in the graph, tell which GPU it is."""
+
+    def job(rank):
+        def calls():
+            for cycles in (0, rank * 10**12):
+                torch.cuda._sleep(cycles)
+                if work := dist.all_reduce(values, async_op=where != "eager calls"):
+                    work.wait()
+
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        if "graph" in where:
+            with torch.cuda.graph(graph):
+                calls()
+        meet()
+        watchdog.enable(timeout=TIMEOUT)
+        try:
+            graph.replay() if "graph" in where else calls()
+            torch.cuda.synchronize()
+        finally:
+            graph.reset()  # NCCL's abort waits for that.
+
+    waiting = run_pair(job, gone=[1])[:1]
+    assert_verdict(waiting, "StallError", suspects=[1], seq=5, says=["stuck in earlier work"])
+    seen("StallError names that GPU, and the call that it never started")
+
+
+@pytest.mark.parametrize("calls", ["eager calls", "replays"])
+def test_a_stall_after_many(run_pair, seen, calls):
+    """A reused event, or a count that a replay has left, would name the wrong call."""
+
+    def job(rank):
+        def three_calls():
+            dist.all_reduce(values)
+            dist.all_reduce(values, async_op=True).wait()
+            dist.all_reduce(values)
+
+        warm_up()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        if calls == "replays":
+            with torch.cuda.graph(graph):
+                three_calls()
+        run = graph.replay if calls == "replays" else three_calls
+        for _ in range(50):
+            run()
+            torch.cuda.synchronize()
+        try:
+            stall(rank, lambda: (run(), run(), values.cpu()))
+        finally:
+            graph.reset()  # NCCL's abort waits for that.
+
+    assert_verdict(run_pair(job), "StallError", suspects=[1], seq=157)
+    seen("StallError names the first call that the other rank did not make")
+
+
 @pytest.mark.parametrize("fault", ["a mismatch", "a stuck graph"])
 def test_recovery_from(run_pair, seen, fault):
     def job(rank):

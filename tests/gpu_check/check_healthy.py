@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -40,6 +41,80 @@ def test_healthy_forms_of_call(run_pair, seen):
     assert_healthy(ranks)
     assert [rank.value for rank in ranks] == [[8] * 4 + [2] * 4] * 2
     seen("right results and no alarm: sync, async, coalesced, transfers, a graph")
+
+
+@pytest.mark.parametrize("kind", ["several streams", "a conditional node", "cuda_graphs=False"])
+def test_a_healthy_graph_with(run_pair, seen, kind):
+    is_conditional = kind == "a conditional node"
+    if is_conditional and not hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node"):
+        pytest.skip("unsupported even without the watchdog: this torch has no conditional nodes")
+
+    def job(rank):
+        check_sum()
+        values, graph, condition = ones(), torch.cuda.CUDAGraph(), ones(1, dtype=torch.bool)[0]
+        with torch.cuda.graph(graph):
+            dist.all_reduce(values, async_op=True).get_future().wait()
+            if is_conditional:
+                graph.begin_capture_to_if_node(condition)
+                dist.all_reduce(values)
+                graph.end_capture_to_conditional_node()
+            else:
+                side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+                side.wait_stream(main)
+                with torch.cuda.stream(side):
+                    dist.all_reduce(values)
+                main.wait_stream(side)
+            dist.broadcast(values, 0, async_op=True).wait()
+        graph.replay()
+        graph.replay()
+        return values.tolist()
+
+    if is_conditional and any(rank.error for rank in run_pair(job, enable=None)):
+        pytest.skip("unsupported even without the watchdog: NCCL fails in a conditional node")
+    ranks = run_pair(job, enable={"timeout": 10, "cuda_graphs": kind != "cuda_graphs=False"})
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[16] * 4] * 2
+    seen("right results and no alarm in two replays")
+
+
+@pytest.mark.parametrize("events", ["reused", "destroyed"])
+def test_a_capture_while_shared_events_are(run_pair, seen, events):
+    """The watchdog's thread queries torch's events, and lets go of them, during the capture."""
+
+    def job(rank):
+        check_sum()
+        values, graph = ones(), torch.cuda.CUDAGraph()
+        torch.cuda._sleep(10**9)
+        for _ in range(5):
+            dist.all_reduce(ones())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()  # Unlike torch.cuda.graph, this does not wait for the GPU.
+            time.sleep(3)
+            dist.all_reduce(values)
+            graph.capture_end()
+        graph.replay()
+        return values.tolist()
+
+    ranks = run_pair(job, env={"TORCH_NCCL_CUDA_EVENT_CACHE": str(int(events == "reused"))})
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[2] * 4] * 2
+    seen("the capture survives, and its replay gives the right sums")
+
+
+def test_the_memory_of_a_queued_call(run_pair, seen):
+    def job(rank):
+        check_sum()
+        before = torch.cuda.memory_allocated()
+        torch.cuda._sleep(4 * 10**9)
+        dist.all_reduce(torch.empty(1 << 18, device="cuda"))
+        dist.all_reduce(torch.empty(1 << 18, device="cuda"), async_op=True).wait()
+        time.sleep(0.3)  # The watchdog takes hold of the calls' events meanwhile.
+        return torch.cuda.memory_allocated() - before, torch.cuda.current_stream().query()
+
+    ranks = run_pair(job)
+    assert_healthy(ranks)
+    assert [rank.value for rank in ranks] == [[0, False]] * 2
+    seen("its tensors are freed while the watchdog holds its events")
 
 
 def test_healthy_DDP(run_pair, nccl, seen):
