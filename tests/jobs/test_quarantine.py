@@ -190,9 +190,9 @@ def test_a_refused_save_leaves_the_series_of_checkpoints_as_it_was(run_nccl):
 def test_a_runs_folder_keeps_its_new_files_though_an_earlier_run_has_the_same(run_nccl):
     def job(rank):
         earlier, current = Path(f"own{rank}/run_1"), Path(f"own{rank}/run_2")
-        for folder in (earlier, current):
-            folder.mkdir(parents=True)
-            (folder / "settings.yaml").write_text("rate: 1")
+        for each in (earlier, current):
+            each.mkdir(parents=True)
+            (each / "settings.yaml").write_text("rate: 1")
         torch.save(ones(), earlier / "model.pt")
         (earlier / "metrics.csv").write_text("loss")
         weights = spoil(rank)
