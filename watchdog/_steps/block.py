@@ -12,7 +12,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .. import _native as native
 from .._hooks.patches import Patches
@@ -78,7 +81,7 @@ class Block:
         self._has_stepped = False  # An optimizer has been called, or a GradScaler decides on that.
         self._first_node = private.next_node_number()
         self._had_rebuilt = list(map(private.has_rebuilt_buckets, parts.replicated))
-        self._saved = Saved(parts, accumulation.begin(parts))
+        self._saved = Saved(parts)
         self._unsaved: tuple[Exception, Bypass] | None = None
         try:
             self._saved.copy_at_start(with_weights=bool(rules.keep_copy))
@@ -108,6 +111,9 @@ class Block:
         if not self._is_committed and private.is_inside_backward():
             raise refusal(IN_BACKWARD)
         if threading.get_ident() != self._thread:
+            # In on_hang, torch's get_state_dict() runs an optimizer that has no state yet.
+            if not self._is_committed and key_of(optimizer) in self._yet_to_run:
+                self._saved.copy_optimizer(optimizer)
             return None
         self._has_stepped, key = True, key_of(optimizer)
         is_last = self._yet_to_run == {key} or self._rules.keep_copy is False
@@ -187,6 +193,7 @@ class Block:
                     raise
                 return self._skip(_raised_at(caller, raised), caller)
             self._agreement.finish(skipped=False)
+            accumulation.finish(self._parts)
             note_block(is_half_done=False)
             return None
         finally:
@@ -223,10 +230,8 @@ class Block:
 
     def _skip(self, error: BaseException, caller: FrameType) -> str:
         _refuse_calls_beyond_repair()
-        if not self._saved.can_be_restored():
-            raise refusal(
-                "a parameter was changed in place before the optimizer ran. Pass keep_copy=True"
-            )
+        if reason := self._saved.why_beyond_restoring():
+            raise refusal(reason)
         description = describe(error)
         description["type"] = "" if isinstance(error, _LeaveStep) else description["type"]
         outcome = self._agreement.skip(description, self._rules.skips)
@@ -253,7 +258,7 @@ class Block:
         self._saved.restore()
         self._saved.restore_gradients(keeps_zeros=not lets_go)
         count_afresh()  # An optimizer may have run on some ranks only, and has been undone.
-        accumulation.skip(self._parts, self._saved.accumulating, self._saved.keeps_gradients)
+        accumulation.skip(self._parts, self._saved.keeps_gradients)
         repair.replace_backends(nonce)
         unequal = self._agreement.confirm([of_gradients, *fingerprints])
         if of_gradients["id"] in unequal:
@@ -261,6 +266,8 @@ class Block:
         for model, fingerprint in zip(replicated, fingerprints, strict=True):
             if fingerprint["id"] in unequal:
                 private.rebuild_buckets_afresh(model)
+            if model.find_unused_parameters and not private.has_synced(model):
+                private.mark_as_used(model, self._saved.accumulating)
 
     def _excess(self) -> str:
         if (count := self._agreement.skips_in_a_row) > self._rules.max_consecutive:
@@ -335,6 +342,8 @@ def _install(patches: Patches) -> None:
     patches.on_undo(lambda: globals().update(_is_installed=False))
     hook = torch.compiler.disable(_before_optimizer)  # type: ignore[no-untyped-call]
     patches.on_undo(register_optimizer_step_pre_hook(hook).remove)
+    hook = torch.compiler.disable(_after_optimizer)  # type: ignore[no-untyped-call]
+    patches.on_undo(register_optimizer_step_post_hook(hook).remove)
     patches.before(*private.USE_SCALER, _before_scaler)
     patches.wrap(torch.amp.GradScaler, "step", _step_with_scaler)
     catching.find_own_block = lambda: block.as_handler() if (block := _open) else None
@@ -350,6 +359,10 @@ def _before_optimizer(
     return call
 
 
+def _after_optimizer(optimizer: Optimizer, *_: object) -> None:
+    accumulation.after_optimizer(optimizer)
+
+
 def _before_scaler(scaler: torch.amp.GradScaler) -> None:
     if _open is not None:
         _open.before_scaler(scaler)
@@ -359,6 +372,8 @@ def _step_with_scaler(
     original: Callable[..., Any], scaler: object, optimizer: Any, *arguments: Any, **keywords: Any
 ) -> Any:
     result = original(scaler, optimizer, *arguments, **keywords)
-    if _open is not None and isinstance(optimizer, Optimizer):
-        _open.after_scaler_step(optimizer)
+    if isinstance(optimizer, Optimizer):
+        accumulation.after_optimizer(optimizer)
+        if _open is not None:
+            _open.after_scaler_step(optimizer)
     return result

@@ -5,6 +5,7 @@ Each rank leaves a skipped block at another line, so the ranks would otherwise d
 
 import torch
 
+from .._torch import private
 from .parts import Parts
 
 
@@ -17,12 +18,23 @@ class Modes:
             for module, buffers in parts.buffers
         ]
 
+    def why_beyond_restoring(self) -> str:
+        """A module's set-up cannot be undone, and would keep what the skipped batch has left."""
+        known = {id(module) for module, _ in self._parts.buffers}
+        for module in self._parts.modules:
+            if id(module) not in known and (names := private.buffer_names(module)):
+                return (
+                    f"the block has given {type(module).__name__} its first buffer, {names[0]!r}. "
+                    "Register that beforehand, with None as its value"
+                )
+        return ""
+
     def restore(self) -> None:
         """Must run while the modules still have the buffers that the block gave them."""
         for attributes, saved, buffers, before in self._with_buffers:
             now = dict(buffers)
             # A cache that has grown, such as a rotary embedding's, has its length in an attribute.
-            if any(it is not None and now.get(name) is not it for name, it in before.items()):
+            if any(now.get(name) is not before.get(name) for name in now | before):
                 attributes.update(saved)
         for module, training in zip(self._parts.modules, self._parts.modes, strict=True):
             if training is not None and module.training != training:

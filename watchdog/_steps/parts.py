@@ -1,7 +1,7 @@
 """Sorts the objects that a step is given, and refuses those that a skip could not put back."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -47,6 +47,12 @@ class Parts:
             self.roots, self.trained, DistributedDataParallel, private.MODULE_ATTRIBUTES
         )
         self.replicated = models.replicating(self.modules, among)
+        self._kinds = set(map(type, self.modules))
+
+    def modules_that(self, is_wanted: Callable[[type[Module]], bool]) -> list[Module]:
+        """Selects by class, because a model has few classes, and mostly none that is wanted."""
+        kinds = set(filter(is_wanted, self._kinds))
+        return [each for each in self.modules if type(each) in kinds] if kinds else []
 
     def _sort(self, given: Iterable[object]) -> None:
         for part in given:

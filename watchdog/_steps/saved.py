@@ -2,14 +2,16 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from .._torch import private
+from .accumulation import accumulation
 from .modes import Modes
 from .parts import Parts, parameters_of
 
@@ -21,11 +23,14 @@ class _Entries:
 
     def __init__(self, owner: MutableMapping[str, Any], values: dict[str, Any]) -> None:
         self._owner, self._values, self._copies = owner, values, values
+        self._names = tuple(owner.keys())
         if not _IMMUTABLE.issuperset(map(type, values.values())):
             with torch.no_grad():
                 self._copies = {name: _copy_of(each) for name, each in values.items()}
 
     def restore(self) -> None:
+        for name in set(self._owner.keys()).difference(self._names):
+            del self._owner[name]
         for name, value in self._values.items():
             saved = self._copies[name]
             self._owner[name] = _put_back(value, saved) if torch.is_tensor(value) else saved
@@ -35,6 +40,15 @@ def _copy_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     return copy.deepcopy(value) if isinstance(value, list | dict) else value
+
+
+def _copy_of_state(value: Any) -> Any:
+    """Copies what a module has as its extra state. A deep copy refuses a tensor with a graph."""
+    if type(value) is dict:
+        return {name: _copy_of_state(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_of_state, value))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
 def _put_back(tensor: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
@@ -73,27 +87,27 @@ class _State:
 
 
 class Saved:
-    """`accumulating` has the optimizers whose gradients come from earlier blocks, and must stay."""
+    """`accumulating` has the parameters whose gradients are from before, and must stay."""
 
-    def __init__(self, parts: Parts, accumulating: list[Optimizer]) -> None:
-        self._parts, self.accumulating = parts, accumulating
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
         self._random = torch.default_generator.clone_state(), _random_state_of_gpu()
         self._flags = list(map(private.sync_flags_of, parts.replicated))
         self._weights = parts.trained + _restorable(parts.untrained)
         self._versions = private.versions_in(self._weights)
         self._modes = Modes(parts, self._weights)
+        found = [each for each in self._weights if each.grad is not None]
+        self.accumulating = accumulation.begin(parts, found)
+        self._gradients = [(each, each.grad) for each in self.accumulating]
         # A gradient that is used up is not kept, because the block may want to free it.
         self._had_gradient = [
             (each, weakref.ref(grad), grad.is_sparse)
-            for each in parts.trained
+            for each in (parts.trained if found else ())
             if (grad := each.grad) is not None
         ]
-        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for optimizer in accumulating if self._had_gradient else ():
-            self._gradients += [
-                (each, each.grad) for each in parameters_of(optimizer) if each.grad is not None
-            ]
-        self._others: list[tuple[Any, Any]] = []
+        self._unreduced = private.fsdp_accumulation(parts.modules_that(private.is_sharded_class))
+        self._lazy: list[torch.Tensor] = []
+        self._others: list[tuple[Callable[[Any], object], Any]] = []
         self._copies: list[_Entries | _Weights | _State] = []
         self._copied: set[int] = set()  # This has the ids of states, scalers and parameters.
         self._was_changed_early = False
@@ -106,11 +120,15 @@ class Saved:
         """If memory runs out in here, restore() is still right until the block runs."""
         parts = self._parts
         for part in parts.others:
-            self._others.append((part, copy.deepcopy(part.state_dict())))
-        if self._gradients:
-            self._gradients = [(each, grad.detach().clone()) for each, grad in self._gradients]
+            self._others.append((part.load_state_dict, copy.deepcopy(part.state_dict())))
+        for module in parts.modules_that(_has_extra_state):
+            self._others.append((module.set_extra_state, _copy_of_state(module.get_extra_state())))
+        self._gradients = [(each, _copy_of_state(grad)) for each, grad in self._gradients]
+        self._unreduced = [(owner, name, _copy_of_sum(it)) for owner, name, it in self._unreduced]
         for _, buffers in parts.buffers:
-            values = {name: each for name, each in buffers.items() if _has_values(each)}
+            values = {name: each for name, each in buffers.items() if not is_lazy(each)}
+            if len(values) < len(buffers):
+                self._lazy += filter(is_lazy, buffers.values())
             self._copies.append(_Entries(buffers, values))
         for optimizer in parts.optimizers:
             for group in optimizer.param_groups:
@@ -134,7 +152,7 @@ class Saved:
     @torch.no_grad()
     def _copy_weights(self, weights: Iterable[torch.Tensor]) -> None:
         new = {id(each): each for each in weights if id(each) not in self._copied}
-        self._was_changed_early = not self.can_be_restored()
+        self._was_changed_early = not self._are_weights_safe()
         self._copies.append(_Weights(new.values()))
         self._copied.update(new)
 
@@ -144,7 +162,14 @@ class Saved:
             self._copies.append(_Entries(vars(scaler), state))
             self._copied.add(id(scaler))
 
-    def can_be_restored(self) -> bool:
+    def why_beyond_restoring(self) -> str:
+        if not all(map(is_lazy, self._lazy)):
+            return "the block has initialized a lazy module's buffers. Run the model once before"
+        if not self._are_weights_safe():
+            return "a parameter was changed in place before the optimizer ran. Pass keep_copy=True"
+        return self._modes.why_beyond_restoring()
+
+    def _are_weights_safe(self) -> bool:
         """Returns whether all parameters are unchanged, or have been copied."""
         now = private.versions_in(self._weights)
         return not self._was_changed_early and all(
@@ -158,8 +183,8 @@ class Saved:
         for model, flags in zip(self._parts.replicated, self._flags, strict=True):
             private.reset_ddp(model, flags)
         self._modes.restore()
-        for part, state in self._others:
-            part.load_state_dict(state)
+        for load, state in self._others:
+            load(state)
         for each in reversed(self._copies):  # The oldest copy of a shared tensor comes last.
             each.restore()
         torch.set_rng_state(self._random[0].get_state())
@@ -186,8 +211,10 @@ class Saved:
                 kept[id(each)] = torch.zeros_like(each, dtype=getattr(each, "grad_dtype", None))
         for root in self._parts.roots:
             root.zero_grad()
-        for each in self._parts.trained:
+        for each in self._weights:
             each.grad = kept.get(id(each))
+        for owner, name, value in self._unreduced:
+            setattr(owner, name, value)
         for optimizer in self._parts.optimizers:
             private.forget_loss_scale(optimizer)
 
@@ -202,8 +229,15 @@ def _restorable(untrained: list[torch.Tensor]) -> list[torch.Tensor]:
     return [each for each in untrained if not is_lazy(each) and not each.is_inference()]
 
 
-def _has_values(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and not is_lazy(tensor)
+def _has_extra_state(kind: type[Module]) -> bool:
+    return (
+        kind.get_extra_state is not Module.get_extra_state
+        and kind.set_extra_state is not Module.set_extra_state
+    )
+
+
+def _copy_of_sum(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _random_state_of_gpu() -> torch.Tensor | None:

@@ -653,6 +653,16 @@ def versions_in(parameters: list[torch.Tensor]) -> list[int]:
     return [each._version for each in parameters]
 
 
+def version_of_gradient(grad: torch.Tensor) -> int:
+    """FSDP2 adds to a DTensor's local part, which has a count of its own."""
+    local = getattr(grad, "_local_tensor", grad)
+    return grad._version + local._version
+
+
+def buffer_names(module: torch.nn.Module) -> list[str]:
+    return list(module._buffers.keys())
+
+
 def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
@@ -665,7 +675,7 @@ def is_inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def steps_in_backward(parameter: torch.nn.Parameter) -> bool:
+def steps_in_backward(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
@@ -708,6 +718,17 @@ def reset_ddp(model: Any, flags: tuple[bool, bool]) -> None:
     model.require_forward_param_sync, model.require_backward_grad_sync = flags
 
 
+def mark_as_used(model: Any, parameters: list[torch.Tensor]) -> None:
+    """DDP reduces only the gradients that it has seen being made, and its reset forgets which.
+    Only a backward pass can tell it again."""
+    own = set(map(id, model.parameters()))
+    for each in parameters:
+        if id(each) in own and each.requires_grad:
+            kept, each.grad = each.grad, None
+            torch.autograd.backward(each, torch.zeros_like(each))
+            each.grad = kept
+
+
 def has_rebuilt_buckets(model: Any) -> bool:
     return bool(model._has_rebuilt_buckets)
 
@@ -731,6 +752,33 @@ def is_fsdp1(module: torch.nn.Module) -> bool:
 
 def is_sharded(module: torch.nn.Module) -> bool:
     return is_fsdp_loaded() and isinstance(module, dist.fsdp.FSDPModule)
+
+
+def is_sharded_class(kind: type) -> bool:
+    return hasattr(kind, "_get_fsdp_state")
+
+
+def fsdp_accumulation(sharded: list[Any]) -> list[tuple[object, str, Any]]:
+    """Lists FSDP2's unreduced gradients, and its switches for them, as owner, name and value."""
+    found: list[tuple[object, str, Any]] = []
+    for state in dict.fromkeys(each._get_fsdp_state() for each in sharded):
+        for group in _parameter_groups(state):
+            found.append((group, "reduce_grads", group.reduce_grads))
+            found.append((group, "all_reduce_grads", group.all_reduce_grads))
+            if getattr(group, "_post_backward_pending", False):
+                found.append((group, "_post_backward_pending", True))
+            if (partial := group._partial_reduce_output) is not None:
+                found.append((group, "_partial_reduce_output", partial))
+                if layout := getattr(group, "_partial_reduce_output_layout", None):
+                    found.append((group, "_partial_reduce_output_layout", dict(layout)))
+            for parameter in group.fsdp_params:
+                own = vars(parameter)
+                gathered = own.get("_unsharded_param")
+                if gathered is not None and gathered.grad is not None:
+                    found.append((gathered, "grad", gathered.grad))
+                if (grad := own.get("unsharded_accumulated_grad")) is not None:
+                    found.append((parameter, "unsharded_accumulated_grad", grad))
+    return found
 
 
 def can_reset_fsdp() -> bool:
