@@ -267,3 +267,31 @@ def test_a_first_step_is_skipped_though_on_hang_has_run_its_optimizer(run_gloo):
         assert values_of(model, optimizer) == before
 
     assert_healthy(run_gloo(job, 2))
+
+
+def test_a_change_through_data_is_undone_or_makes_the_skip_raise(run_gloo):
+    def job(rank):
+        def skip_after(change, **options):
+            model = layers()
+            before = values_of(model)
+            with watchdog.step(model, sgd(model.parameters()), max_share=1, **options) as step:
+                change(model[0].weight)
+                model.to("cpu")
+                step.skip()
+            assert values_of(model) == before
+
+        def assign(weight):
+            weight.data = weight.data * 0.5
+
+        def scale(weight):
+            weight.data *= 0.5
+
+        skip_after(lambda weight: weight.data.norm())
+        compiled = torch.compile(lambda it: it.data + 1, backend="eager", fullgraph=True)
+        skip_after(compiled)
+        for change in (assign, scale, lambda weight: weight.data[0].add_(1)):
+            skip_after(change, keep_copy=True)
+            with pytest.raises(RuntimeError, match="changed in place"):
+                skip_after(change)
+
+    assert_healthy(run_gloo(job, 1))

@@ -26,7 +26,7 @@ from .._rescue.steps import count_afresh, note_block
 from .._session import is_verdict, logger, session
 from .._session.errors import DeadlockError, HangError, error_from
 from .._torch import private
-from . import graphs, repair
+from . import aliases, graphs, repair
 from .accumulation import accumulation
 from .agreement import WINDOW, Agreement, MissedStepError, is_curable, of_this_world
 from .bypass import Bypass
@@ -97,6 +97,9 @@ class Block:
     def as_handler(self) -> catching.OwnBlock:
         skips = not self._is_committed and self._rules.covers(DeadlockError)
         return catching.OwnBlock(catching.WithStatement(*self._entry), skips)
+
+    def watched_aliases(self) -> aliases.Aliases | None:
+        return None if self._is_committed else self._saved.aliases
 
     def skip(self) -> NoReturn:
         if self._is_committed:
@@ -346,6 +349,7 @@ def _install(patches: Patches) -> None:
     patches.on_undo(register_optimizer_step_post_hook(hook).remove)
     patches.before(*private.USE_SCALER, _before_scaler)
     patches.wrap(torch.amp.GradScaler, "step", _step_with_scaler)
+    aliases.install(patches, lambda: block.watched_aliases() if (block := _open) else None)
     catching.find_own_block = lambda: block.as_handler() if (block := _open) else None
     # DDP sets a flag there once its buckets have changed, and must get as far as that.
     session.shield(private.BEFORE_DDP_FORWARD.get())

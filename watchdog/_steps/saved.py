@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._torch import private
 from .accumulation import accumulation
+from .aliases import Aliases
 from .modes import Modes
 from .parts import Parts, parameters_of
 
@@ -95,6 +96,7 @@ class Saved:
         self._flags = list(map(private.sync_flags_of, parts.replicated))
         self._weights = parts.trained + _restorable(parts.untrained)
         self._versions = private.versions_in(self._weights)
+        self.aliases = Aliases(self._weights)
         self._modes = Modes(parts, self._weights)
         found = [each for each in self._weights if each.grad is not None]
         self.accumulating = accumulation.begin(parts, found)
@@ -172,7 +174,9 @@ class Saved:
     def _are_weights_safe(self) -> bool:
         """Returns whether all parameters are unchanged, or have been copied."""
         now = private.versions_in(self._weights)
-        return not self._was_changed_early and all(
+        if self._was_changed_early or not self.aliases.changed() <= self._copied:
+            return False
+        return all(
             before == after or id(each) in self._copied
             for each, before, after in zip(self._weights, self._versions, now, strict=True)
         )
