@@ -24,6 +24,8 @@ bool NcclLane::isMonitorLost() const {
 // back on when the GPU itself has failed, which we leave to torch.
 void NcclLane::setSilent(bool silent) {
   const std::lock_guard lock(silenceMutex_);
+  // As Python shuts down it frees the group, and with it our way to a backend that may live on.
+  silent = silent && recorder->processState().life != Life::Exiting;
   (silent || hasFailed()) && !hasGpuFailed() ? backend_->silence() : backend_->restore();
 }
 
