@@ -1,4 +1,4 @@
-"""A rank whose script has ended with a call still queued waits for its GPU in torch's destructors."""
+"""A rank whose script ends with a call still queued waits for its GPU in torch's destructors."""
 
 import time
 
