@@ -43,8 +43,12 @@ def measure(options: Options) -> Findings:
             found.add(f"next step after {fault}", after_error, "s", TARGET_SECONDS)
             if fault in PROVED:
                 found.add("  from the faulty call, with its diagnosis", whole, "s")
-    with Job(functools.partial(HealthyRank, options), 2) as job:
-        found.extend(_cost(job, options))
+    # The first block installs hooks on all optimizers, so the plain steps need other processes.
+    with (
+        Job(functools.partial(HealthyRank, options, in_block=True), 2) as job,
+        Job(functools.partial(HealthyRank, options, in_block=False), 2) as control,
+    ):
+        found.extend(_cost(job, control, options))
     return found
 
 
@@ -58,12 +62,10 @@ def _survive(job: Job, fault: str) -> tuple[float, float]:
     return began - faulted, began - raised
 
 
-def _cost(job: Job, options: Options) -> Findings:
+def _cost(job: Job, control: Job, options: Options) -> Findings:
     rounds, steps = (2, 2) if options.quick else (15, 6)
-    states = {"plain": False, "plain again": False, "in a block": True}
-    variants = {
-        name: functools.partial(job.call, "train", steps, on) for name, on in states.items()
-    }
+    jobs = {"plain": control, "plain again": control, "in a block": job}
+    variants = {name: functools.partial(each.call, "train", steps) for name, each in jobs.items()}
     samples = interleave(variants, rounds)
 
     def wall(sample: Any, state: str) -> float:
@@ -81,7 +83,7 @@ def _cost(job: Job, options: Options) -> Findings:
             for of_ranks in zip(*(rank["added"] for rank in each[state]), strict=True)
         ]
 
-    # The spans include torch's own way into optimizer.step(), which a plain step takes too.
+    # The spans include torch's way into and out of optimizer.step(), as those of a plain step do.
     plain, in_block = spans("plain"), spans("in a block")
     added = [with_block - without for with_block, without in zip(in_block, plain, strict=True)]
     found = Findings(details={"steps": samples})
@@ -134,7 +136,8 @@ class FaultyRank:
 
 
 class HealthyRank:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, in_block: bool) -> None:
+        self._in_block = in_block
         pin(int(os.environ["RANK"]))
         watchdog.enable()
         dist.init_process_group("gloo")
@@ -144,26 +147,28 @@ class HealthyRank:
         self._optimizer = torch.optim.AdamW(self._model.parameters())
         self._stamps: list[float] = []
         self._optimizer.register_step_pre_hook(self._stamp)  # This runs after the vote.
-        self.train(3, True)
+        self._optimizer.register_step_post_hook(self._stamp)  # This runs before the global hooks.
+        self.train(3)
 
     def _stamp(self, *_: object) -> None:
         self._stamps.append(time.perf_counter())
 
-    def train(self, steps: int, in_block: bool) -> dict[str, Any]:
+    def train(self, steps: int) -> dict[str, Any]:
         """Returns the seconds of a step, and those that each spent outside the training code."""
         parts = self._model, self._optimizer
         self._stamps.clear()
         for _ in range(steps):
             self._stamp()
-            with watchdog.step(*parts) if in_block else contextlib.nullcontext():
+            with watchdog.step(*parts) if self._in_block else contextlib.nullcontext():
                 self._stamp()
                 self._model(self._tokens).backward()
                 self._stamp()
                 self._optimizer.step()
+                self._stamp()
                 self._optimizer.zero_grad()
                 self._stamp()
             self._stamp()
         stamps = self._stamps
         gaps = [end - start for start, end in zip(stamps[::2], stamps[1::2], strict=True)]
-        added = [sum(gaps[at : at + 3]) for at in range(0, len(gaps), 3)]
+        added = [sum(gaps[at : at + 4]) for at in range(0, len(gaps), 4)]
         return {"wall": (stamps[-1] - stamps[0]) / steps, "added": added}

@@ -1,5 +1,6 @@
 """Sorts the objects that a step is given, and refuses those that a skip could not put back."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,6 +32,13 @@ def parameters_of(optimizer: Optimizer) -> list[Parameter]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
+@functools.lru_cache(maxsize=16)
+def _kinds_that(
+    is_wanted: Callable[[type[Module]], bool], kinds: frozenset[type[Module]]
+) -> frozenset[type[Module]]:
+    return frozenset(filter(is_wanted, kinds))
+
+
 class Parts:
     """Finds everything anew for each step, because a model may change between any two."""
 
@@ -47,11 +55,11 @@ class Parts:
             self.roots, self.trained, DistributedDataParallel, private.MODULE_ATTRIBUTES
         )
         self.replicated = models.replicating(self.modules, among)
-        self._kinds = set(map(type, self.modules))
+        self._kinds = frozenset(map(type, self.modules))
 
     def modules_that(self, is_wanted: Callable[[type[Module]], bool]) -> list[Module]:
         """Selects by class, because a model has few classes, and mostly none that is wanted."""
-        kinds = set(filter(is_wanted, self._kinds))
+        kinds = _kinds_that(is_wanted, self._kinds)
         return [each for each in self.modules if type(each) in kinds] if kinds else []
 
     def _sort(self, given: Iterable[object]) -> None:
