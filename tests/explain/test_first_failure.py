@@ -158,6 +158,17 @@ def test_an_error_after_a_ranks_timeout_is_not_the_cause(tmp_path):
     assert explain_text(tmp_path, *log)[1] == []
 
 
+def test_a_rank_that_hears_of_a_peers_timeout_first_is_in_the_same_call(tmp_path):
+    def says(rank, text):
+        return f"[rank{rank}]:[E a.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank {rank}] {text}\n"
+
+    early = says(0, "ProcessGroupNCCL preparing to dump debug info.")
+    own = [timeout(rank) + says(rank, "failure detected by watchdog") for rank in (0, 2)]
+    without = explain_text(tmp_path, steps(2), *own)
+    assert "ranks 0, 2 timed out" in without[2]
+    assert explain_text(tmp_path, steps(1), early, *own) == without
+
+
 def test_only_the_last_warning_before_the_failure_is_quoted(tmp_path):
     log = "a1:7:7 [0] NCCL WARN no plugin\n", "a1:7:9 [0] NCCL WARN port down\n", timeout(0)
     message = explain_text(tmp_path, *log, "a1:7:9 [0] NCCL WARN aborting\n")[2]

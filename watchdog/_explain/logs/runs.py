@@ -61,6 +61,7 @@ class Log:
         self._progress_since_ending = 0
         self._patience = _PATIENCE
         self._warning: Event | None = None
+        self._timed_out: set[int | None] = set()  # These ranks have logged a call's timeout.
 
     @property
     def is_listening(self) -> bool:
@@ -103,6 +104,11 @@ class Log:
         detail = (event.error and event.error.type, event.code, *event.fields, self._gap)
         if event.kind is Kind.STACK and event.process.is_anonymous:
             detail = (event.line,)
+        # A peer's timeout makes torch name a group too, so the one after the rank's own is kept.
+        if "work" in event.fields:
+            self._timed_out.add(event.process.rank)
+        elif event.kind is Kind.GROUP:
+            detail = (*detail, event.process.rank in self._timed_out)
         key = event.kind, event.process, None if is_caught else (event.is_fatal, detail)
         known = run.events.get(key)
         is_outdated = known and not known.is_fatal and known.progress < self.progress
