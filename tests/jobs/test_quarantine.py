@@ -508,17 +508,22 @@ def test_no_rank_aborts_a_call_that_a_rank_without_the_watchdog_may_be_in(run_nc
     assert not (run_nccl.folder / "returned.event").exists()
 
 
+def start_with_rank_0_coordinating(rank):
+    """Also leaves the pid with which the other rank can wake this one."""
+    dist.init_process_group("nccl")
+    wait_for(*["coordinating"] * rank)
+    watchdog.enable()
+    post("coordinating")
+    wait_until(lambda: ranks_heard() == 2)
+    warm_up()
+    (folder() / f"pid{rank}").write_text(str(os.getpid()))
+
+
 @pytest.mark.standin
 @pytest.mark.parametrize("frozen", [0, 1], ids=["coordinator", "follower"])
 def test_a_rank_that_was_frozen_during_the_abort_reads_no_garbage_when_it_wakes(run_nccl, frozen):
     def job(rank):
-        dist.init_process_group("nccl")
-        wait_for(*["coordinating"] * rank)
-        watchdog.enable()
-        post("coordinating")
-        wait_until(lambda: ranks_heard() == 2)
-        warm_up()
-        (folder() / f"pid{rank}").write_text(str(os.getpid()))
+        start_with_rank_0_coordinating(rank)
         gradient = ones()
         time_out_soon(2)
         meet()
@@ -543,13 +548,7 @@ def test_a_rank_that_was_frozen_during_the_abort_reads_no_garbage_when_it_wakes(
 @pytest.mark.standin
 def test_a_rank_that_wakes_after_the_abort_does_not_empty_its_checkpoint(run_nccl):
     def job(rank):
-        dist.init_process_group("nccl")
-        wait_for(*["coordinating"] * rank)
-        watchdog.enable()
-        post("coordinating")
-        wait_until(lambda: ranks_heard() == 2)
-        warm_up()
-        (folder() / f"pid{rank}").write_text(str(os.getpid()))
+        start_with_rank_0_coordinating(rank)
         checkpoint = str(folder() / f"last{rank}.pkl")
         Path(checkpoint).write_text("good")
         time_out_soon(2)
