@@ -91,6 +91,7 @@ void enterPython(bool onlyLooks, const std::function<void()>& work) {
   // A scope guard would touch the GIL while Python ends this thread by unwinding it.
   PyThreadState* state = makeThreadState();
   PyEval_RestoreThread(state);
+  ++processHost().gilTurns;
   std::string failure;
   try {
     work();

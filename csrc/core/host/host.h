@@ -116,6 +116,7 @@ class Host {
 
   Quarantine quarantine;
   std::atomic<bool> isCollectingGarbage{false};
+  std::atomic<uint64_t> gilTurns{0}; // This counts the times that our own threads have got the GIL.
   // This is the steady time at which torch.save last began or wrote a record.
   std::atomic<Millis> saveProgressedAt{-kNever};
 };

@@ -24,6 +24,31 @@ std::optional<std::vector<Host::NamedThread>> askForThreads(Host& host, bool& gi
   return answer.value_or(std::nullopt);
 }
 
+// Tells a main thread that keeps the GIL from a crowded host, on which any answer comes late.
+class GilRequest {
+ public:
+  explicit GilRequest(const Host& host) : host_(host) {}
+
+  // Returns what the main thread does if our request is still unanswered. `seen` is the kernel's
+  // view. A thread that has hardly run since the request has had no chance to hand over the GIL.
+  Activity explain(Activity seen) const {
+    const Micros ran = cpuTimeAt(mainFolder_).ran - ranBefore_;
+    if (host_.gilTurns != turnsBefore_) {
+      // Our own thread has had the GIL, so the main thread may be waiting for its turn.
+      return seen == Activity::OnLock && ran > 0 ? Activity::Running : seen;
+    }
+    const bool isStarved = seen == Activity::Running && 2 * ran < steadyMicros() - madeAt_;
+    return isStarved ? seen : Activity::KeepingGil;
+  }
+
+ private:
+  const Host& host_;
+  const std::string mainFolder_ = taskFolder(os().pid());
+  const uint64_t turnsBefore_ = host_.gilTurns;
+  const Micros ranBefore_ = cpuTimeAt(mainFolder_).ran;
+  const Micros madeAt_ = steadyMicros();
+};
+
 Ticket futureAwaitedBy(int tid, const Lanes& lanes) {
   const uintptr_t address = sleepsOn(taskFolder(tid)).value_or(0);
   for (auto lane = lanes.begin(); lane != lanes.end() && address != 0; ++lane) {
@@ -83,6 +108,7 @@ Inspection lookAtThreads(
   for (const Host::ThreadStack& each : host.stacks(inFull)) {
     earlier[each.ident] = stackKey(each.stack);
   }
+  const GilRequest request(host);
   bool gilIsKept = false;
   const auto named = askForThreads(host, gilIsKept);
   Inspection inspection{.knowsAllThreads = named.has_value(), .isGilKept = gilIsKept};
@@ -104,8 +130,9 @@ Inspection lookAtThreads(
     thread.state.main = ident == host.mainThread();
     thread.tid = thread.state.main && thread.tid == 0 ? getpid() : thread.tid;
     if (withActivity && thread.tid != 0) {
-      const bool keepsGil = gilIsKept && thread.state.main && thread.still;
-      thread.state.activity = keepsGil ? Activity::KeepingGil : activityAt(taskFolder(thread.tid));
+      const Activity seen = activityAt(taskFolder(thread.tid));
+      const bool mayKeepGil = gilIsKept && thread.state.main && thread.still;
+      thread.state.activity = mayKeepGil ? request.explain(seen) : seen;
       // A thread whose stack has changed was only waiting for its turn at the GIL.
       if (!thread.still && thread.state.activity == Activity::OnLock) {
         thread.state.activity = Activity::Running;
