@@ -269,4 +269,11 @@ TEST_CASE("A rank's times are aligned despite its clock and slow messages", "[sl
   CHECK(timeline.until == now);
 }
 
+TEST_CASE("A rank on the coordinator's host keeps its times, however late messages are") {
+  ClockOffset offset;
+  offset.onPulse({.sentAt = 500'000, .clock = steadyClockId()}, 590'000);
+  CHECK(offset.get() == 0);
+  CHECK(offset.isExact());
+}
+
 } // namespace watchdog::staged

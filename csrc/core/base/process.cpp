@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "core/base/hash.h"
 #include "core/base/text.h"
 
 namespace watchdog {
@@ -78,6 +79,10 @@ CpuTime cpuTimeAt(const std::string& folder) {
 
 int64_t starvedMillis() {
   return cpuTimeAt("/proc/self").starved / kMicrosPerMilli;
+}
+
+uint64_t steadyClockId() {
+  return mixText(os().pidSpace(), readFile("/proc/self/timens_offsets"));
 }
 
 std::vector<int> descendantsInSession() {

@@ -42,6 +42,9 @@ CpuTime cpuTimeAt(const std::string& folder);
 // Returns how long the main thread has waited for a CPU in all, or 0 if the kernel does not say.
 int64_t starvedMillis();
 
+// Two processes that get the same number read the same steady clock.
+uint64_t steadyClockId();
+
 inline std::vector<int> listIds(const std::string& folder) {
   return os().listIds(folder);
 }

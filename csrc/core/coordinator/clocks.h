@@ -4,6 +4,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "core/base/process.h"
 #include "core/coordinator/messages.h"
 
 // Hosts' clocks differ, so ranks give times by the coordinator's. Each end keeps the message that
@@ -14,6 +15,7 @@ namespace watchdog {
 class ClockOffset {
  public:
   void onPulse(const Pulse& pulse, Micros now) {
+    isExact_ = pulse.clock == ownClock_;
     const Micros offset = pulse.sentAt - now;
     while (!readings_.empty() && readings_.back().offset <= offset) {
       readings_.pop_back();
@@ -25,7 +27,14 @@ class ClockOffset {
   }
   // Returns what turns this host's steady time into the coordinator's, once that is known.
   std::optional<Micros> get() const {
-    return readings_.empty() ? std::nullopt : std::optional(readings_.front().offset);
+    if (readings_.empty()) {
+      return std::nullopt;
+    }
+    return isExact_ ? 0 : readings_.front().offset;
+  }
+  // A rank on the coordinator's host reads the very same clock, so its times need no correction.
+  bool isExact() const {
+    return isExact_;
   }
 
  private:
@@ -34,6 +43,8 @@ class ClockOffset {
     Micros offset = 0;
   };
 
+  uint64_t ownClock_ = steadyClockId();
+  bool isExact_ = false;
   std::deque<Reading> readings_; // The offsets fall from the front to the back.
 };
 

@@ -15,7 +15,7 @@ namespace watchdog {
 
 // Raise this with any change to the members of a struct that is sent, or to their order.
 // A cause is sent as the number of its row, so a new row makes a new version by itself.
-constexpr uint32_t kProtocolVersion = 1200 + kCauses.size();
+constexpr uint32_t kProtocolVersion = 1300 + kCauses.size();
 
 // A large job reports less eagerly, which adds a little latency and saves the coordinator's time.
 inline bool isLarge(Rank worldSize) {
@@ -62,7 +62,8 @@ struct Status {
   Snapshot snapshot;
   std::vector<Digest> digests;
   bool isUnusual = false; // A wait has just outlasted those that this rank has had lately.
-  Micros sentAt = kNotYet; // This is the rank's reading of the coordinator's clock.
+  // This is the rank's estimate of the coordinator's clock, or kNotYet if it needs or has none.
+  Micros sentAt = kNotYet;
 
   bool isValid() const {
     return isMoment(sentAt);
@@ -103,6 +104,7 @@ struct Welcome {
 struct Pulse {
   std::vector<Address> successors;
   Micros sentAt = 0;
+  uint64_t clock = 0; // This is the coordinator's steadyClockId().
 
   bool isValid() const {
     return isMoment(sentAt);

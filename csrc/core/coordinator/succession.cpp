@@ -75,7 +75,7 @@ void Succession::brief(const std::vector<Rank>& news) {
 }
 
 Pulse Succession::pulse() const {
-  Pulse pulse{.sentAt = steadyMicros()};
+  Pulse pulse{.sentAt = steadyMicros(), .clock = clock_};
   for (const Rank successor : successors_) {
     pulse.successors.push_back(roster_.job()[successor].identity.address);
   }

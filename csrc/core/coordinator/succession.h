@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/base/process.h"
 #include "core/coordinator/roster.h"
 
 namespace watchdog {
@@ -25,6 +26,7 @@ class Succession {
   std::vector<Packet> handoversOf(std::span<const Rank> ranks) const;
 
   Roster& roster_;
+  const uint64_t clock_ = steadyClockId();
   std::vector<Rank> successors_;
   std::set<PeerId> briefed_;
   Millis nextUpdate_ = 0;

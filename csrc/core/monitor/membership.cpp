@@ -67,7 +67,7 @@ void Membership::report(Status status, uint32_t timedCalls) {
       builder.addCalls(0, std::max(timedCalls, kTimedCallsInReport));
       status.snapshot.timeline = builder.finish();
     }
-    status.sentAt = steadyMicros() + *offset;
+    status.sentAt = clockOffset_.isExact() ? kNotYet : steadyMicros() + *offset;
   }
   status.snapshot.verdict = local_.delivery.lastInScope(world);
   status.wantsReceipt = wantsReceipt_;
