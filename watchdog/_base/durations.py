@@ -15,7 +15,7 @@ ON_HANG_TIMEOUT = 60.0
 
 # A back-off starts with this pause, because most waits are over at once.
 _FIRST_PAUSE = 0.001
-# The longest pause of a poll that is cheap, and that the job is waiting for.
+# A cheap poll that holds up the job pauses at most this long between attempts.
 BRIEF_PAUSE = 0.002
 
 # ---- Messages
@@ -25,27 +25,27 @@ READ_VARIABLES = 0.05
 
 # ---- Finding the other ranks
 
-# The job waits this long for our thread to find the other ranks. The thread then goes on alone.
+# The job waits at most this long for our thread to find the other ranks, and then runs beside it.
 JOIN = 0.5
-# A rank that closes a communicator waits this long to be found, or the others never learn of it.
+# close() waits at most this long for the rank to find its peers, so they can learn that it left.
 LAST_JOIN = 2.0
-# The job's thread spends at most this long making our calls to a store that is not thread-safe.
+# If a store is not thread-safe, the job's thread makes our calls to it, for at most this long.
 LENDING = 2.0
-# The rank that serves the store gets this long to become the coordinator, since it leaves last.
+# Other ranks wait up to this long for the store's server to become coordinator, as it leaves last.
 HEAD_START = 2.0
-# A rank that has claimed to be the coordinator must publish its address within this time.
+# If a rank claims to be coordinator but publishes no address in this time, the others elect anew.
 INVITATION = 8.0
-# One attempt to connect to a store may take this long, and the next follows within the pause.
+# An attempt to connect to a store fails after DIAL, and the next follows within DIAL_PAUSE.
 DIAL = 1.0
 DIAL_PAUSE = 0.1
-# At exit, a thread that still looks for the others gets this long, which is more than one dial.
+# An exit waits at most this long for a thread that still seeks the other ranks to stop connecting.
 WIND_UP = 3 * DIAL
-# The ranks of a declared communicator wait this long for rank 0's store, as TCPStore would.
+# The ranks of a communicator made outside torch give up on reaching rank 0's store after this long.
 STORE_START = 300.0
 # A request to a store that we have connected to ourselves fails after this time.
 STORE_REQUEST = 10.0
 
-# After a restart by torchrun, the ranks wait this long for each other to name the new round.
+# After a restart by torchrun, ranks wait at most this long to agree on a new store key prefix.
 NEW_ROUND = 60.0
 
 # ---- A distributed checkpoint inside on_hang
@@ -54,12 +54,12 @@ NEW_ROUND = 60.0
 RESCUE_MARGIN = 1.0
 # A rank whose writes outlast on_hang_timeout waits this much longer for the other ranks' writes.
 RESCUE_GRACE = 3.0
-# A crashed rank that has not joined the save within this time has exited, or has lost its groups.
+# A save in on_hang fails if a crashed rank that it needs has not joined it within this time.
 CRASHED_RANK = 10.0
 
 # ---- A skipped step
 
-# The failed backends get this long to let go of their tensors, which is far more than they need.
+# Skipping a step fails if its aborted calls can still write to tensors after this long.
 DRAINING = 30.0
 
 # ---- The basic adapter
@@ -70,57 +70,57 @@ POLL_EVERY = 0.15
 SLOWEST_POLL = 0.5
 # A call counts as stuck once Flight Recorder's status has not changed for this long.
 STILL_FOR = 2 * POLL_EVERY
-# On a GPU that takes longer, because nccl2 records the end of a call up to a second late.
+# This replaces STILL_FOR on a GPU, because nccl2 records the end of a call up to a second late.
 STILL_ON_DEVICE_FOR = 1.5
-# Reads of Flight Recorder that no rank has asked for may take this much CPU time in one burst.
+# Full reads of Flight Recorder that nobody asked for pause once this far over their CPU budget.
 READ_BURST = 0.2
-# At exit, the polling thread gets this long to finish a read.
+# An exit waits at most this long for the thread that polls Flight Recorder to finish a read.
 POLLER_EXIT = 2.0
 
 # ---- The program that reads a host's devices
 
-# A rank gives up on the program after this long, which lets it start on a crowded host.
+# A rank gives up connecting to the device reader after this long, which allows for a slow start.
 DEVICE_READER_START = 30.0
-# NVML's queue of Xid events is taken for empty after this wait.
+# NVML's queue of Xid events (GPU errors) is taken for empty if none arrives within this time.
 XID_WAIT = 0.01
 # NCCL's diagnostics are given up after this long. NCCL itself waits 5 s for a rank that is gone.
 NCCL_DIAGNOSTICS = 30.0
 
 # ---- The `status` and `doctor` commands
 
-# One rank answers for its whole job, so `status` asks the next only if this time passes.
+# One rank answers for its whole job, so `status` asks another only after this long with no answer.
 ASK_NEXT_RANK = 0.5
-# A local check that takes this long is stuck, for example on a dead file system.
+# `doctor` reports a local check as failed after this long, since it may be on a dead file system.
 DOCTOR_CHECK = 60.0
-# A build of the extension takes a minute or two, and far longer on a busy machine.
+# `doctor` gives up building the extension after this long. An idle machine needs a minute or two.
 DOCTOR_BUILD = 900.0
-# A pair of ranks gets this long to connect and reduce. NCCL also has to start CUDA.
+# `doctor` fails a pair of ranks that cannot connect and reduce in this time. NCCL also starts CUDA.
 DOCTOR_PAIR = {"gloo": 20.0, "nccl": 60.0}
-# Each wave of pairs gets this much more, to fork, to use the store and to kill what is stuck.
+# Each round of pair tests gets this much beyond DOCTOR_PAIR, to fork and to kill what is stuck.
 DOCTOR_SLACK = 5.0
-# A call to the store should take no time at all, so after this long the store is lost.
+# `doctor` reports the store as lost if a call to it takes this much longer than planned.
 DOCTOR_STORE = 15.0
-# A killed child is given up after this long, because one that is stuck in a driver cannot die.
+# `doctor` waits at most this long for a killed child, as one that is stuck in a driver cannot die.
 DOCTOR_REAPING = 2.0
-# A child's pipe closes up to this long before its exit status can be read.
+# `doctor` sleeps this long after a child's pipe closes, because its exit status comes a bit later.
 DOCTOR_EXIT_STATUS = 0.1
 
 # `explain` takes a file that is this much older than the newest one to be of an earlier run.
 FILE_OF_EARLIER_RUN = 12 * 3600.0
 # The clocks of a job's hosts may differ by this much, so closer times in dumps give no order.
 CLOCKS_MAY_DIFFER = 2.0
-# A launcher may start this long after another node has failed, and still be of the same run.
+# A launcher that starts within this time of another node's failure may belong to the same run.
 LOG_CLOCKS_MAY_DIFFER = 60.0
 # A call that a dump shows as unfinished for less than this is no sign of a hang. The time
 # includes the writing of the dump, which takes seconds on a busy host.
 CALL_MAY_BE_HEALTHY = WARN_AFTER
 # A dump may show a finished call as unfinished for this long, since nccl2 notes its end late.
 CALL_MAY_HAVE_ENDED = 1.5
-# A job may go on making calls for this long after the watchdog has written its report.
+# `explain` takes a report for an earlier run's if a dump has a call made this long after it.
 REPORT_MAY_PRECEDE_CALLS = 60.0
-# `explain --pid` waits this long between looks. An uneven figure avoids a loop's own rhythm.
+# `explain --pid` reads stacks this far apart. An odd figure avoids keeping step with a job's loop.
 BETWEEN_STACK_LOOKS = 0.53
-# py-spy gets this long to read the stacks of one process.
+# py-spy is killed if it has not read the stacks of one process within this time.
 PY_SPY_LIMIT = 30
 
 

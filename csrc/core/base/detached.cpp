@@ -8,8 +8,8 @@
 namespace watchdog {
 namespace {
 
-// Once torch's deadline is moved, only the timer and abort threads can free a waiting rank. Their
-// work is safe to repeat, so it is tried again after an exception.
+// Once we have postponed torch's timeout, only the timer and abort threads can free a waiting rank.
+// Their work is safe to repeat, so it is tried again after an exception.
 int triesFor(std::string_view name) {
   return name == "watchdog-timer" || name == "watchdog-abort" ? 3 : 1;
 }

@@ -11,7 +11,7 @@
 namespace watchdog {
 
 // Runs work that may block for ever, as on the GIL, CUDA or a disk. Nobody joins its thread, so the
-// work must own all that it uses. An exception in it is a fault of the watchdog.
+// work must own all that it uses. An exception in the work turns the watchdog off.
 void startDetached(const char* name, std::function<void()> work);
 
 using DoneFlag = std::shared_ptr<std::atomic<bool>>;
@@ -50,7 +50,7 @@ class OneAtATime {
   }
 
  private:
-  // This holds the asker's pid, so that a forked child does not see its parent's question as open.
+  // This is our pid while a function runs, so that a forked child is not blocked by its parent's.
   std::atomic<int> asking_{0};
 };
 

@@ -33,7 +33,7 @@ class OperatingSystem {
 
   // Starts a thread that nobody joins, and on which none of the job's signals can land.
   virtual void startThread(const char* name, std::function<void()> work);
-  // While this thread waits for a helper thread, it runs this callback several times a second.
+  // Returns the callback that this thread runs several times a second while it awaits a helper.
   virtual std::function<void()>& tickWhileWaiting();
 
   virtual int pid();

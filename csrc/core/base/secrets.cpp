@@ -11,10 +11,10 @@
 namespace watchdog {
 namespace {
 
-// A shorter value would also be found inside ordinary words.
+// A shorter secret is not searched for, because it would also match inside ordinary words.
 constexpr size_t kShortestKnownSecret = 6;
 constexpr size_t kMostKnownSecrets = 512;
-// This bounds the work on a value that turns out to be no secret.
+// A value is judged by at most this many bytes, which keeps the search linear in the text.
 constexpr size_t kLookAhead = 256;
 constexpr std::string_view kBlanks = " \t\r\n";
 
@@ -163,7 +163,7 @@ class SecretFinder {
     }
   }
 
-  // People put "/" and "@" into the password of a URL without escaping them.
+  // Returns a URL's "user:password", in which people often leave "/" and "@" unescaped.
   static std::string_view loginIn(std::string_view url) {
     const std::string_view authority = url.substr(0, url.find_first_of("/?#"));
     const size_t colon = authority.find(':');
@@ -257,7 +257,7 @@ class SecretFinder {
     return mayPrecedeKey ? hideValue(Secrecy::Possible, next, end) : end;
   }
 
-  // In `password: str = "..."`, the sign that counts is the second one.
+  // Skips a type annotation: in `password: str = "..."`, returns the position of "=" given ":".
   size_t pastAnnotation(size_t sign) const {
     const size_t next = skip(sign + 1, [&](size_t at) {
       return at < sign + kLookAhead && (isNameLetter(text_[at]) || isOneOf(" .[]|", text_[at]));

@@ -49,7 +49,7 @@ std::string_view baseName(std::string_view path);
 std::string duration(Millis time);
 
 // Makes text safe for one line of a terminal: valid UTF-8, no control characters, and at most
-// `limit` bytes before the ellipsis. This is for lines that we have put together ourselves.
+// `limit` bytes before the ellipsis. Text from outside needs printable(), which also hides secrets.
 std::string clipped(std::string_view text, size_t limit);
 
 // All text from outside, such as an exception or a line of source, must pass through here.

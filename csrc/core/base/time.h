@@ -27,7 +27,7 @@ inline Millis kernelMillis() {
 }
 
 // Counts only the time for which the process ran. A gap between two readings that is far longer
-// than any planned sleep means that it was suspended, and suspension must not run a deadline down.
+// than any planned sleep means that the process was suspended, which no timeout may count.
 class AwakeClock {
  public:
   Millis advance(Millis steady) {

@@ -4,7 +4,8 @@
 
 namespace watchdog {
 
-// These return the thread and stack to report for a call. Autograd's calls get those of backward().
+// This and creditedSite() return the thread and the stack under which a call is reported. A call
+// from an autograd thread is reported under the caller of backward().
 inline uint16_t creditedThread(Recorder& recorder, ThreadRecord& thread) {
   if (thread.isAutograd) {
     thread.actsAs.store(

@@ -47,7 +47,7 @@ bool replaces(const Lane& made, const std::shared_ptr<Lane>& aborted, const Repo
 
 template <typename Change>
 void Quarantine::update(const Change& change) {
-  std::vector<Entry> before; // This copy makes the groups be freed outside the lock.
+  std::vector<Entry> before; // This copy keeps dropped groups alive until the lock is released.
   const std::lock_guard lock(mutex_);
   before = entries_;
   change();

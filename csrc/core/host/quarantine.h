@@ -10,13 +10,13 @@
 
 namespace watchdog {
 
-// An abort lets the work queued on a GPU run on garbage. While the quarantine is on, the adapters
+// After an NCCL abort, queued GPU work runs on garbage. While the quarantine is on, the adapters
 // refuse to read from a GPU and to save anything. It outlives disable(), and any thread may use it.
 class Quarantine {
  public:
   // Notes the groups that are about to be aborted. Saves and GPU reads are not refused yet.
   void expect(const std::shared_ptr<Incident>& incident, const Lanes& failed);
-  // Starts refusing saves, but only for an incident passed to expect(), so an old error cannot.
+  // Starts refusing saves and GPU reads, unless the incident is an old one or was never expected.
   void begin(const Incident& incident);
   // Allows saves and GPU reads again if these new groups replace the last of the aborted ones.
   void noteNewLanes(const Lanes& made);

@@ -52,7 +52,7 @@ struct Signature {
   uint8_t reduceOp = 0; // This is a c10d::ReduceOp::RedOpType.
   bool timed = false; // The call has a timeout of its own.
   Rank peer = kNoRank; // This global rank is the root, or the other end of a send or a receive.
-  int64_t count = 0; // Messages give this number of elements, but ranks compare `bytes`.
+  int64_t count = 0; // This number of elements is only printed. Ranks compare `bytes`.
   int64_t bytes = 0; // All ranks must agree on this size.
 
   // Returns a hash that is equal for two ranks' calls if they may legally match.
@@ -71,16 +71,17 @@ using SubjectId = uint32_t;
 // Call is one rank's part in a collective or a transfer.
 struct Call {
   uint64_t slot = 0; // This is the call's position in its group. Equal positions must match.
-  uint64_t seq = 0; // Messages give this sequence number, as in "collective #4".
+  uint64_t seq = 0; // Reports print this sequence number, as in "collective #4".
   Signature signature;
   SiteId site = 0;
   SubjectId subject = 0;
   uint32_t thread = 0;
   bool done = false;
-  // This is a weighted sum of bytes sent minus received. Over all ranks, matching splits give 0.
+  // This weighted sum of all_to_all bytes sent minus received totals 0 over ranks whose splits fit.
   uint64_t balance = 0;
-  // These two weigh each pair's bytes by the sum, and by the product, of its two ranks. From them,
-  // the coordinator works out which rank's all_to_all splits are wrong.
+  // These two are like `balance`, but weigh the bytes between two ranks by the sum, and the
+  // product, of those ranks. From them, the coordinator works out whose all_to_all splits are
+  // wrong.
   uint64_t balanceBySum = 0;
   uint64_t balanceByProduct = 0;
   // An all_to_all's splits are listed by global rank. In a large group, only a few ranks send them.
@@ -116,7 +117,7 @@ bool isProgramFile(std::string_view file, bool isUsers);
 inline bool isProgram(const Frame& frame) {
   return isProgramFile(frame.file, frame.user);
 }
-// Says whether the file is an installed package's, and does more than pass a call on.
+// Says whether the file is in an installed package, and is no mere wrapper that passes calls on.
 bool isLibraryFile(std::string_view file);
 inline bool isUsersOrLibrarys(const Frame& frame) {
   return frame.user || isLibraryFile(frame.file);

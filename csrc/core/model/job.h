@@ -58,9 +58,9 @@ enum class MemoryKill : uint8_t { None, InCgroup, OnHost, Last = OnHost };
 struct Death {
   int32_t signal = 0; // This is 0 if the rank is not known to have died of a signal.
   MemoryKill memoryKill = MemoryKill::None;
-  std::string reportPath; // This is set if the other rank has already written a report.
-  bool isPosted = false; // The other rank has also posted that report to its webhook.
-  bool isSeen = false; // The other rank has seen the process end.
+  std::string reportPath; // This is set if the observing rank has already written a report.
+  bool isPosted = false; // The observing rank has also posted its report to its webhook.
+  bool isSeen = false; // The observing rank has seen the process end.
 };
 
 enum class Presence : uint8_t {
@@ -100,7 +100,7 @@ struct Member {
   }
 };
 
-// This is no local static, because a child forked during its initialization would hang on it.
+// This is a global, as a child forked while a local static is initialized would hang on its lock.
 inline const Member* const kUnknownMember = new Member;
 
 // OfflineEvidence holds extra facts about a job that was rebuilt from dumps, logs or stacks. There
@@ -115,7 +115,7 @@ struct OfflineEvidence {
 // Job holds all that is known about the job. This is the only input of the diagnosis.
 struct Job {
   std::vector<Member> members; // The index is the rank.
-  // Each group's mismatches up to this call were warned of, and are ignored unless a rank hangs.
+  // Each group's mismatches up to this slot were warned of, and are ignored unless a rank hangs.
   std::map<LaneId, uint64_t> mismatchesTold;
   std::optional<OfflineEvidence> offlineEvidence;
 

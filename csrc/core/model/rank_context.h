@@ -10,7 +10,7 @@ namespace watchdog {
 // From the optimizer step `step` on, each step took `stride` batches.
 struct Pace {
   uint64_t step = 0;
-  uint64_t batches = 0; // The rank had fetched this many by that step.
+  uint64_t batches = 0; // The rank had fetched this many batches by `step`.
   uint64_t stride = 0;
   WATCHDOG_FIELDS(step, batches, stride)
 };
@@ -72,7 +72,7 @@ struct SignalHandler {
   WATCHDOG_FIELDS(signal, file, function)
 };
 
-// RankContext holds facts beside a rank's calls, for messages only. The diagnosis must not use it.
+// RankContext holds facts about a rank that only enrich a report. The diagnosis must not use it.
 struct RankContext {
   Progress progress;
   std::vector<SeenException> exceptions; // The latest comes first.
@@ -80,7 +80,7 @@ struct RankContext {
   std::vector<GradientBucket> buckets;
   std::string withoutGradient; // This names some parameters that got no gradient.
   std::vector<SignalHandler> handlers;
-  std::vector<FrameState> frames; // A rank that has left gives those that it had as it did.
+  std::vector<FrameState> frames; // A rank that has left gives its frames at the time of leaving.
   std::vector<ModuleState> modules;
   std::vector<std::string> heldLocks; // The process has locked these files.
   std::string awaitedLock;

@@ -19,7 +19,7 @@ RankSet::RankSet(std::vector<Rank> ranks) {
     while (end < ranks.size() && ranks[end] - ranks[end - 1] == stride) {
       ++end;
     }
-    // Two distant ranks make no run, because the second may begin a range, as in 0, 5-7.
+    // Two ranks that are not adjacent form no run, as the second may begin a range, as in 0, 5-7.
     if (stride == 1 || end - at > 2) {
       run.stride = stride;
       run.count = static_cast<Rank>(end - at);

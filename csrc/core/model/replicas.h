@@ -6,8 +6,8 @@
 
 namespace watchdog {
 
-// A rank sends this checksum of a DDP model's parameters only if it has stepped them with no call
-// that could have reduced their gradients.
+// A rank sends this checksum of a DDP model's parameters only if its optimizer has updated them
+// with no collective that could have reduced their gradients, so that the replicas may differ.
 struct ReplicaChecksum {
   uint64_t key = 0; // Ranks have the same key for the same parameters after the same step.
   uint64_t checksum = 0;

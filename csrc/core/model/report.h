@@ -100,7 +100,7 @@ struct Report {
   std::vector<ProcessesOnHost> suspectProcesses;
   std::vector<std::string> suspectHosts; // A faulty host is listed even if no rank is a suspect.
   std::string jobId;
-  bool endsJob = false; // The ranks raise this report, and do not just log it.
+  bool endsJob = false; // The ranks raise this report as an error, and do not just log it.
   std::string group; // The group, seq and op are empty or 0 if no call is stuck.
   uint64_t seq = 0;
   std::string op;
@@ -114,7 +114,7 @@ struct Report {
   std::vector<Clue> clues;
   Evidence evidence;
   NextStep nextStep = NextStep::Unknown;
-  std::vector<Slowdown> slowdowns; // If there is one, the report is of no hang and has no `cause`.
+  std::vector<Slowdown> slowdowns; // A report with slowdowns is of no hang, and has no `cause`.
 
   bool isLost(Rank rank) const {
     return cause == Cause::Lost && suspects.contains(rank);
@@ -168,12 +168,12 @@ struct Verdict {
   bool forbidsAbort = false; // If true, ranks exit, as an abort would give a peer garbage.
   Rank crossingRank = kNoRank; // This rank is itself blocked in an unrelated communicator.
   WaitId crossingWait = 0;
-  bool isRelayed = false; // Another coordinator diagnosed this, and has written the file.
-  Rank speaker = 0; // This rank prints the message and writes the file.
-  bool isTwin = false; // The report tells of the same fault, in a parallel group of other ranks.
-  RankSet printers; // On each host, only one of these prints an uncaught error whole.
-  bool listsOwnRanks = false; // The report numbers the ranks as this verdict does.
-  Rank logger = kNoRank; // These two log and post the verdict, unless that has been done.
+  bool isRelayed = false; // Another coordinator diagnosed the hang and wrote the report file.
+  Rank speaker = 0; // This rank prints the message and writes the report file.
+  bool isTwin = false; // An earlier verdict told of the same fault in a group of other ranks.
+  RankSet printers; // On each host, only one of these ranks prints an uncaught error in full.
+  bool listsOwnRanks = false; // If false, the report numbers the ranks of another communicator.
+  Rank logger = kNoRank; // This rank logs the verdict, and `poster` posts it to the webhook.
   Rank poster = kNoRank;
   Millis releaseWithin = 0; // Ranks raise after this long if the coordinator never tells them to.
   Millis waited = 0; // The longest of the stuck waits has lasted this long.

@@ -22,7 +22,7 @@ struct Settings {
   Millis warnAfter = kDefaultWarnAfter;
   Millis rescueTime = 0; // The on_hang callback may take this long. It is 0 if there is none.
   bool raises = true;
-  bool timesIdleWaits = false; // If true, `timeout` also applies where ranks idle on purpose.
+  bool timesIdleWaits = false; // This is timeout_scope="all": `timeout` covers store waits too.
   std::string reportDir;
   bool intercepts = true; // This is false under the basic adapter, which polls from Python.
   std::shared_ptr<const Webhook> webhook;

@@ -35,7 +35,7 @@ class Shared {
   }
 
  private:
-  // This is no local static, because a child forked during its initialization would hang on it.
+  // This is a member, as a child forked while a local static is initialized would hang on its lock.
   static inline const Value* const kDefault = new Value;
 
   std::shared_ptr<Value> value_;

@@ -13,13 +13,13 @@ struct Slowdown {
   SlowCause cause = SlowCause::Code;
   RankSet ranks; // These ranks are late.
   RankSet waitingRanks;
-  uint16_t permille = 0; // The waiting ranks lose this share of their time.
+  uint16_t permille = 0; // The waiting ranks lose this many thousandths of their time.
   Stack stack; // The first frame has line 0 if no single line of its function accounts for it.
   bool isInWorker = false; // The stack is that of a DataLoader worker.
   bool isSharedWork = false; // The waiting ranks run the same code, only faster.
   std::string text;
 
-  // Says whether the cause may lie in a machine, so that it is a new one on other ranks.
+  // Says whether hardware may be the cause, in which case it is a separate slowdown on other ranks.
   bool isOfMachine() const {
     return cause == SlowCause::Cpu || cause == SlowCause::Gpu;
   }

@@ -27,7 +27,7 @@ const TransferSequence* LaneState::sequence(Op op, Rank peer, int64_t tag) const
 }
 
 bool Wait::isOverdue() const {
-  // An error about a timeout means that a deadline of torch's, which we did not move, has passed.
+  // A backend's error that mentions a timeout means that torch's own timeout has passed.
   return counted >= limit || contains(error, "imed out") || contains(error, "timeout");
 }
 
@@ -51,7 +51,7 @@ const ThreadState* Snapshot::mainThread() const {
   return findFirst(threads, &ThreadState::main);
 }
 
-// This is no local static, because a child forked during its initialization would hang on it.
+// This is a global, as a child forked while a local static is initialized would hang on its lock.
 static const Stack* const kUnknownStack = new Stack;
 
 const Stack& Snapshot::site(SiteId id) const {

@@ -28,7 +28,7 @@ constexpr WorldId kDefaultWorld = 0;
 // A WaitId names a wait within one rank.
 using WaitId = uint64_t;
 
-// NCCL may give unbatched transfers their own communicator, so they get a tag of their own.
+// Sends and receives outside a batch get this tag, as NCCL may give them their own communicator.
 constexpr int64_t kUnbatchedTag = -1;
 
 // TransferSequence holds the sends or the receives between this rank and one peer under one tag.
@@ -36,7 +36,7 @@ struct TransferSequence {
   int64_t tag = 0;
   Call last; // This is the latest call, and its `slot` is how many there have been.
   uint64_t order = 0; // This numbers `last` among all sends and receives of the group.
-  uint64_t droppedSlot = 0; // This is the latest call whose handle was freed without a wait().
+  uint64_t droppedSlot = 0; // This is the slot of the last call freed without a wait().
   SiteId droppedSite = 0;
 };
 
@@ -70,12 +70,12 @@ struct LaneState {
   std::string label; // This is "default", or else the group_desc, or else the group_name.
   RankSet members; // The set is empty if the members cannot be identified.
   Traits traits;
-  bool numbered = false; // The id counts earlier groups with these members, so may differ.
+  bool numbered = false; // `id` depends on the earlier groups seen, so peers' may differ.
   bool closed = false;
   bool failed = false; // The watchdog has failed the group, so its collectives raise.
   bool met = false; // A collective has finished, so the members have found each other.
-  bool drifted = false; // Our count differs from the backend's, so may differ from peers'.
-  // We missed a call, or one failed, so our count may differ from the peers'.
+  bool drifted = false; // Our count of calls differs from the backend's, and maybe peers'.
+  // We missed a call, or one failed, so our count of collectives may differ from the peers'.
   bool uncounted = false;
   bool sequencesExact = true; // If false, we missed a send or receive, so cannot pair them.
   uint64_t base = 0; // The backend had counted this many collectives when watching began.
@@ -85,7 +85,7 @@ struct LaneState {
   // Under each peer and tag, the latest call is listed before any earlier ones.
   std::vector<TransferSequence> sequences;
   std::vector<SiteCount> siteCounts;
-  EarlierSizes earlierSizes; // These precede the last call that the coordinator has asked for.
+  EarlierSizes earlierSizes; // This covers calls before the last one in the coordinator's Focus.
   Traffic traffic; // This is filled in only when the coordinator asks for stacks.
 
   bool has(Trait trait) const {
@@ -142,7 +142,7 @@ struct Wait {
   Millis stopped = 0; // The process was suspended for this long, which `counted` leaves out.
   Millis limit = kNever;
   Millis groupTimeout = 0; // This is the group's timeout, even if this wait is exempt from it.
-  std::string error; // The backend has raised this.
+  std::string error; // This is the error that the backend has raised for the call, if any.
   std::string name; // This names the section, the store's key, the new group or the Outside group.
   std::string note; // In init_process_group, this has the address and the launcher's variables.
   RankSet members; // These are the ranks of the group that is being made.
@@ -200,7 +200,7 @@ struct WorkerState {
 // Awaited is a thread or a child process that a rank's main thread waits for.
 struct Awaited {
   std::string name;
-  // If set, the wait is on this kind of object, such as "queue", which this one also uses.
+  // If set, the waiter is blocked on an object of this kind, such as "queue", that this entry uses.
   std::string shares;
   uint32_t depth = 0; // Above 0, the waiter is the nearest earlier entry of a lower depth.
   int32_t pid = 0; // This is 0 for a thread.
@@ -212,15 +212,15 @@ struct Awaited {
 // LoaderPasses counts what a rank has fetched from DataLoaders at one call site.
 struct LoaderPasses {
   SiteId site = 0;
-  uint64_t batches = 0; // The pass that is under way has given this many.
+  uint64_t batches = 0; // The current pass over the DataLoader has given this many batches.
   uint64_t ended = 0; // This many passes have run to their end.
-  uint64_t length = 0; // The latest of those gave this many batches.
+  uint64_t length = 0; // The last pass that ran to its end gave this many batches.
 };
 
 // OtherProcess is a watched process on the host of a rank that waits in init_process_group.
 struct OtherProcess {
   int32_t pid = 0;
-  std::string doing; // This is empty for a process of another launch, which is not asked.
+  std::string doing; // The process's own account of where it is stays empty for another job's.
 };
 
 // Motion says whether a rank that waits for no other rank is still getting anywhere.
@@ -236,7 +236,7 @@ enum class Motion : uint8_t {
 
 struct Standstill {
   Motion motion = Motion::Busy;
-  uint64_t work = 0; // The rank stood still at this count of steps and calls, or has gone on if 0.
+  uint64_t work = 0; // This counts the rank's steps and calls, and is 0 once it has moved on.
   Millis lasted = 0;
   bool isValid() const {
     return isDuration(lasted);
@@ -287,7 +287,7 @@ struct Snapshot {
   // If true, this snapshot's coordinator times the process's DataLoader, section and store waits.
   bool isHome = true;
   bool countsSplits = true; // If false, the rank missed a split, so is never blamed in one.
-  bool closedNumbered = false; // The rank has destroyed a group, so its group ids may differ.
+  bool closedNumbered = false; // The rank has destroyed a group that is LaneState::numbered.
   bool inDebugger = false; // The rank is at a prompt that somebody can type into.
   bool othersMayCall = false; // If true, another thread may yet call, so no deadlock is proved.
   uint64_t verdict = 0; // This is the id of the last verdict that told this rank to raise.
@@ -302,7 +302,7 @@ struct Snapshot {
   std::string gpu; // This is the PCI bus id of the rank's GPU.
   std::string otherGpu; // This is the bus id of another GPU on which the rank last made a call.
   std::string gpuFault; // This CUDA error means that the rank can finish no more NCCL calls.
-  uint64_t gpuClaim = 0; // This hashes the rank's GPU, to find two ranks on one. 0 is unknown.
+  uint64_t gpuClaim = 0; // This hash of the rank's GPU finds two ranks on one. It is 0 if unknown.
   std::vector<LaneState> lanes;
   std::vector<Wait> waits;
   std::vector<FormedGroup> formed; // These are the rank's latest new_group calls.

@@ -2,7 +2,7 @@
 
 namespace watchdog {
 
-// These are no local statics, because a child forked during their initialization would hang.
+// These are globals, as a child forked while a local static is initialized would hang on its lock.
 static const TimedGroup* const kUnknownGroup = new TimedGroup;
 static const Stack* const kUnknownPlace = new Stack;
 

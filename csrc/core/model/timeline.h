@@ -14,7 +14,7 @@ namespace watchdog {
 // This stands for the time of something that has yet to happen.
 constexpr Micros kNotYet = int64_t{1} << 55U;
 
-// All ranks query their GPUs at multiples of this. See PollClock.
+// All ranks query their GPUs when the coordinator's clock is a multiple of this. See PollClock.
 constexpr Micros kPollGap = kPollEvery * kMicrosPerMilli;
 
 inline Micros nearestPoll(Micros time) {
@@ -49,7 +49,7 @@ struct TimedCall {
   }
 };
 
-// Doing says what a thread was found at, beside the line that it was on.
+// Doing says what kind of work a thread was doing when its stack was sampled.
 enum class Doing : uint8_t { Code, Loader, Garbage, Compiler, Call, Gpu, Last = Gpu };
 
 // RunState is the kernel's view of a thread. A runnable one may be waiting for a CPU.
@@ -76,10 +76,10 @@ struct Timeline {
   std::vector<TimedCall> calls; // These are in the order in which they were issued.
   std::vector<SharedList<Frame>> places;
   std::vector<StackSample> samples;
-  std::vector<uint32_t> workerPlaces; // DataLoader workers were seen here while the rank waited.
+  std::vector<uint32_t> workerPlaces; // These index `places`, for the stacks of DataLoader workers.
   Micros ran = 0;
   Micros starved = 0; // The thread has waited this long for a CPU.
-  uint32_t cpus = 0; // The host has this many.
+  uint32_t cpus = 0;
 
   const TimedGroup& groupOf(const TimedCall& call) const;
   const Stack& stackAt(uint32_t place) const;
@@ -88,8 +88,8 @@ struct Timeline {
     return groupOf(call).isOnGpu ? call.began : call.issued;
   }
   void shift(Micros by);
-  // Rounds the times seen on a GPU to their polls, so that those of one poll are equal on all
-  // ranks.
+  // Rounds GPU calls' times to a multiple of kPollGap, so that what ranks saw in the same query of
+  // their GPUs has the same time.
   void roundToPolls();
   bool isValid() const {
     return isMoment(from) && isMoment(until) && isMoment(ran) && isMoment(starved);
@@ -98,7 +98,7 @@ struct Timeline {
 
 using Timelines = std::map<Rank, Timeline>;
 
-// A TimedStep is a call on a time axis. Its times count back from 0, which is when it was read.
+// A TimedStep is a call on a report's time axis, where 0 is the moment at which it was read.
 struct TimedStep {
   std::string op;
   std::string call;

@@ -42,9 +42,9 @@ enum class Trait : uint8_t {
   Declared,
   // We hear of a call's end only from wait(), so a call that no thread waits for is never stuck.
   EndsOnlyInWait,
-  // Members wait on purpose, so the user's timeout holds only under timeout_scope="all".
+  // Members may wait on purpose, so enable()'s timeout applies only under timeout_scope="all".
   MayIdle,
-  // The group's owner may abort it at any time and counts on its timeout, so we leave that alone.
+  // The library that owns the group may abort it and relies on its timeout, so we never move that.
   OwnerKeepsDeadline,
   // A hang on this communicator is only warned of, and its calls never raise our error.
   OnlyWarns,

@@ -7,7 +7,7 @@
 
 namespace watchdog {
 
-// Measure says what is known of a variable's value. Those that tell the most come first.
+// Measure says what is known of a variable's value. The most telling measures come first.
 enum class Measure : uint8_t {
   Flag, // The value is True, False or None.
   Integer,

@@ -5,7 +5,7 @@
 #include "core/model/report.h"
 
 // The ranks agree on each block of watchdog.step() in one round of votes. No rank changes its
-// weights for good before the ruling Commit, and that needs a vote without a cause from every rank.
+// weights for good before the ruling Commit, which needs every rank to find no cause to skip.
 //
 //   all Ready ------------------------------------------------------> Commit, or Check
 //   any cause -> Doomed -> all have stopped -> Stop -> all have left -> Skip, Resume or Split
@@ -13,15 +13,15 @@ namespace watchdog {
 
 enum class Stance : uint8_t {
   Working, // The rank is inside the block.
-  Ready, // The rank's calls have ended, and it waits for leave to run its optimizer.
-  Failed, // The rank has left the block, and can put its state back.
+  Ready, // The rank's calls have ended, and it waits for permission to run its optimizer.
+  Failed, // The rank has left the block after an error, and can restore its earlier state.
   Abandoned, // The rank has left the block through an exception that it could not skip.
   Repaired, // The rank has put its state back after a skip, and replaced its failed backends.
   Last = Repaired,
 };
 
-// A Fingerprint is something that `members` ranks must have alike, such as a step's calls on a
-// group.
+// A Fingerprint hashes something that must be equal on `members` ranks, such as the calls that one
+// step made on a group.
 struct Fingerprint {
   uint64_t id = 0;
   uint64_t hash = 0;
@@ -30,11 +30,11 @@ struct Fingerprint {
   WATCHDOG_FIELDS(id, hash, members, balance)
 };
 
-// A rank may vote several times in a round, and never withdraws a cause.
+// A rank may vote several times in a round, but never withdraws a cause for skipping the step.
 struct Vote {
   uint64_t round = 0;
   Stance stance = Stance::Working;
-  bool hasStopped = false; // The rank is in the doomed block, and has failed its calls in flight.
+  bool hasStopped = false; // The rank knows that the step failed, and has failed its pending calls.
   Report cause; // This says why the step cannot take effect, unless its message is empty.
   std::vector<Fingerprint> fingerprints;
 };
@@ -43,7 +43,7 @@ struct Ruling {
   enum class Kind : uint8_t {
     None,
     Doomed, // The step cannot take effect, so each rank must fail its calls in flight.
-    Stop, // All ranks have done so, and an abort can now spoil nothing but the step.
+    Stop, // All ranks have failed their calls, so an abort can spoil nothing but the step.
     Commit, // This kind and the later ones end the round.
     Check, // All ranks are ready, but their fingerprints differ.
     Skip,

@@ -34,11 +34,11 @@ const ThreadState* busyThread(const Snapshot& snapshot) {
                                          (!main->stack.empty() &&
                                           main->stack.front().file.ends_with("/threading.py") &&
                                           main->stack.front().function != "wait"));
-  // A wait that was followed is shown from the main thread on.
+  // If `awaited` already lists what the main thread waits for, the report starts from that thread.
   if (!joins || (!snapshot.awaited.empty() && !snapshot.waitsOutside())) {
     return main;
   }
-  // The main thread only waits for another. That is one which has made calls, or runs user code.
+  // The main thread only waits for another, so we pick one that has made calls or runs user code.
   const ThreadState* caller = findFirst(snapshot.threads, [](const ThreadState& each) {
     return !each.main && each.id != 0 && userFrame(each.stack) != nullptr;
   });

@@ -41,8 +41,8 @@ class AlarmClock {
  private:
   static constexpr auto kRelaxed = std::memory_order_relaxed;
   static constexpr int64_t kDelayNanos = kAlarmAfter * kNanosPerMilli;
-  // A needless turn of the monitor costs about as much as stopping and setting the timer this
-  // often.
+  // After a pause between calls, this many timer settings are cancelled when their call ends. That
+  // many cancellations cost about as much as one needless wake-up of the monitor.
   static constexpr int64_t kStopsPerPause = 64;
 
   void change(int64_t delayNanos) {

@@ -18,7 +18,7 @@ class Incident {
         world(itsWorld),
         shared(sibling != nullptr ? sibling->shared : std::make_shared<Raised>()) {}
 
-  // Counts a raise of this error at a call site. `site` is 0 if it travelled through a future.
+  // Counts a raise of this error at a call site. `site` is 0 if the error came through a future.
   void noteRaise(SiteId site, bool reachesMainThread) {
     const std::lock_guard lock(mutex_);
     if (reachesMainThread) {
@@ -44,7 +44,7 @@ class Incident {
   std::atomic<bool> released{false};
   // Once this is set, no thread is interrupted any more. Calls on the failed groups still raise.
   std::atomic<bool> closed{false};
-  std::atomic<bool> isSurvived{false}; // The job has made calls since, so it has recovered.
+  std::atomic<bool> isSurvived{false}; // The job has made calls since the error, so it recovered.
   // This says why the process exits where it would have raised, and is null if it raises.
   std::atomic<const char*> exitReason{nullptr};
   std::atomic<bool> mayAbort{true};
@@ -57,7 +57,7 @@ class Incident {
   std::atomic<bool>& raised = shared->anywhere;
   // The main thread is tracked apart, as it would use spoiled tensors even if another has raised.
   std::atomic<bool>& raisedInMain = shared->inMain;
-  // This is set once one line keeps catching the error and calling again, so the rank must exit.
+  // This is set once the job keeps catching the error and repeating a call, so the rank must exit.
   std::atomic<bool> retried{false};
 
  private:

@@ -13,7 +13,7 @@ namespace watchdog {
 class Journal {
  public:
   void noteBatch();
-  // Records how many batches a DataLoader's pass has given at this site, and whether that is all.
+  // Records how many batches a DataLoader's pass has given at this site, and whether it has ended.
   void noteFetch(SiteId site, uint64_t batches, bool hasEnded);
   std::vector<LoaderPasses> loaders() const;
   // Returns the highest and the sum of the counts of steps, backward passes and batches.
@@ -24,7 +24,7 @@ class Journal {
 
   // Records an exception for later messages. `key` is the same for one type at one place.
   void noteException(uint64_t key, SeenException seen);
-  // Counts an exception too frequent to describe, or returns false so that noteException() is used.
+  // Counts a frequent exception cheaply. If this returns false, the caller uses noteException().
   bool noteRepeat(uint64_t key, uint64_t calls);
   void withdrawException(uint64_t key);
 

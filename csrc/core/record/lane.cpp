@@ -47,7 +47,7 @@ void Lane::setAlarm(Ticket call, Micros now) const {
   }
 }
 
-// Every call runs this function with cold caches, so it is flattened, as are those that mark calls.
+// Every collective runs this function with cold CPU caches, so all that it calls is inlined.
 [[gnu::flatten]] Batch Lane::beginCollective(uint64_t backendCount, std::span<Record> parts) {
   // Only other callers contend for this lock, never the monitor.
   const std::lock_guard lock(issuing_);

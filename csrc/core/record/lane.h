@@ -25,9 +25,9 @@ struct LaneInfo {
   std::vector<Rank> globalRanks; // This is indexed by rank within the group, and empty if unknown.
   Rank self = 0;
   Traits traits;
-  bool numbered = false; // If true, ranks that saw fewer earlier groups may have another id.
+  bool numbered = false; // If true, ranks that saw fewer earlier groups may have another `id`.
   uint64_t base = 0;
-  std::shared_ptr<std::atomic<uint64_t>> seq; // The backends of one group share this count.
+  std::shared_ptr<std::atomic<uint64_t>> seq; // The group's backends share this call count.
 };
 
 // A lane records the calls of one backend of one process group. Subclasses know the backend, and
@@ -157,7 +157,7 @@ class Lane {
   WaitedTime waited;
   std::shared_ptr<AlarmClock> alarmClock; // This is set before other threads see this object.
   std::atomic<Millis> torchTimeout{kNever};
-  // Torch lets the process live this long after a timeout.
+  // Torch lets the process live this long after one of the group's calls has timed out.
   std::atomic<Millis> lingersAfterTimeout{0};
   // Sends and receives may have another timeout. It is set before other threads see this object.
   std::optional<Millis> transferTimeout;
@@ -176,7 +176,7 @@ class Lane {
   std::atomic<Millis> polledAt{0}; // This is the steady time of the basic adapter's last reading.
 
  protected:
-  // Advances the count to the backend's, whether or not we have a record of each collective.
+  // Advances our count of collectives to the backend's, even if some of them were not recorded.
   void skipTo(uint64_t backendCount);
 
  private:
@@ -195,7 +195,7 @@ class Lane {
   // Sets a timer that wakes the monitor soon, unless this call ends first.
   void setAlarm(Ticket call, Micros now) const;
   uint64_t alignedSlot(uint64_t backendCount);
-  // A group's backends share `seq` but not `issuing_`. Only then do we pay for an atomic increment.
+  // A group with two backends shares `seq` under no common lock, so only it needs an atomic add.
   uint64_t nextSeq() const {
     if (info.seq.use_count() > 1) {
       return info.seq->fetch_add(1, std::memory_order_relaxed) + 1;

@@ -14,7 +14,7 @@ namespace watchdog {
 namespace {
 
 thread_local OwnRecord recordOfThread;
-// A thread-local object with a destructor takes two lookups to reach, and this pointer to it one.
+// This pointer takes one lookup to reach, and a thread-local object with a destructor takes two.
 constinit thread_local OwnRecord* shortcutToRecord = nullptr;
 
 bool isAutogradThread() {
@@ -85,7 +85,7 @@ void Recorder::identify(LaneInfo& info) {
   constexpr size_t kHashedNameLength = 40;
   const bool onStream = info.traits.has(Trait::OrderedByStream);
   if (info.world != kDefaultWorld) {
-    // A group outside the default one is identified by an id of its own. That id differs between
+    // A lane outside the default world includes its WorldId in its id. That part differs between
     // processes, so it is removed again before sending.
     info.id = mix(1, int{onStream}) ^ info.world;
     return;

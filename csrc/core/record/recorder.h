@@ -19,7 +19,7 @@ namespace watchdog {
 class Recorder {
  public:
   // Holds the state of this process, apart from its calls. The Sampler begins each snapshot with a
-  // copy of the base, and adds the calls and waits to that.
+  // copy of the Snapshot part, and adds the calls and waits to that.
   struct ProcessState : Snapshot {
     Settings settings;
     Rank rank = 0;
@@ -42,7 +42,7 @@ class Recorder {
   // Forgets all groups of the default process group's ranks, after destroy_process_group().
   void clearWorld();
   void dropLanesOf(WorldId world);
-  // The groups' records own this recorder, so it must drop them before it can be freed.
+  // Drops all lanes. They hold references to this recorder, which cannot be freed before that.
   void dropLanes();
   // Returns a number that changes whenever the lists of threads and groups do.
   uint64_t revision() const {
@@ -84,7 +84,7 @@ class Recorder {
   Millis givenTimeout(const Lane& lane) const {
     return lane.has(Trait::MayIdle) && !timesIdleWaits_ ? kNever : givenTimeout_.load();
   }
-  // Returns how long the group's waits may last if the monitor thread dies, before they time out.
+  // Returns the timeout that a backup enforces on the group's calls if the monitor thread dies.
   Millis lastGrant(const Lane& lane, bool isTransfer) const;
 
   // Returns whether a fault was diagnosed so recently that further errors belong to it.
@@ -107,7 +107,7 @@ class Recorder {
   std::atomic<bool> hasHadVerdict{false}; // This stays true from a hang until the job recovers.
   // This is the steady time of the last verdict, or of its warning under action="warn".
   std::atomic<Millis> faultNotedAt{-kNever};
-  std::atomic<Millis> monitorSeenAt; // This is the steady time of the monitor's last turn.
+  std::atomic<Millis> monitorSeenAt; // The monitor thread last ran at this steady time.
   // The monitor has handled all messages that had arrived by this steady time.
   std::atomic<Millis> caughtUpAt{kNever};
   // The monitor has ended, and has restored torch's timeouts.
@@ -122,8 +122,8 @@ class Recorder {
   // While this is true, new GPU collectives wait, because an NCCL abort is coming. It would pass
   // garbage through them to ranks that were never told.
   std::atomic<bool> devicesPaused{false};
-  // These are the steady times since which a CUDA query, and the poller's visit to torch's
-  // backends, have been blocked. While either is, what we know of GPU calls is stale.
+  // These are the steady times at which the current CUDA query, and the current check of torch's
+  // backends, began, or kNever. While either is blocked, our view of GPU calls is stale.
   std::atomic<Millis> queryingSince{kNever};
   std::atomic<Millis> tendingSince{kNever};
 

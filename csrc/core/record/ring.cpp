@@ -128,7 +128,7 @@ std::optional<Record> Ring::read(uint64_t index) const {
 }
 
 std::optional<TimedRecord> Ring::readTimed(uint64_t index) const {
-  // The times are read first, so that reading the record also proves that they were this call's.
+  // The times are read first: if the record is still there afterwards, they were this call's.
   const Entry& entry = entries_[index % kCapacity];
   const Micros endedAt = __atomic_load_n(&entry.endedAt, __ATOMIC_ACQUIRE);
   const Micros beganAt = __atomic_load_n(&entry.beganAt, __ATOMIC_ACQUIRE);
@@ -137,7 +137,7 @@ std::optional<TimedRecord> Ring::readTimed(uint64_t index) const {
 }
 
 uint64_t Ring::nextPending(uint64_t from) const {
-  // This is read first, so that a call which moves to the backlog meanwhile is still found.
+  // oldest() is read first, so that a call which moves to the backlog meanwhile is still found.
   const uint64_t inPlace = oldest();
   if (from < inPlace && hasHadBacklog_) {
     const std::lock_guard lock(backlogMutex_);

@@ -42,7 +42,7 @@ struct Record {
   uint16_t marks = 0;
   uint64_t subject = 0; // This is a SubjectId, widened so that the struct has no padding.
   Micros issuedAt = 0;
-  // If the call may overlap computation on its GPU, this is the Journal's phase, and otherwise 0.
+  // If the call may overlap computation on its GPU, this is Journal::phase() at its start, else 0.
   uint64_t phase = 0;
 
   bool has(uint16_t mark) const {
@@ -54,10 +54,10 @@ struct Record {
   Call call() const;
 };
 
-// The first of these marks is the moment from which a call keeps its rank waiting.
+// A call starts to keep its rank waiting when it gets either of these marks.
 constexpr uint16_t kBeginningMarks = kStarted | kHolds;
 
-// A TimedRecord adds the steady times of a call's progress. They are 0 until that has been seen.
+// A TimedRecord adds the steady times at which a call began and ended. Each is 0 until then.
 struct TimedRecord {
   Record record;
   int64_t tag = 0;
@@ -83,7 +83,7 @@ class Ring {
 
   // Returns the record's index, counted from 1.
   uint64_t append(const Record& record);
-  // `now` is kept if the marks begin or end the call.
+  // Sets Mark bits on a call, and stores `now` as its start or end if the marks begin or end it.
   void mark(uint64_t index, uint16_t marks, Micros now = 0);
   // Returns a copy of the call's record, or nothing if newer calls have overwritten it.
   std::optional<Record> read(uint64_t index) const;

@@ -32,7 +32,7 @@ class Transfers {
 
   std::optional<Open> find(uint64_t index) const;
   std::vector<Open> open(size_t most) const;
-  // Returns the most recently used sequences, each with its last transfer. A few recent earlier
+  // Returns the last transfer for each recently used direction, peer and tag. A few earlier
   // transfers follow, so that a peer that is still in one of them can compare sizes.
   std::vector<TransferSequence> sequences(size_t most) const;
   // Returns a copy of the transfer's record, or nothing if newer ones have overwritten it.
@@ -72,7 +72,7 @@ class Transfers {
   std::map<uint64_t, Open> open_;
   std::map<Key, Counted> sequences_;
   std::array<Open, kMostRecent> recent_{}; // This is a circular buffer of the latest transfers.
-  std::vector<TimedRecord> timed_; // This is a longer one, which grows as it is used.
+  std::vector<TimedRecord> timed_; // This is a longer circular buffer, with the transfers' times.
   std::atomic<uint64_t> begun_{0};
   size_t fromAnyRank_ = 0;
   bool lostCount_ = false;

@@ -6,7 +6,7 @@
 
 namespace watchdog {
 
-// Sums a group's time with a call in flight, to see a slowdown. A race may lose a little of it.
+// Sums the time for which a group has a call in flight, to find slowdowns. A race may lose a bit.
 class WaitedTime {
  public:
   // Adds a call's time in flight to the sum. Time in which calls overlap counts once.
