@@ -9,8 +9,8 @@ namespace watchdog {
 // Batches the messages that one rank, the hub, forwards between its host and the coordinator.
 class Bundler {
  public:
-  // A null packet says that the member's connection has ended.
-  // Returns how many of its bytes had to be copied.
+  // Queues a message to or from `member`, and returns its size without the prefix that it shares
+  // with the previous one. A null packet says that the member's connection has ended.
   size_t add(HubMember member, const Packet& packet);
   // Returns the Bundles gathered so far, in order. Each is small enough to be sent as one message.
   std::vector<Packet> take();

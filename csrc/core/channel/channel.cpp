@@ -113,7 +113,7 @@ void Channel::sendOnLink(PeerId peer, const Packet& packet) {
 
 void Channel::probe(Rank rank, const Address& address) {
   if (probes_.size() >= kMostProbes) {
-    // The connection attempt counts as inconclusive, so it is made again later.
+    // Too many probes are open. Accepted proves nothing, so the rank is probed again later.
     coordinator_->roster.onProbed(rank, ProbeResult::Accepted, now_);
     return;
   }
@@ -139,7 +139,7 @@ void Channel::dialToDeposit(uint64_t tag, Probe& probe) {
   probe.link->send(probe.packet);
 }
 
-// Reports the result of a connection attempt, if there is one yet.
+// Returns whether the probe has ended, and if so reports its result to the coordinator.
 bool Channel::isOver(const Probe& probe, Millis now) {
   const Link& link = *probe.link;
   const bool hasSucceeded =
@@ -158,7 +158,8 @@ bool Channel::isOver(const Probe& probe, Millis now) {
 }
 
 void Channel::checkProbes(Millis now) {
-  // A reset says nothing about the rank's host, and giving up would make all other ranks exit.
+  // A connection that is reset while it carries a verdict is dialled again. If the verdict never
+  // reached that rank, the others would have to exit instead of aborting NCCL.
   for (auto& [tag, probe] : probes_) {
     if (probe.verdict != 0 && probe.link->state() == Link::State::Broken &&
         probe.dials < kMostDepositDials) {
@@ -168,8 +169,8 @@ void Channel::checkProbes(Millis now) {
   std::erase_if(probes_, [&](const auto& each) { return isOver(each.second, now); });
 }
 
-// Connections that have ended do not count, since a rank that was frozen has many old probes queued
-// before a verdict, which it must read at once.
+// Connections that are already closed do not count towards kAcceptsAtOnce. A rank that was frozen
+// finds many old probes queued ahead of a verdict, which it must read at once.
 void Channel::accept(Millis now) {
   for (size_t turn = 0, kept = 0; turn < kLongestBacklog && kept < kAcceptsAtOnce; ++turn) {
     auto socket = listener_->accept();
@@ -241,7 +242,7 @@ Welcome Channel::welcomeFor(uint64_t tag, const Hello& hello, Millis now) {
   return {coordinator_->roster.admit(tag, hello.identity, now)};
 }
 
-// Handles a message that one rank forwards for another. None means that the other has disconnected.
+// Handles a message that a hub forwards for a rank. An empty one means that the rank disconnected.
 void Channel::onMemberSays(
     PeerId hub, HubMember member, std::optional<Message>&& message, Millis now) {
   Roster& roster = coordinator_->roster;

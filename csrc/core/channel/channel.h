@@ -19,8 +19,8 @@ namespace watchdog {
 // acts as the coordinator whenever it follows no other, if only for itself.
 class Channel : private Transport {
  public:
-  // A connection that has not sent the job's secret is dropped when newer ones outnumber the ranks
-  // by this many. Every rank may connect before the first has spoken.
+  // Connections that have not sent the job's secret may outnumber the ranks by this many, and then
+  // the oldest is dropped. The limit counts the ranks because all may connect before any speaks.
   static constexpr size_t kSpareStrangers = 128;
 
   // A handler gets the coordinator's messages. After a Welcome, the rank must send its state anew.
@@ -32,7 +32,7 @@ class Channel : private Transport {
   Channel(EventLoop& loop, Identity self, Handler handle, uint64_t firstTag = kTags);
   ~Channel() override;
 
-  // Joins the coordinator that the store names. `isSearching` is true until that is decided.
+  // Starts to connect to a coordinator. `isSearching` is true until that succeeds or fails.
   void follow(const Address& coordinator, const Token& token, Millis now);
   bool isSearching() const {
     return uplink_.state() == Uplink::State::Searching;
@@ -80,8 +80,8 @@ class Channel : private Transport {
     Rank rank = kNoRank; // This is kNoRank if we only connect to report a rank's death.
     std::unique_ptr<Link> link;
     Millis deadline = 0;
-    uint64_t verdict = 0; // This is set if we connect to leave that verdict.
-    Packet packet; // This is that verdict, which is sent again if the connection is reset.
+    uint64_t verdict = 0; // If we connect to leave a verdict, this is its id.
+    Packet packet; // The encoded verdict is kept, to be sent again if the connection is reset.
     Address address;
     int dials = 0;
   };
@@ -110,7 +110,8 @@ class Channel : private Transport {
   EventLoop& loop_;
   const uint64_t listenerTag_;
   const uint64_t uplinkTag_;
-  // A large job's connections are read once a tick from this loop, as waking for each costs more.
+  // A large job's connections go in this second loop, which is polled once a tick. Waking the
+  // monitor for each message would cost more.
   std::unique_ptr<EventLoop> crowd_;
   bool crowdIsWaiting_ = false;
   std::unique_ptr<Socket> listener_;
@@ -127,7 +128,7 @@ class Channel : private Transport {
   Millis listensAgainAt_ = kNever;
   uint64_t lastTag_;
   std::unordered_map<uint64_t, Guest> guests_;
-  // Each of these connections is dropped unless it sends the job's secret by the given time.
+  // These connections, by tag, are dropped at the given time unless they have joined as a rank.
   std::map<uint64_t, Millis> strangers_;
   std::vector<uint64_t> overflowed_;
   std::map<uint64_t, Probe> probes_;

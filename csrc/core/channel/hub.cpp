@@ -13,7 +13,7 @@ void Hub::adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Mi
   link->trust();
   members_[tag] = {std::move(link)};
   upward_.add(tag, encode(hello));
-  sendAt_ = now; // We send at once, as that rank's job may be waiting for the answer.
+  sendAt_ = now; // The new member may be blocked until the coordinator answers its Hello.
 }
 
 void Hub::dropIfDown(HubMember member, Millis now) {

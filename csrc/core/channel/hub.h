@@ -18,7 +18,8 @@ class Hub {
   void adopt(uint64_t tag, std::unique_ptr<Link> link, const Hello& hello, Millis now);
   // Reads the messages of the forwarded rank with this event-loop tag, and ignores any other tag.
   void serve(uint64_t tag, Millis now);
-  // Forwards the other ranks' messages first, and returns this rank's, which may be slow to handle.
+  // Forwards the coordinator's messages to the members, and returns those for this rank. The caller
+  // handles those afterwards, because that may be slow.
   std::vector<Message> deliver(const Bundle& bundle, Millis now);
   // Sends the members a heartbeat, or disconnects them if this rank has lost the coordinator.
   void tick(Millis now);

@@ -15,7 +15,7 @@ class HubRoutes {
   bool isHub(PeerId peer) const {
     return hubs_.contains(peer);
   }
-  // Forgets a forwarding rank and returns the ranks behind it. Any other peer is ignored.
+  // Forgets a hub and returns the peers whose messages it forwarded. Any other peer is ignored.
   std::vector<PeerId> removeHub(PeerId peer);
 
   void addMember(PeerId hub, HubMember member, PeerId peer);

@@ -1,5 +1,5 @@
 // A lifeline is a robust mutex in shared memory, which the kernel frees as soon as its owner is
-// killed. Sockets close, and the launcher hears, only once all its memory is given back.
+// killed. The owner's sockets close much later, once all its memory has been given back.
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -129,7 +129,8 @@ std::shared_ptr<void> Network::watchLifeline(
   startDetached("watchdog-peer", [page, isOver, pid = rank.pid, onEnded = std::move(onEnded)] {
     const std::string cgroupFile = cgroupFileOf(pid);
     const std::string file = cgroupFile.empty() ? "/proc/vmstat" : cgroupFile;
-    // The kernel counts before it kills, so the latest count may already include this kill.
+    // The kernel counts an out-of-memory kill before it kills, so `latest` may already include this
+    // one. We therefore compare with the reading before it.
     int64_t latest = killsIn(file);
     int64_t earlier = latest;
     uint32_t word = 0;

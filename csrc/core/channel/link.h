@@ -29,7 +29,7 @@ class Link {
   void serve(const std::function<void(Message)>& handle);
 
   void moveTo(EventLoop& loop);
-  // From now on, the peer's messages are also decoded with this pool, if one is given.
+  // Lifts the size limit of a greeting from the peer's messages, and decodes them with any `pool`.
   void trust(SharedPool* pool = nullptr) {
     mostBytes_ = kMostBytes;
     pool_ = pool;

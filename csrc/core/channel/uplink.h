@@ -68,11 +68,12 @@ class Uplink {
   // If this is set, we connect through this rank of our host and not straight to the coordinator.
   std::optional<Address> hub_;
   int hubFailures_ = 0;
-  int redials_ = 0; // This many more tries are left in this search for a coordinator.
+  int redials_ = 0; // This search may redial a broken connection this many more times.
   Millis hubDeadline_ = 0; // We connect directly if the forwarding rank is silent until then.
   std::vector<Address> successors_;
   std::vector<Address> candidates_;
-  std::vector<Address> givenUp_; // These are unreachable, so redirections to them are ignored.
+  // This search has given up on these coordinators, so it ignores redirections to them.
+  std::vector<Address> givenUp_;
   size_t candidate_ = 0;
   Millis nextDial_ = 0;
   Millis deadline_ = 0; // The link is given up if no message has come by this time.

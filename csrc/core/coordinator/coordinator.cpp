@@ -41,7 +41,8 @@ void Coordinator::onMessage(PeerId peer, Message message, Millis now) {
     }
   } else if (auto* relay = std::get_if<Relay>(&message)) {
     relays_.onRelay(rank, std::move(*relay));
-    issueRelayed(now); // This cannot wait, as later heartbeats no longer list the failed waits.
+    // A relayed hang is issued at once, as later heartbeats omit the failed waits.
+    issueRelayed(now);
   } else if (auto* handover = std::get_if<Handover>(&message)) {
     for (Warned& warning : handover->warning) {
       warnings.merge(std::move(warning), now);
@@ -58,7 +59,7 @@ void Coordinator::onStatus(Rank rank, Status&& status, Millis now) {
       }
     }
   }
-  // A large job's messages are read only once a tick, which would pass for time on the network.
+  // A large job's round trips are not measured, as its messages lie unread for up to a tick.
   if (!isLarge(roster.worldSize())) {
     clockLags_.onStatus(rank, status, steadyMicros());
   }
@@ -103,7 +104,7 @@ void Coordinator::tick(Millis now) {
 
 void Coordinator::beginInquiryIfDue(Millis now) {
   const bool hasLeads = digests_.hasLeads() && pacing_.mayInquire(now);
-  // The stored snapshots may already hold the calls behind unequal hashes, so we try them first.
+  // If the ranks' hashes of their calls differ, the stored snapshots may already show why.
   if (hasLeads ? pacing_.hasNews() : pacing_.isDiagnosisDue(now)) {
     const std::optional<Finding> finding = judge_.diagnoseJob(now);
     if (finding && judge_.isWorthAnInquiry(*finding, now)) {
@@ -168,7 +169,8 @@ void Coordinator::concludeInquiry(Millis now) {
   }
 }
 
-// An inquiry cannot outlive a relayed or resumed verdict, because its answers are from before it.
+// Issues the verdicts that come from other communicators. Any verdict that is spreading ends the
+// open inquiry, whose answers show the job as it was before.
 void Coordinator::issueRelayed(Millis now) {
   relays_.issue(now);
   if (verdicts.isSpreading() && !inquirer_.isIdle()) {

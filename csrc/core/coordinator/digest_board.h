@@ -20,7 +20,8 @@ class DigestBoard {
   // Compares a rank's hash with its peers'. Returns a hint if only the calls' source lines differ.
   std::optional<OrderLead> add(Rank rank, const Digest& digest, size_t members);
   void addTo(Inquiry& inquiry);
-  // Forgets the hash differences that have been examined, except that of the `pending` mismatch.
+  // Forgets the hash differences that the last inquiry asked about, except in the group of
+  // `pending`, a mismatch that has yet to be confirmed.
   void settleLeads(const Finding* pending);
   bool hasLeads() const {
     return !leads_.empty();
@@ -31,7 +32,8 @@ class DigestBoard {
   // Stops comparing a group whose mismatch has been reported.
   void ignore(LaneId lane);
 
-  // A mismatch that was only warned of may spoil all later calls, so its group is muted a while.
+  // Holds back further mismatch warnings for this group, for longer each time. After a mismatch
+  // that did not raise, all later calls of the group may differ too.
   void mute(const Focus& mismatch, Millis now);
   void unmute(Millis now);
   // Returns, for each group, the last collective at which a mismatch needs no further warning.

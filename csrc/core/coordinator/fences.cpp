@@ -24,7 +24,8 @@ void Fences::addTo(Inquiry& inquiry) {
   }
 }
 
-// Returns whether the answers hold each member's calls up to this one, as far as they ever will.
+// Returns whether the stored snapshots show every member's calls up to `slot`. A member whose
+// watchdog is off, or has not connected in time, is not waited for.
 bool Fences::isCheckedUpTo(const LaneState& lane, uint64_t slot, Millis now) const {
   const bool hadTimeToJoin = now - firstFenceAt_ >= silenceLimitOf(roster_.worldSize());
   return std::ranges::all_of(lane.members.list(), [&](Rank rank) {

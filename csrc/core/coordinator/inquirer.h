@@ -55,7 +55,8 @@ class Inquirer {
   Round round_;
   std::unordered_set<Rank> awaited_;
   Millis deadline_ = 0;
-  Millis lastDeadline_ = 0; // Ranks that keep joining cannot put the end off beyond this.
+  // Ranks that join put off `deadline_`, but the inquiry ends by this time regardless.
+  Millis lastDeadline_ = 0;
   uint64_t lastId_ = 0;
 };
 

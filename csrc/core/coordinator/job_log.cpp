@@ -59,14 +59,14 @@ void JobLog::checkForStrangers(Millis patience, Millis now) {
 }
 
 void JobLog::checkReplicas() {
-  // The ranks key their checksums by their numbers in the default group.
+  // Checksums name ranks by their numbers in the default group, so only its coordinator compares.
   if (!looksAtReplicas_ || !roster_.self().world.empty()) {
     return;
   }
   if (const auto parted = findPartedReplicas(roster_.job())) {
     ignoreReplicas();
     say(describePartedReplicas(*parted));
-    // Any rank may come to coordinate as the job ends, and would see the same checksums.
+    // All ranks are told, since any may become coordinator as the job ends, and would warn again.
     roster_.broadcast(Handover{.hasWarnedOfReplicas = true});
   }
 }
@@ -84,7 +84,8 @@ void JobLog::tick(Millis now) {
 
 void JobLog::finish(Millis now) {
   const auto isLate = [](const Member& member) { return member.snapshot.late; };
-  // Ranks that enable the watchdog late, or declare a communicator, each join in their own time.
+  // A rank that enables the watchdog late, or declares a communicator, may simply not have
+  // connected yet, so such jobs get no warning.
   if (looksForStrangers_ && roster_.self().world.empty() &&
       std::ranges::none_of(roster_.job().members, isLate)) {
     checkForStrangers(0, now);

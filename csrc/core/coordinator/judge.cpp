@@ -39,8 +39,8 @@ bool Judge::awaitsMembers(const Finding& finding, Millis now) {
   return waited < kWaitForMembers;
 }
 
-// Passes on the extra time that the suspect has from a section or a debugger, as told by another
-// coordinator. Returns whether that puts off the timeout that has passed here.
+// Restarts the timeouts of the finding's waits if the suspect has been `granted` longer, by a
+// section or a debugger in another communicator. Returns whether it did, so no rank raises yet.
 bool Judge::extendDeadlines(const Finding& finding, Millis granted) {
   const Wait* trigger = finding.trigger.wait;
   if (trigger == nullptr || granted <= trigger->limit || !trigger->error.empty()) {

@@ -25,7 +25,8 @@ class Judge {
         digests_(digests),
         tracer_(tracer) {}
 
-  // Returns the most urgent finding. It also restarts timeouts of waits for a watchdog.section().
+  // Returns the most urgent finding. A wait for a rank that is inside a longer watchdog.section()
+  // also gets its timeout restarted.
   std::optional<Finding> diagnoseJob(Millis now);
   // If every rank concerned has action="warn", no finding is more than a warning.
   Urgency urgencyOf(const Finding& finding) const;

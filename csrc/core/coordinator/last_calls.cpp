@@ -10,8 +10,8 @@ void LastCalls::onStatus(Rank rank, const Status& status, Millis now) {
   }
 }
 
-// Every answer brings the hashes of a rank's latest calls, which must do for a large job. A small
-// one also fetches the calls themselves, because an earlier coordinator may have taken some hashes.
+// Every answer has the hashes of a rank's latest calls, and a large job compares only those. A
+// small job also fetches the calls, because some hashes may have gone to an earlier coordinator.
 void LastCalls::addTo(Inquiry& inquiry) {
   lastSlots_.clear();
   for (auto& [rank, leaver] : leavers_) {

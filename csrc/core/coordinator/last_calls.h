@@ -4,16 +4,16 @@
 
 namespace watchdog {
 
-// Keeps a rank that is about to leave until fresh snapshots show no mismatch. Unlike a fence, this
-// waits for no peer to make its call: a peer that comes later compares with the leaver's last
-// words.
+// Holds back a rank that is about to leave until fresh snapshots show no mismatch. Unlike a fence,
+// this does not wait for slower peers. Their calls are later compared with the final snapshot of
+// the rank that left.
 class LastCalls {
  public:
   explicit LastCalls(Roster& roster) : roster_(roster) {}
 
   void onStatus(Rank rank, const Status& status, Millis now);
   void addTo(Inquiry& inquiry);
-  // Lets the ranks go that the inquiry was for, unless it has left a mismatch to follow up.
+  // Lets go the ranks that asked before the last inquiry began, unless the calls `mayDiffer`.
   void settle(bool mayDiffer, Millis now);
 
   bool isEmpty() const {
@@ -26,14 +26,15 @@ class LastCalls {
  private:
   struct Leaver {
     Millis since = 0;
-    bool isAskedFor = false; // An inquiry has begun since the rank asked.
+    bool isAskedFor = false; // An inquiry has begun since the rank asked to leave.
   };
 
   bool isAnyCallUnlisted() const;
 
   Roster& roster_;
   std::map<Rank, Leaver> leavers_;
-  std::set<std::pair<LaneId, uint64_t>> lastSlots_; // The open inquiry fetches calls up to these.
+  // The open inquiry fetches each of these groups' calls up to the given position.
+  std::set<std::pair<LaneId, uint64_t>> lastSlots_;
   Backoff checks_;
 };
 

@@ -43,9 +43,9 @@ struct Token {
 struct Hello {
   enum class Route : uint8_t {
     Any,
-    Direct, // Forwarding has failed this rank, so it must stay connected directly.
+    Direct, // The sender's hub has failed, so it must not be sent to a hub again.
     ThroughHub, // The sender asks the receiver to forward its messages.
-    Deposit, // The sender coordinates, and only leaves a verdict that has found the receiver lost.
+    Deposit, // The coordinator connects only to leave a verdict with a rank that does not answer.
     Last = Deposit,
   };
   uint32_t version = kProtocolVersion;
@@ -114,16 +114,17 @@ struct Pulse {
 // Coordinators pass on the latest warning, so that a wait and its end are each posted only once.
 struct Warned {
   Rank rank = kNoRank;
-  WaitId wait = 0; // This is 0 for a fault without a wait, whose end is never announced.
+  WaitId wait = 0; // The warning is of this wait. With 0, no end of the trouble is announced.
   uint64_t key = 0;
   bool proof = false;
-  Millis began = 0; // On the wire, this and `next` count from the moment of sending.
-  Millis next = 0; // The warning may be repeated from then on.
-  uint64_t failedWaits = 0; // If the rank's count rises above this, its wait ended in an error.
+  // The wait began at this time. On the wire, this and `next` are relative to the time of sending.
+  Millis began = 0;
+  Millis next = 0; // The warning may be repeated from this time on.
+  uint64_t failedWaits = 0; // A rise in the rank's count above this means that the wait failed.
   bool hasFailed = false;
   bool isPosted = false;
   bool hasEnded = false;
-  std::vector<Cause> verdicts; // These would have been raised but for action="warn".
+  std::vector<Cause> verdicts; // These causes would have raised but for action="warn".
   Report report;
 
   bool isSameAs(const Warned& other) const {
@@ -144,7 +145,7 @@ struct Handover {
   };
   std::vector<Entry> entries;
   std::vector<Focus> warnedOf; // These mismatches have had their warning.
-  std::vector<Warned> warning; // There is at most one.
+  std::vector<Warned> warning; // This holds the latest warning, or is empty.
   std::vector<Slowdown> slowdownsTold;
   bool hasWarnedOfReplicas = false;
 };
@@ -168,13 +169,14 @@ struct Inquiry {
   bool asksNccl = false; // The lowest of `hostReaders` also runs NCCL's diagnostics of the job.
 };
 
-// Asks a rank for its Timeline. If that is to have samples, the answer comes at `until`.
+// Asks a rank for the times of its calls between `from` and `until`, by the coordinator's clock. If
+// stack samples are asked for too, the rank answers at `until`.
 struct TimelineRequest {
   uint64_t id = 0;
   Micros from = 0;
   Micros until = 0;
   Micros sampleGap = 0; // With 0, no stack is sampled.
-  uint32_t thread = 0; // With 0, the rank says which of its threads trains.
+  uint32_t thread = 0; // This thread is sampled. With 0, the rank names the one that trains.
   uint32_t mostCalls = 0;
 
   bool isValid() const {
@@ -212,7 +214,7 @@ struct Notice {
   Report report; // Only an event has a report.
 };
 
-// The receiver is to watch this rank of its host, and send a DeathNotice if that is killed.
+// Asks the receiver to watch this other rank of its host, and send a DeathNotice if it is killed.
 struct Neighbour {
   Identity identity;
 };
@@ -260,7 +262,8 @@ struct Bundle {
   bool isValid() const;
 };
 
-// A rank that forwards its host's messages sends these. Any but Alive means: connect by yourself.
+// A hub sends these to the ranks whose messages it forwards. Any but Alive means that the hub has
+// lost the coordinator, so they must look for one themselves.
 enum class HubWord : uint8_t {
   Alive,
   CoordinatorGone,
@@ -274,7 +277,7 @@ enum class HubWord : uint8_t {
 struct Trace {
   uint64_t id = 0;
   WaitId wait = 0;
-  bool looksClosely = true; // If false, no rank is asked, and only a cycle is looked for.
+  bool looksClosely = true; // If false, only stored snapshots are searched, and only for a cycle.
   bool isDue = false; // A timeout has passed where the trace began.
   std::vector<Leg> legs; // These are the waits that the trace has followed so far.
 };
@@ -283,7 +286,8 @@ struct TraceResult {
   enum class End : uint8_t { Unknown, Suspect, Cycle, ProvedCycle, Last = ProvedCycle };
   uint64_t id = 0;
   End end = End::Unknown;
-  uint64_t lowestCrossing = 0; // In a cycle, the coordinator with this crossing reports it.
+  // A cycle is reported only by the coordinator whose Leg::crossing is this, the lowest in it.
+  uint64_t lowestCrossing = 0;
   Millis granted = 0; // A section gives the suspect this long, and a debugger gives it kNever.
   Report report; // The report is empty unless the trace had `looksClosely` set.
   bool isValid() const {
@@ -295,7 +299,7 @@ struct TraceResult {
 struct Relay {
   Report report;
   std::vector<LaneId> lanes; // That hang has also failed these groups here, in the sender.
-  WaitId tracedWait = 0; // The ranks that this wait depends on are part of the hang.
+  WaitId tracedWait = 0; // The ranks that this wait of the sender depends on are part of the hang.
 };
 
 using Message = std::variant<

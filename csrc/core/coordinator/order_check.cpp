@@ -7,7 +7,8 @@ namespace {
 
 constexpr size_t kMostAsked = 8;
 constexpr size_t kMostLanes = 1024;
-constexpr uint64_t kCallsBefore = 32; // These earlier calls tell whether the ranks were in step.
+// This many calls before the suspicious ones are fetched, to see if the ranks were in step.
+constexpr uint64_t kCallsBefore = 32;
 constexpr uint64_t kCallsAfter = 8;
 
 } // namespace

@@ -22,7 +22,8 @@ Pacing::News newsIn(const Status& status) {
 void Pacing::onStatus(const Status& status, Millis now) {
   const News news = newsIn(status);
   const bool isFirstAlarm = news == News::Alarming && news_ != News::Alarming;
-  // A large job's hang brings a flood of reports. We let it end, or would blame the late ones.
+  // A large job's hang brings a flood of reports. The diagnosis is put off until they pause, or it
+  // would blame the ranks whose reports come last.
   if (isLarge(worldSize_) && (status.isUnusual || isFirstAlarm)) {
     if (now - std::exchange(lastAlarmAt_, now) > kLongestFlood) {
       floodSince_ = now;
@@ -40,7 +41,7 @@ void Pacing::onDiagnosed(Millis now) {
   nextRoutine_ = isLarge(worldSize_) ? now + heartbeatOf(worldSize_) : nextDiagnosis_;
 }
 
-// In a large job, stored snapshots still list failed waits until the next heartbeat, so we wait.
+// A large job's stored snapshots list the failed waits for one more heartbeat, so diagnosis pauses.
 void Pacing::onVerdict(Millis now) {
   if (isLarge(worldSize_)) {
     nextDiagnosis_ = now + heartbeatOf(worldSize_);
@@ -52,7 +53,7 @@ void Pacing::onInquiryHeldBack(Millis now) {
   nextDiagnosis_ = std::max(nextDiagnosis_, std::min(nextInquiry_, now + kDiagnoseAgainAfter));
 }
 
-// Requests for snapshots that find no hang become rarer, until there is a long pause in them.
+// Each inquiry that finds no hang lengthens the gap before the next. A long quiet spell resets it.
 void Pacing::onFruitlessInquiry(Millis now) {
   const Gaps gaps = inquiryGapsOf(worldSize_);
   if (now - nextInquiry_ > 4 * gaps.longest) {

@@ -25,7 +25,7 @@ class Pacing {
   void onVerdict(Millis now);
   void onInquiryHeldBack(Millis now);
   void onFruitlessInquiry(Millis now);
-  // Schedules another request for snapshots, for a finding that cannot be acted on before then.
+  // Schedules another request for snapshots at `time`, for a finding that cannot be acted on yet.
   void inquireAgainAt(Millis time) {
     news_ = News::Alarming;
     nextInquiry_ = time;

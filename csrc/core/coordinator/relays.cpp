@@ -3,7 +3,8 @@
 namespace watchdog {
 namespace {
 
-// Ranks that only wait for the rank `from` are treated as if it had left, so that they may regroup.
+// Turns a hang that rank `from` has had in another communicator into a verdict for this one. Ranks
+// that only wait for `from` are treated as if it had left, so that they may regroup.
 Verdict verdictOf(const Job& job, Rank from, Relay relay) {
   Verdict verdict{.id = newVerdictId(), .report = std::move(relay.report), .isRelayed = true};
   std::set<LaneId> lanes(relay.lanes.begin(), relay.lanes.end());

@@ -142,7 +142,8 @@ void Roster::onDeathNotice(const DeathNotice& deathNotice) {
       probe->second = 0;
     }
     if (!deathNotice.death.reportPath.empty()) {
-      // All ranks hear that this death was reported, or would report the launcher's next kill.
+      // Every rank is told that this death has a report. Otherwise it would write another as the
+      // launcher kills the next rank.
       broadcast(Notice{.event = Event::Verdict, .logs = false});
     }
   }
@@ -163,8 +164,8 @@ void Roster::onClosed(PeerId peer, Millis now) {
   }
 }
 
-// A rank whose connection was only reset is back in a moment, and must be neither blamed nor passed
-// over meanwhile. The limit keeps a connection that breaks again and again from stopping all work.
+// Puts off diagnoses by kTimeToReturn, since a rank whose connection was only reset is back in a
+// moment. The total delay is limited, or a connection that keeps breaking would stop them for good.
 void Roster::awaitReturn(Millis now) {
   settlingSince_ = now < settlesUntil_ ? settlingSince_ : now;
   if (now - settlingSince_ < silenceLimitOf(worldSize())) {
@@ -187,7 +188,8 @@ void Roster::probe(Rank rank, Millis now) {
   transport_.probe(rank, job_[rank].identity.address);
 }
 
-// A rank on another host is probed ahead of its silence, to tell by then whether its host answers.
+// Marks a rank as silent once it has been quiet for too long. A rank on another host is probed at
+// half that time, so that we know by then whether its host answers.
 void Roster::checkSilence(Rank rank, Millis now) {
   const Millis quietFor = now - seats_[rank].heardAt;
   if (quietFor > silenceLimitOf(worldSize())) {

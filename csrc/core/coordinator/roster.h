@@ -43,8 +43,8 @@ class Roster {
   void onProbed(Rank rank, ProbeResult result, Millis now);
   void onDeathNotice(const DeathNotice& deathNotice);
   void markSilent(Rank rank);
-  // Marks these groups as failed in the stored snapshots. Those of absent ranks would otherwise get
-  // the same hang diagnosed again.
+  // Marks these groups as failed in the stored snapshots. An absent rank sends no new snapshot, so
+  // its old one would otherwise get the same hang diagnosed again.
   void markFailed(const std::vector<LaneId>& lanes);
   void assignNeighbours();
   // Returns whether anything has changed that a diagnosis could see.
@@ -79,7 +79,8 @@ class Roster {
   PeerId peerOf(Rank rank) const {
     return seats_[rank].peer.value_or(0);
   }
-  // Drops disconnected ranks from `awaited` up to the first connected one, so empty means none is.
+  // Drops disconnected ranks from `awaited`, but stops at the first connected one to stay cheap.
+  // The set thus ends up empty exactly if none of its ranks is connected.
   void dropDisconnected(std::unordered_set<Rank>& awaited) const;
   bool hasAbsentees() const {
     return !absent_.empty();
@@ -129,7 +130,8 @@ class Roster {
   Job job_;
   std::vector<Seat> seats_;
   std::unordered_map<PeerId, Rank> ranks_;
-  std::map<Rank, Millis> probes_; // Each of these ranks is to be probed at that time.
+  // We try to connect to each of these ranks at the given time, to see if it is alive.
+  std::map<Rank, Millis> probes_;
   std::set<Rank> absent_;
   std::vector<Rank> news_;
   bool hasNews_ = false;

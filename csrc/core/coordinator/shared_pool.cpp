@@ -19,7 +19,7 @@ const SharedPool::Entry* SharedPool::find(std::string_view bytes, const void* ty
   return nullptr;
 }
 
-// The pool is swept whenever it has doubled, so it stays in proportion to what is in use.
+// Unused values are dropped whenever the pool has doubled, which keeps its size in proportion.
 void SharedPool::add(std::string_view bytes, Entry entry) {
   constexpr size_t kLeastSwept = size_t{16} << 10U;
   if (weight_ > (2 * weightInUse_) + kLeastSwept) {

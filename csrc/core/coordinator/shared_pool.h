@@ -14,7 +14,8 @@ class SharedPool {
   struct Entry {
     std::shared_ptr<void> value;
     const void* type = nullptr; // The same bytes may also encode a value of another type.
-    size_t repeated = 0; // The value's texts take this many bytes more than they do on the wire.
+    // The value's repeated strings, which are sent only once, add this many bytes when decoded.
+    size_t repeated = 0;
   };
 
   const Entry* find(std::string_view bytes, const void* type) const;
@@ -31,7 +32,7 @@ class SharedPool {
 
   std::unordered_multimap<std::string, Entry, Hash, std::equal_to<>> entries_;
   size_t weight_ = 0;
-  size_t weightInUse_ = 0; // This much was left when values were last forgotten.
+  size_t weightInUse_ = 0; // This was `weight_` just after unused values were last dropped.
 };
 
 } // namespace watchdog

@@ -8,7 +8,8 @@
 namespace watchdog {
 namespace {
 
-// This is a little less than a slowdown costs, so that noise cannot hide one from a closer look.
+// Ranks that wait for this share of their time are examined. The share is a little below that of a
+// reported slowdown, so that noise cannot hide one.
 constexpr double kWorthALook = 0.8 * kLeastSlowdown;
 // A new slowdown changes some rank's share of waiting by at least this much.
 constexpr double kChangeOfShare = kLeastSlowdown / 2;
@@ -19,7 +20,8 @@ constexpr size_t kMostExamined = 256;
 constexpr size_t kMostFrames = size_t{1} << 19U;
 constexpr size_t kTimelinesPerCount = 8;
 
-// A large job is judged by the ranks that wait least, the peers of the first, and an even spread.
+// In a large job only some ranks are examined: an even spread, the rank that waits least with its
+// peers, and then the others that wait least, since a late rank waits little.
 std::vector<Rank> ranksToExamine(const Roster& roster, const std::vector<double>& shares) {
   constexpr size_t kMostPeers = 16;
   std::vector<Rank> ranks = roster.activeRanks();
@@ -56,7 +58,8 @@ size_t storedFrames(const Timelines& timelines) {
   return frames;
 }
 
-// A late rank waits least, and without its timeline no wait can be charged to it.
+// Stops awaiting timelines from all but the few ranks that wait least. The late rank is likely
+// among those, and cannot be blamed without its timeline.
 void keepLikeliestLate(
     std::vector<Rank> examined,
     const std::vector<double>& shares,
@@ -80,7 +83,8 @@ Millis Slowdowns::period() const {
 
 void Slowdowns::tick(Millis now) {
   const Job& job = roster_.job();
-  // In a secondary communicator, as between replicas, ranks wait for each other on purpose.
+  // Only a process's main communicator is examined. In others, as between replicas, ranks wait for
+  // each other on purpose.
   if (roster_.worldSize() < 2 || !job[roster_.self().rank].snapshot.isHome) {
     return;
   }
@@ -134,7 +138,8 @@ void Slowdowns::askForTimes(Millis lookBack, Millis now) {
   ask({.from = until - (lookBack * kMicrosPerMilli), .until = until}, {}, now);
 }
 
-// A job that makes calls faster than a timeline holds them is sampled only at the end of the time.
+// Asks the ranks to sample their stacks for the next 1.5 times `lookBack_`. If their timelines hold
+// less than that, only the end is sampled, since a sample is of no use without its calls.
 void Slowdowns::askForSamples(const Timelines& timed, Interval covered, Millis now) {
   state_ = State::Sampling;
   slowSince_ = current_.empty() ? now : slowSince_;
@@ -146,7 +151,8 @@ void Slowdowns::askForSamples(const Timelines& timed, Interval covered, Millis n
   ask({.from = until - length, .until = until, .sampleGap = gap}, timed, now + time);
 }
 
-// `deadline` is when the ranks are to answer. Each samples the thread that its `timed` entry names.
+// Sends the request to the examined ranks, whose answers are due at `deadline`. Each rank samples
+// the thread that its earlier timeline in `timed` names.
 void Slowdowns::ask(TimelineRequest request, const Timelines& timed, Millis deadline) {
   request.id = ++request_;
   request.mostCalls = mostTimedCallsOf(static_cast<Rank>(examined_.size()));
@@ -186,11 +192,13 @@ void Slowdowns::conclude(Millis now) {
   } else if (charges.recurs) {
     askForSamples(timelines, charges.span, now);
   } else if (lookBack_ < kMostSlowdownPeriods * period()) {
-    askForTimes(2 * lookBack_, now); // The steps may be long, or the wait may have been a rare one.
+    // No wait recurred, perhaps because the steps are long, so we look twice as far back.
+    askForTimes(2 * lookBack_, now);
   }
 }
 
-// Sampling is what costs, so it is put off while the known late ranks cost as much as before.
+// Returns whether the known slowdowns still account for the waiting. If so, the ranks are spared
+// another sampling of their stacks, which is the costly step.
 bool Slowdowns::isExplained(const Charges& charges, Millis now) const {
   const auto isKnown = [&](const auto& charged) {
     const auto namesIt = [&](const Slowdown& each) { return each.ranks.contains(charged.first); };
@@ -228,7 +236,7 @@ void Slowdowns::addTo(Inquiry& inquiry) const {
   for (const Slowdown& slowdown : unannounced_) {
     inquiry.hostReaders = oneRankOfEachHost(roster_.job());
     inquiry.asksNccl |= slowdown.cause == SlowCause::Gpu;
-    // Only a witness looks for threads that are blocked in I/O.
+    // The slow rank must answer in full, as only then does it look for threads blocked in I/O.
     std::vector<Rank> witnesses = inquiry.witnesses.list();
     witnesses.push_back(slowdown.ranks.lowest());
     inquiry.witnesses = RankSet(witnesses);

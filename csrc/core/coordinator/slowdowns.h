@@ -20,7 +20,7 @@ class Slowdowns {
   // Notes causes that have had their warning, here or from an earlier coordinator.
   void noteTold(const std::vector<Slowdown>& slowdowns);
 
-  // A warning waits for one inquiry, in which the hosts are read.
+  // A slowdown's warning is held back for one inquiry, which gathers evidence about the hosts.
   bool needsInquiry() const {
     return !unannounced_.empty();
   }
@@ -30,7 +30,7 @@ class Slowdowns {
   const std::vector<Slowdown>& current() const {
     return current_;
   }
-  // This meter covers the last minute or two.
+  // Returns a meter of how much each rank has waited in the last minute or two.
   const WaitMeter& recentWaits() const {
     return older_;
   }
@@ -59,8 +59,9 @@ class Slowdowns {
   State state_ = State::Idle;
   WaitMeter sinceCheck_;
   Millis checkedAt_ = 0;
-  Millis waitedAt_ = 0; // A check last found a rank that waits much at this time.
-  std::vector<double> examinedShares_; // The ranks had these shares when they were last asked.
+  Millis waitedAt_ = 0; // A check last found a rank that waits enough to be examined at this time.
+  // Each rank waited for this share of its time when timelines were last asked for.
+  std::vector<double> examinedShares_;
   Backoff examinations_;
   std::vector<Rank> examined_;
   Millis lookBack_ = 0;

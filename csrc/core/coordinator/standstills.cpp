@@ -17,7 +17,7 @@ std::optional<Finding> findStandstill(const Job& job) {
       mayBeAtWork = true;
       continue;
     }
-    // A process that is in several worlds is judged by one of their coordinators.
+    // A process in several communicators is judged only by the coordinator of its main one.
     if (motion == Motion::Busy || !member.snapshot.isHome) {
       return std::nullopt;
     }

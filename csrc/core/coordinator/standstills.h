@@ -4,7 +4,7 @@
 
 namespace watchdog {
 
-// Warns once when all ranks stand still and one of them should not, and says when the job goes on.
+// Warns once when the job has stopped although no rank waits for another, and says when it goes on.
 class Standstills {
  public:
   Standstills(Roster& roster, JobLog& log) : roster_(roster), log_(log) {}

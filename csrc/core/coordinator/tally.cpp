@@ -42,7 +42,8 @@ void Tally::adopt(Ruling ruling) {
   }
 }
 
-// Such a rank runs each block as if there were no watchdog, and so always commits.
+// Returns whether the rank casts no votes, because its watchdog is off or only warns. Such a rank
+// runs each block of watchdog.step() as plain code, and so never skips one.
 bool Tally::runsWithoutSteps(Rank rank) const {
   const Snapshot& own = roster_.job()[rank].snapshot;
   return !round_.votes.contains(rank) && (own.life == Life::Disabled || !own.raises);
@@ -53,7 +54,7 @@ bool Tally::isUnknown(Rank rank) const {
          roster_.job()[rank].presence == Presence::Unknown;
 }
 
-// A process without a group is alone in its world, whatever its launcher has numbered it.
+// Returns the ranks that pass the test. A process without a group has no peers, so none is listed.
 std::vector<Rank> Tally::ranksThat(bool (Tally::*test)(Rank) const) const {
   std::vector<Rank> ranks;
   for (Rank rank = 0; rank < roster_.worldSize() && roster_.worldSize() > 1; ++rank) {
@@ -106,7 +107,8 @@ Ruling::Kind Tally::splitOver(const std::vector<Rank>& withoutVote) {
   return Ruling::Kind::Split;
 }
 
-// No call is failed unless every rank can hear of it, since an abort hands the others garbage.
+// Returns the next ruling for a step that some rank has a cause to skip. No call is failed unless
+// every rank can hear of that, since an abort hands the others garbage.
 Ruling::Kind Tally::afterCause() {
   using enum Ruling::Kind;
   const Ruling::Kind present = round_.ruling.kind;

@@ -14,8 +14,7 @@ class Tally {
 
   void onJoined(Rank rank);
   void onVote(Rank rank, Vote vote, Millis now);
-  // Takes the last ruling that a rank has had from an earlier coordinator, for those that missed
-  // it.
+  // Stores an earlier coordinator's ruling that a rank has passed on, for the ranks that missed it.
   void adopt(Ruling ruling);
   // `mayEndRound` is false while a verdict may be on its way, which the ranks must hear first.
   // Returns whether a step has just been skipped.
@@ -23,9 +22,10 @@ class Tally {
 
  private:
   struct Round {
-    Ruling ruling; // This has the round's number, its first cause, and how far its doom has got.
+    // The latest ruling holds the round's number and the first cause to skip the step.
+    Ruling ruling;
     std::map<Rank, Vote> votes;
-    Rank awaited = 0; // Each lower rank has voted, or runs without steps.
+    Rank awaited = 0; // Every rank below this one has voted, or never votes.
     Millis beganAt = 0;
     RankSet withoutVote; // The round ends in a Split because these ranks cannot vote.
   };

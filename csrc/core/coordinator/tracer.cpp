@@ -102,7 +102,8 @@ void Tracer::onTrace(Rank from, Trace trace, Millis now) {
   if (trace.looksClosely && queued_.size() < kMostQueued) {
     queued_.emplace_back(from, std::move(trace));
   } else if (!trace.looksClosely && now >= servesSearchAt_) {
-    servesSearchAt_ = now + diagnosisGapOf(roster_.worldSize()); // Each costs a diagnosis.
+    // Searches for a cycle are spaced out, because each costs a diagnosis.
+    servesSearchAt_ = now + diagnosisGapOf(roster_.worldSize());
     serve(from, trace, now);
   }
 }

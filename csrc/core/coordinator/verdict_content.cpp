@@ -27,7 +27,7 @@ void trimDetail(Rank worldSize, Report& report) {
   }
 }
 
-// Says whether two reports show the same slip, at the same lines and the same number of a call.
+// Returns whether two reports show the same mismatch or deadlock, at the same lines and call count.
 bool showSameSlip(const Report& one, const Report& other) {
   const auto isAlike = [](const RankSummary& first, const RankSummary& second) {
     const Stack frames = programFrames(first.stack);
@@ -85,8 +85,8 @@ const Report* Verdicts::earlierReport(const Finding& finding, Millis now) const 
   return origin != issued_.rend() ? &origin->verdict.report : nullptr;
 }
 
-// In a job with several dimensions of parallelism, one slip hangs each of many parallel groups.
-// Returns the report that other ranks have just got for the same slip, or null.
+// In a job with several dimensions of parallelism, one bug hangs each of many parallel groups.
+// Returns the report that other ranks have just got for the same bug, or null.
 const Report* Verdicts::twinOf(const Report& report, const RankSet& scope, Millis now) const {
   const Report* twin = nullptr;
   for (const Issued& earlier : issued_) {
@@ -103,8 +103,9 @@ const Report* Verdicts::twinOf(const Report& report, const RankSet& scope, Milli
   return twin;
 }
 
-// Chooses one rank of each host that has none yet for this incident. A rank that waits in a call
-// is preferred, because one that is stuck elsewhere may be killed before it prints anything.
+// Chooses one rank of each host to print the whole error, unless the host has one for this incident
+// already. A rank that waits in a call is preferred, because one that is stuck elsewhere may be
+// killed before it prints anything.
 RankSet Verdicts::choosePrinters(const Verdict& verdict) const {
   const Job& job = roster_.job();
   std::unordered_set<std::string_view> hosts;
@@ -142,7 +143,8 @@ void Verdicts::issue(const Finding& finding, const Report* traced, Millis now) {
       .skipsRescue = finding.hasBarrierGivenUp(),
       .lanes = finding.lanes};
   if (finding.lanes.size() <= kMostLanesForAll) {
-    verdict.cutOffByLane = finding.cutOffByLane; // Without this, all ranks would disconnect.
+    // With this list, only some ranks of each failed Gloo group close their connections.
+    verdict.cutOffByLane = finding.cutOffByLane;
   }
   noteCrossing(job, finding, verdict);
   for (const Involved& each : finding.involved) {

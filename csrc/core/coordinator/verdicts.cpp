@@ -19,8 +19,8 @@ std::vector<Rank> exposedRanks(const Job& job, const std::vector<LaneId>& failed
   return exposed;
 }
 
-// NCCL's own error reaches every member of its group, so no rank takes garbage for a result. An
-// error in any other group says nothing about them.
+// Returns whether NCCL itself has raised in one of the failed groups. Its error reaches every
+// member of that group, so no rank takes garbage for a result.
 bool hasBackendFailed(const Job& job, const std::vector<LaneId>& failed) {
   return std::ranges::any_of(job.members, [&](const Member& member) {
     return std::ranges::any_of(member.snapshot.waits, [&](const Wait& wait) {
@@ -116,7 +116,8 @@ void Verdicts::spread(Verdict verdict, Millis now) {
   depositWithLostRanks(issued);
 }
 
-// A lost rank cannot report ready. If it is only frozen, its host still takes the verdict for it.
+// A rank that does not answer cannot report ready, so the verdict is left in its socket. If the
+// rank is only frozen, it reads the verdict as soon as it wakes.
 void Verdicts::depositWithLostRanks(Issued& issued) {
   for (const Rank rank : issued.verdict.report.suspects.list()) {
     if (issued.verdict.report.isLost(rank) && issued.unready.contains(rank) &&
@@ -161,7 +162,8 @@ void Verdicts::resume(const Verdict& verdict, Millis now) {
     const std::vector<Rank> all = RankSet::upTo(roster_.worldSize()).list();
     issued.state = State::Spreading;
     issued.unready = {all.begin(), all.end()};
-    // The first deadline stays, because a rank that hears nothing by then may not abort NCCL.
+    // The earlier coordinator's deadline is kept, because a rank that has had no release by then
+    // goes on alone, and may not abort NCCL.
     issued.releaseAt = std::max(
         issued.at + issued.verdict.releaseWithin - kSelfReleaseMargin,
         now + readyTimeOf(roster_.worldSize()));
@@ -251,7 +253,8 @@ void Verdicts::onStatus(Rank rank, const Status& status, Millis now) {
   }
 }
 
-// A launcher kills all ranks when one exits, so that one waits until the others have raised too.
+// A launcher kills all ranks when one exits. Exiting ranks are therefore held until the others have
+// raised too, but for at most kExitPatience from when the first one asked.
 bool Verdicts::mayExit(const Issued& issued, Millis now) const {
   const auto hasYetToRaise = [&](const Member& member) {
     const Rank rank = member.identity.rank;

@@ -63,7 +63,8 @@ class Verdicts {
     Millis at = 0;
     State state = State::Remembered;
     std::unordered_set<Rank> unready; // The release waits for these ranks.
-    std::unordered_set<Rank> told; // These are in quarantine, or will be as soon as they wake.
+    // These ranks refuse saves and GPU reads, or will on waking, so an NCCL abort cannot harm them.
+    std::unordered_set<Rank> told;
     bool hasBackendFailed = false;
     Millis releaseAt = 0;
     Millis postponedAt = -kNever;

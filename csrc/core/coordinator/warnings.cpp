@@ -18,8 +18,8 @@ bool Warnings::isDue(const Finding& finding, Millis now) const {
   if (open_ && (open_->wait != 0 || open_->key == finding.key)) {
     return now >= open_->next || (proof && !open_->proof) || isNewVerdict(finding);
   }
-  // A finding that did not wait for warn_after may come again at every step, so it is spaced out.
-  // The DigestBoard already does that for mismatched collectives.
+  // Some findings are warned of at once, without waiting for warn_after. Those may come at every
+  // step, so they are spaced out. The DigestBoard does that for mismatched collectives.
   const bool isSpacedOut = finding.cause == Cause::Mismatch && finding.focus();
   const auto early = earlyWarnings_.find(finding.cause);
   return finding.trigger.wait != nullptr || isSpacedOut || early == earlyWarnings_.end() ||

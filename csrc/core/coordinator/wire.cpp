@@ -11,14 +11,15 @@
 namespace watchdog {
 namespace {
 
-// Stacks repeat their files and functions, so a text that comes again is sent as its number.
+// Stacks repeat their files and functions, so a text of at least this length is sent only once in a
+// message, and then referred to by its number.
 constexpr size_t kShortestShared = 12;
 constexpr size_t kMostRepeatedBytes = size_t{64} << 20U;
 
 template <typename Value>
 concept IsShared = requires(Value value) { value.edit(); };
 
-// The address of this variable stands for a type.
+// The address of this variable identifies the type `Value` in a SharedPool.
 template <typename Value>
 char typeTag = 0;
 
@@ -165,7 +166,8 @@ class Reader {
     }
   }
 
-  // A part's repeats count towards the limit of the whole message, even if the pool has the part.
+  // The strings that a Shared part repeats count towards the whole message's kMostRepeatedBytes,
+  // even if the pool already has that part.
   template <typename Value>
   void getShared(Shared<Value>& shared) {
     const std::string_view bytes = getText();

@@ -25,7 +25,8 @@ class ArmedError {
   void hold(const Recorder& recorder) const;
   // Returns the hang that the signalled main thread must raise now, or null if there is none.
   std::shared_ptr<Incident> take(SiteId site);
-  // Raises in the other threads that have made calls, as an error would end Ray's main thread.
+  // Raises the error in the other threads that have made calls. This is for a Ray worker, whose
+  // idle main thread would be ended by an error.
   void deflect(Recorder& recorder, Host& host);
   // Returns the id of the stack that the main thread had when it raised this error, or 0.
   SiteId takenAt(const std::shared_ptr<Incident>& incident) const;

@@ -51,8 +51,8 @@ Case::Case(Context& context, std::shared_ptr<Incident> given, Rank self, bool is
   state_ = phases::State::initial(terms_);
 }
 
-// The other ranks abort NCCL without waiting for one that they have found lost. Its calls may
-// therefore have ended with garbage already.
+// Returns whether the verdict gives this rank up as lost and aborts NCCL. The other ranks do not
+// wait for such a rank, so its calls may have ended with garbage already.
 bool Case::isPassedOver(Rank self, const Lanes& failed) const {
   return incident->verdict.report.isLost(self) && !incident->verdict.isRelayed && needAbort(failed);
 }
@@ -147,8 +147,8 @@ void Case::failLanes(Rank self) {
   }
 }
 
-// Fails the Gloo group that the main thread has since blocked in, because a signal cannot interrupt
-// it there. An NCCL group is left alone, because its other members have not been told of an abort.
+// Fails any Gloo group in which the main thread has blocked since the verdict, as no signal can
+// interrupt it there. An NCCL group is left alone, because its members expect no abort.
 void Case::failBlockedLanes() {
   for (const auto& thread : context_.sampler.threads()) {
     const Ticket ticket{thread->blockedOn};

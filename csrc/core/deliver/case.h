@@ -124,8 +124,9 @@ class Case {
   bool spoilsDevice_ = false;
   // If true, this rank must not abort NCCL, since a peer that was not told would get garbage.
   bool reachesUntoldPeer_ = false;
-  bool arePeersReady_ = false; // Only the coordinator can say so, and no abort is safe before.
-  // The hang runs through this wait on another world's group, which must therefore fail too.
+  // The coordinator has said that all ranks are ready. No NCCL abort is safe before that.
+  bool arePeersReady_ = false;
+  // The hang runs through this wait in an unrelated communicator, whose group must fail too.
   WaitId tracedWait_ = 0;
   // The peers in these groups have another coordinator, and must be told before we abort anything.
   std::set<LaneId> untold_;

@@ -78,7 +78,8 @@ phases::Facts Case::observe(Millis now) {
     facts.isBeyondHelp = !exitReason_.empty();
   }
   if (phases::dependsOnSaves(state_, facts)) {
-    // Torch would hang in these faults, and so let a rank that has no part in them finish a file.
+    // Without us, a mismatch or a deadlock would only hang, and a rank could finish even a slowly
+    // written text file. Such a file therefore counts as a save here.
     const Cause cause = incident->verdict.report.cause;
     facts.saves = context_.saves->poll(cause == Cause::Mismatch || cause == Cause::Deadlock);
   }
@@ -101,7 +102,8 @@ bool Case::isBlockedOnFailedCall() const {
   return std::ranges::any_of(lanes_, blocks);
 }
 
-// Calls on a failed group raise before they are recorded, so any new call is on a healthy one.
+// Returns whether the job has made new calls since the error, and so has recovered. Calls on a
+// failed group raise before they are counted, so any new call is on a healthy one.
 bool Case::hasMovedOn() {
   if (!state_.isReleased() || (state_.phase == Phase::Raising && !incident->raised)) {
     callsAtError_.reset();

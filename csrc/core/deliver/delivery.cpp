@@ -94,7 +94,8 @@ void Delivery::onStep(const VerdictStep& step, Millis now) {
     handle(current, phases::Event::Released, now);
     tidy();
     if (!step.forbidsAbort) {
-      voter.stop(); // The doomed step may wait for a rank that is never going to enter it.
+      // A step being skipped may wait for a rank that will never enter it, so we abort its calls.
+      voter.stop();
     }
   }
 }
@@ -109,9 +110,9 @@ void Delivery::onRuling(Ruling ruling, Millis now) {
 }
 
 std::vector<std::pair<WorldId, Message>> Delivery::tick(Millis now) {
-  // The monitor has read its sockets once between any two ticks.
+  // The monitor reads its sockets between ticks, so it has handled all that came by the last tick.
   const Millis readUpTo = std::exchange(lastTickAt_, steadyMillis());
-  // A rank that wakes in quarantine has not caught up until the guards on its saves are in place.
+  // A rank that was frozen and missed an NCCL abort has not caught up until it refuses saves.
   const auto isUnguarded = [&](const Case& each) {
     return each.phase() == phases::Phase::Preparing && each.pausesDevices() &&
            context_.host.quarantine.isOn();
@@ -121,7 +122,7 @@ std::vector<std::pair<WorldId, Message>> Delivery::tick(Millis now) {
   }
   voter.tick();
   for (Case& current : cases_) {
-    // A rank that torch's timeout would have spared must leave a doomed step like the others.
+    // A rank that the verdict lets go on must still leave a step that all ranks are to skip.
     handle(&current, voter.mustLeave() ? phases::Event::Enforced : phases::Event::Tick, now);
   }
   tidy();

@@ -37,9 +37,9 @@ class Delivery {
   }
   // Returns whether some rank may still be preparing for a verdict, as by running on_hang.
   bool awaitsRelease() const;
-  // Returns whether the ranks under this coordinator are still preparing to raise an error.
+  // Returns whether the ranks of `world` are still preparing to raise an error.
   bool isAtWorkIn(WorldId world) const;
-  // Returns the id by which that coordinator knows the error that this rank is raising, or 0.
+  // Returns the id by which the coordinator of `world` knows the error being raised here, or 0.
   uint64_t lastInScope(WorldId world = kDefaultWorld) const;
 
   // ---- Any thread may call these.
@@ -63,7 +63,7 @@ class Delivery {
   std::set<uint64_t> seen_;
   // This is the job's call count when a failed group was destroyed. More calls mean recovery.
   uint64_t callsAtWorldEnd_ = 0;
-  Millis lastTickAt_ = kNever; // This is a steady time.
+  Millis lastTickAt_ = kNever; // tick() last ran at this time, by the steady clock.
 
   mutable std::mutex mutex_; // This guards `latest_`, and no other lock is taken under it.
   std::shared_ptr<Incident> latest_;

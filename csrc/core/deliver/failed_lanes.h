@@ -4,7 +4,8 @@
 
 namespace watchdog {
 
-// Returns the groups that the verdict fails and, on an NCCL abort, all with a call on that GPU.
+// Returns the groups that the verdict names. If aborting those would spoil the GPU's queued work,
+// every other group with a call on the GPU is added, as are groups that share one abort.
 Lanes lanesFailedBy(const Verdict& verdict, const Lanes& all);
 
 bool needAbort(const Lanes& failed);

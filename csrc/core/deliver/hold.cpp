@@ -83,9 +83,11 @@ void awaitMissedVerdict(Recorder& recorder) {
     return isInTouch();
   });
   if (!hasCaughtUp) {
-    recorder.caughtUpAt = kNever; // A monitor that is blocked for good delays only one read.
+    // Later reads and saves skip this wait, since the monitor may be blocked for good.
+    recorder.caughtUpAt = kNever;
   } else if (const auto incident = processHost().quarantine.incident()) {
-    awaitRelease(recorder, *incident); // The guards on saves and the error are in place by then.
+    // Once the ranks are released, saves are refused and the error is ready to be raised.
+    awaitRelease(recorder, *incident);
   }
 }
 
@@ -93,7 +95,7 @@ void awaitRelease(const Recorder& recorder, const Incident& incident) {
   pollUntil(incident.verdict.releaseWithin + kCallerReleaseMargin, [&] {
     return incident.released || !recorder.active;
   });
-  // A checkpoint can delay the error for longer, but we wait on only while the monitor is alive.
+  // A checkpoint can put off the release further, so we keep waiting while the monitor is alive.
   pollUntil(kNever, [&] { return incident.released || isMonitorGone(recorder); });
 }
 

@@ -21,7 +21,8 @@ void awaitRelease(const Recorder& recorder, const Incident& incident);
 // Waits until all ranks may raise, then starts refusing saves. It never returns if we must exit.
 void beginRaise(Recorder& recorder, Incident& incident, SiteId site);
 
-// These remember a thrown incident, for an adapter that can pass only the error's text to Python.
+// These remember a thrown incident and find it again by its message, for an adapter that can pass
+// only the error's text to Python.
 void noteThrown(const std::shared_ptr<Incident>& incident);
 std::shared_ptr<Incident> thrownIncident(std::string_view message);
 

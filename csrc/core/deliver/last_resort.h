@@ -25,7 +25,7 @@ class LastResort {
   // counts from when the error became due, and `interruptedAt` is where a signal raised it.
   std::string reasonToExit(
       Millis spent, const Lanes& failed, SiteId interruptedAt, bool backendsReleased);
-  // Forgets the stacks seen so far, when the time for which the rank has been stuck restarts at 0.
+  // Forgets what has been seen of the rank. Call this whenever `spent` starts again from 0.
   void restart() {
     seen_ = {};
   }
@@ -50,7 +50,8 @@ class LastResort {
   Host& host_;
   std::shared_ptr<Incident> incident_;
   std::vector<WaitId> regions_;
-  Millis giveUpAt_; // A rank that the error has not reached exits after this long.
+  // The rank exits if it has still not raised this long after the error became due.
+  Millis giveUpAt_;
   Seen seen_;
 };
 

@@ -70,7 +70,7 @@ std::vector<char*> pointersTo(const std::vector<std::string>& texts) {
   return pointers;
 }
 
-// Starts the sender with `input` as its stdin. Returns errno, or 0.
+// Starts the process that posts to the webhook, with `input` as its stdin. Returns errno, or 0.
 int spawnWithInput(const Webhook& webhook, const std::string& input, pid_t& child) {
   const Descriptor file([] { return memfd_create("watchdog-event", MFD_CLOEXEC); });
   if (!file || pwrite(file.get(), input.data(), input.size(), 0) != std::ssize(input)) {
@@ -144,7 +144,8 @@ void writeLauncherError(const Report& report) {
   }
 }
 
-// Torchrun shows the earliest error last, as the root cause, so the short ones are dated later.
+// Torchrun shows the earliest error as the root cause. A rank that has only the short message
+// therefore dates it a second later, so that the whole one is chosen.
 Report launcherErrorOf(const Incident& incident) {
   const Report& whole = incident.verdict.report;
   return {

@@ -20,7 +20,7 @@ void writeReportFile(const Report& report);
 void postTo(const Webhook& webhook, const std::string& eventJson);
 // Writes the error file for torchrun's failure summary, unless the job has written its own.
 void writeLauncherError(const Report& report);
-// Returns what this rank has to say in that summary, which needs the whole message only once.
+// Returns this rank's entry for torchrun's failure summary. One rank per host gives it in full.
 Report launcherErrorOf(const Incident& incident);
 
 [[noreturn]] void exitWithReport(Incident& incident, const std::string& reason);

@@ -46,7 +46,8 @@ class Stepper {
   bool isDueToRaise() const {
     return !facts_.raisesOnlyInCalls || facts_.isBlockedOnFailedCall || facts_.hasRaised;
   }
-  // A save gets at least as long as it would have had before torch's own timeout.
+  // Returns whether a save is under way, but None once the verdict has waited too long for saves.
+  // That limit is never shorter than the time that torch's own timeout would have left.
   Saves saves() const {
     const Millis allowed = std::max(kLongestSave, terms_.saveTime);
     return spent() < terms_.rescueTime + allowed ? facts_.saves : Saves::None;
@@ -132,7 +133,8 @@ class Stepper {
     }
   }
 
-  // Reporting ready decides whether the rank must exit, so raising waits for the next step's facts.
+  // Reporting ready may show that the rank must exit. The facts of that step are older, so the
+  // backends are released in the next step at the earliest.
   void awaitRelease() {
     if (now_ < state_.releaseAt || isJustReady_) {
       return;

@@ -5,7 +5,7 @@
 
 #include "core/base/time.h"
 
-// The life of one verdict on one rank, as a pure state machine. Delivery observes the facts, and
+// The life of one verdict on one rank, as a pure state machine. A Case observes the facts, and
 // carries out the effects.
 //
 //   Preparing -> AwaitingSaves -> Ready -> Dormant <-> Raising -> Handling -> Closed
@@ -47,12 +47,13 @@ enum class Effect : uint8_t {
 
 enum class Saves : uint8_t { Unknown, None, UnderWay };
 
-// Holds the times that are fixed when the verdict arrives.
+// Holds the verdict's time of arrival, and the limits that count from it.
 struct Terms {
   Millis receivedAt = 0;
-  Millis releaseWithin = 0; // After this long, the rank raises without the coordinator's leave.
+  // This long after `receivedAt`, the rank stops waiting for the coordinator's release.
+  Millis releaseWithin = 0;
   Millis rescueTime = 0;
-  // A checkpoint may delay the error this long, which is until stock torch would have failed.
+  // A checkpoint may hold up all ranks until this long after `receivedAt`, when torch would fail.
   Millis saveTime = 0;
 };
 
@@ -80,7 +81,7 @@ struct State {
   Phase phase = Phase::Preparing;
   Millis since = 0; // This is when the phase began, or when the main thread became due to raise.
   Millis releaseAt = 0;
-  Millis repeatAt = 0; // The phase's periodic effect is next due at this time.
+  Millis repeatAt = 0; // AskToPostpone or Force is next repeated at this time.
   bool isSignalled = false;
 
   static State initial(const Terms& terms) {

@@ -46,7 +46,8 @@ bool isSafeToOpen(int flags, const struct stat& file, std::string_view locks) {
   return (flags & O_ACCMODE) == O_WRONLY && std::ranges::none_of(split(locks, '\n'), isOfFile);
 }
 
-// A write or a flush can stay in the kernel for minutes on a network file system.
+// Returns the descriptors that a thread is writing or flushing right now. On a network file system,
+// one such call can take minutes.
 std::set<int> descriptorsBeingWritten() {
   constexpr std::array kWrites{SYS_write, SYS_writev, SYS_pwrite64, SYS_fsync, SYS_fdatasync};
   std::set<int> descriptors;
@@ -102,7 +103,8 @@ uint64_t keyOutsideHandler(const Stack& stack) {
   return stackKey({handler.base(), stack.end()});
 }
 
-// Stores the value in `after`, and returns when it last differed from the one in `before`.
+// Stores `value` under `key` in `after`, and returns when it last changed. That is `ifNew` for a
+// key that `before` lacks.
 template <typename Changes>
 Millis lastChange(
     const Changes& before, Changes& after, uint64_t key, uint64_t value, Millis ifNew, Millis now) {
@@ -116,8 +118,8 @@ Millis lastChange(
 
 } // namespace
 
-// The kernel counts each thread's writes. A main thread that is first seen outside any wait gets a
-// moment to make one.
+// Returns whether the main thread has written anything lately, by the kernel's count, and is in no
+// call or GPU wait. At the first look it counts as writing for kTimeToShowProgress.
 bool SaveWatch::isMainThreadWriting(Millis now) {
   const auto waits = [&](const auto& thread) {
     return thread->ident == host_.mainThread() &&

@@ -54,8 +54,8 @@ bool StepCalls::hasMadeTransfers(const Lane& lane) const {
           std::ranges::any_of(lane.transfers.sequences(SIZE_MAX), wasLast));
 }
 
-// A send or a receive counts only if a stream waits for it. Any other may be meant for a later
-// step.
+// Returns an unfinished call of the step's thread. A send or a receive counts only if a CUDA stream
+// waits for it, since any other may be meant for a later step.
 Ticket StepCalls::pendingOn(const Lane& lane) const {
   for (uint64_t index = lane.ring.nextPending(startOf(lane).settled + 1); index != 0;
        index = lane.ring.nextPending(index + 1)) {
@@ -83,7 +83,8 @@ std::optional<StepCalls::Pending> StepCalls::pending() const {
   return std::nullopt;
 }
 
-// The incident by which a skip fails its groups is no verdict, and ends no job.
+// Returns this rank's verdicts that break something. A skipped step also fails its groups with an
+// Incident, but that one ends no job and is left out.
 std::vector<std::shared_ptr<Incident>> StepCalls::verdicts() const {
   std::vector<std::shared_ptr<Incident>> found{recorder_.incidentInScope()};
   for (const auto& lane : recorder_.lanes()) {

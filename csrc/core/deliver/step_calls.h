@@ -17,7 +17,7 @@ constexpr std::string_view kVoteGroup = "watchdog.step";
 // this object, so a group that only a background thread uses is left alone. Any thread may ask.
 class StepCalls {
  public:
-  // `earlier` is the step before, and may be null. No call from before that one is still pending.
+  // `earlier` is the previous step, or null. All calls made before it began must have ended.
   StepCalls(Recorder& recorder, const StepCalls* earlier);
 
   struct Pending {
@@ -29,7 +29,8 @@ class StepCalls {
   std::vector<std::shared_ptr<Incident>> newVerdicts() const;
   // Returns the groups in which the step may be waiting, or may have left a message behind.
   std::vector<LaneId> inFlight() const;
-  // With `marksFailed`, a group that has failed on this rank counts as unequal.
+  // Returns a hash of the step's collectives on each group, for comparing with the other ranks'.
+  // With `marksFailed`, a group that has failed on this rank always compares as unequal.
   std::vector<Fingerprint> fingerprints(bool marksFailed) const;
   // Returns the label of a group that the step has used and that cannot be replaced, or "".
   std::string beyondRepair() const;

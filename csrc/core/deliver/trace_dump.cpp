@@ -7,7 +7,7 @@
 namespace watchdog {
 namespace {
 
-// This holds a pid, so that a forked child does not wait for its parent's dump.
+// This is our pid while a dump runs. A flag would make a forked child wait for its parent's dump.
 std::atomic<int> dumpingProcess{0};
 std::atomic<uint64_t> importingThread{0};
 

@@ -12,9 +12,9 @@ namespace watchdog {
 // them. The flag is set once both have read the recorder, which an abort would change.
 DoneFlag startTraceDump(std::shared_ptr<Lane> lane, bool withStacks);
 
-// Waits a bounded time for the dumps. To add stacks, torch imports a large part of itself, which
-// takes seconds and would crash a Python that is shutting down. In the second half of the wait,
-// `interrupt` is called again and again with the ident of the importing thread.
+// Waits for a running dump. To add stacks, torch imports a large part of itself, which takes
+// seconds and would crash a Python that is shutting down. After kLongestDump, `interrupt` is called
+// repeatedly with the importing thread's ident, for at most as long again.
 void awaitTraceDumps(const std::function<void(uint64_t)>& interrupt);
 
 } // namespace watchdog

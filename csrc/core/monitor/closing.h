@@ -25,8 +25,8 @@ bool isDraining(const Lanes& lanes);
 // would come too late, because the shutdown is about to return.
 std::optional<std::string> takeFailure(const Lanes& lanes);
 
-// A rank that destroys its default group while an exception propagates stays connected to the other
-// watchdogs, so that it can still tell them if that exception ends it.
+// Closes the default group's lanes and disconnects from its ranks. A rank that destroys the group
+// while an exception propagates stays connected, to tell them if that exception ends it.
 void closeWorld(bool destroyed);
 // Disconnects from the peers of a default group that was destroyed during an exception, once the
 // job has survived that and makes a new one. This is called without the GIL.

@@ -107,7 +107,8 @@ void HostSurvey::answer(LocalRank& local, const Identity& self, StatusQueries::R
 
 void HostSurvey::tick(LocalRank& local) {
   const Recorder::ProcessState& state = local.sampler.processState();
-  // The survey begins in time for the first warning or error, and a usual set-up has none.
+  // The other processes are asked once init_process_group is halfway to its warning or timeout.
+  // Their answers are then ready for the message, and a quick set-up asks nobody.
   const bool isSlow = std::ranges::any_of(local.sampler.waits(), [&](const Wait& each) {
     return each.kind == WaitKind::Init &&
            each.age >= std::min(state.settings.warnAfter, each.groupTimeout) / 2;

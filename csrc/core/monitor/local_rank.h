@@ -14,7 +14,8 @@ struct LocalRank {
         sampler(*recorder),
         delivery(recorder, sampler, host) {}
 
-  // Stamps the monitor as alive for other threads, and returns the time without suspensions.
+  // Shows other threads that the monitor is alive. Returns the current time by a clock that stops
+  // while the process is suspended.
   Millis showLife() {
     const Millis steady = steadyMillis();
     recorder->monitorSeenAt.store(steady, std::memory_order_relaxed);

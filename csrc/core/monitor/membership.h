@@ -13,7 +13,7 @@ struct Entrance {
   bool late = false; // The groups were made before the watchdog was enabled.
   // If true and there is no default group, this coordinator times DataLoader waits and sections.
   bool mayBeHome = false;
-  Interfaces interfaces; // These were working as the process entered.
+  Interfaces interfaces; // These network interfaces were working when the process joined.
 };
 
 // A Membership sends this rank's state to one coordinator and obeys it, on the monitor's thread.
@@ -65,7 +65,8 @@ class Membership {
   Profiler profiler_{local_.recorder, local_.host, world};
   ClockOffset clockOffset_;
   bool wantsReceipt_ = false;
-  Millis comparisonDueAt_ = -kNever; // The rank stops waiting for a silent coordinator then.
+  // At this time the rank stops waiting for the coordinator to compare its last calls.
+  Millis comparisonDueAt_ = -kNever;
   uint64_t callsCompared_ = 0;
   struct Deaths {
     std::mutex mutex; // No other lock is taken under this one.

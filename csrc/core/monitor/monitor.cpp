@@ -96,7 +96,7 @@ void Monitor::awaitComparison() {
   });
 }
 
-// The check comes first, because a fault of the GPU must be known before the rank's end is.
+// The backends are checked first, so that the report of this rank's end includes any GPU fault.
 void Monitor::flush(const std::function<void(Recorder::ProcessState&)>& change) {
   checkBackends();
   loop_->local.recorder->update(change);

@@ -24,8 +24,9 @@ class Monitor {
   // Stops the monitor, after telling the other ranks why.
   void stop(Life life);
 
-  // Listens for the watchdogs of a new default group or outside communicator, or returns nothing if
-  // the address cannot be bound. An outside one starts with no address, and ends with its groups.
+  // Listens for the watchdogs of a new default group or other communicator. Returns nothing if the
+  // address cannot be bound. A communicator other than the default is opened first without an
+  // address, and is left once its groups have closed.
   std::optional<Invitation> openWorld(const Entrance& entrance);
   bool follow(const Invitation& invitation, WorldId world = kDefaultWorld);
   // Disconnects from the ranks of the default process group.
@@ -34,14 +35,15 @@ class Monitor {
   void leaveWorld(WorldId world);
   bool isIn(WorldId world);
 
-  // A rank that leaves a group first looks for GPU faults and unseen calls, for its final report.
+  // Checks the NCCL backends for GPU faults and for calls that bypassed us. A rank that leaves a
+  // group calls this first, so that its final report has them.
   void checkBackends();
   // Returns once the calls so far are known to match the peers', or a verdict has come.
   void awaitComparison();
   // Applies a change to this rank's state, and returns once every coordinator has been told of it.
   void flush(const std::function<void(Recorder::ProcessState&)>& change = [](auto&) {});
   // Keeps a failing rank alive while the others run on_hang, because a launcher kills all ranks
-  // when one fails. The others get `patience` to notice that this one is missing.
+  // when one fails. If no verdict comes within `patience`, this stops waiting for one.
   void awaitRescues(Millis patience);
   // If NCCL is about to be aborted here, waits until all ranks are ready, and returns that hang.
   std::shared_ptr<Incident> awaitAbort();

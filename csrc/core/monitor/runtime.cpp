@@ -98,8 +98,8 @@ void Runtime::start(const Settings& settings, Rank rank, Network& network) {
 }
 
 void Runtime::stop() {
-  // An abort of NCCL that is under way needs the other ranks to be ready, and needs our signal to
-  // raise in a main thread that waits for the GPU. Neither could be had once we have stopped.
+  // We let an NCCL abort that is under way finish first. Without the monitor, the rank could
+  // neither learn that its peers are ready nor signal a main thread that waits for the GPU.
   if (const Runtime runtime = current()) {
     const GilReleased released;
     const auto incident = runtime.monitor->awaitAbort();

@@ -20,9 +20,10 @@ struct Runtime {
   // Returns the latest verdict that concerned this rank, even if the watchdog has failed since.
   static std::shared_ptr<Incident> latestIncident();
 
-  // The main thread's signal handler calls these three to wait for, put off or take its error.
+  // The main thread's signal handler calls these three: to wait until all ranks are ready, to take
+  // the error that it must raise, or to raise that error in other threads instead.
   static void holdInterrupt();
-  // This works even after the watchdog has failed, or an abort could spoil tensors with no error.
+  // This works even after the watchdog has failed, or an NCCL abort could spoil tensors silently.
   static std::shared_ptr<Incident> takeInterrupt();
   static void deflectInterrupt();
 

@@ -48,7 +48,7 @@ class Worlds {
   std::vector<std::unique_ptr<Membership>> memberships_; // The default group comes first.
   uint64_t channelsOpened_ = 0;
   bool hasDefaultGroup_ = false;
-  // This has the ids of recent questions between coordinators, each with where its answer must go.
+  // For each Trace that this process passed on lately, this has its id and the world that asked.
   std::deque<std::pair<uint64_t, WorldId>> traces_;
 };
 
