@@ -108,7 +108,8 @@ Leg measureLeg(const Job& job, const Finding& finding, const Crossing& crossing)
   return leg;
 }
 
-// A wait that times out sooner than the rest may be caught, so the cycle is then not proved.
+// Says whether a cycle of waits across communicators is sure to be a deadlock. A wait that times
+// out sooner than the rest may be caught, which would break the cycle.
 bool isProvedCycle(const std::vector<Leg>& legs) {
   Millis shortest = kNever;
   Millis longest = 0;
@@ -120,7 +121,7 @@ bool isProvedCycle(const std::vector<Leg>& legs) {
     leastLeft = std::min(leastLeft, leg.leastTimeLeft);
     mostLeft = std::max(mostLeft, leg.mostTimeLeft);
   }
-  // The coordinators are asked one after another, so their times are only roughly comparable.
+  // Each leg's time until its timeout was read at a different moment, so we allow some slack.
   return shortest >= longest && leastLeft >= mostLeft - kSettleTime &&
          std::ranges::all_of(legs, std::mem_fn(&Leg::isFirm));
 }

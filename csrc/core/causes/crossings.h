@@ -18,21 +18,22 @@ struct Crossing {
   WaitId outsideWait = 0;
 };
 
-// A hang may span unrelated communicators ("worlds"). A Leg holds who waits for whom in one.
+// A hang may span unrelated communicators ("worlds"). A Leg is its chain of waits in one of them.
 struct Leg {
-  uint64_t crossing = 0; // All coordinators get this same hash of that process and its wait.
+  // This hashes the process and the wait at which the chain leaves this world, alike in all worlds.
+  uint64_t crossing = 0;
   std::string text; // This line of the message says who waits, and where.
   bool isFirm = false; // If true, only the next leg can end these waits, so a cycle is proof.
-  Millis shortestTimeout = kNever; // This covers only waits whose timeout can be caught.
+  Millis shortestTimeout = kNever; // This is the least among the timeouts that can be caught.
   Millis longestTimeout = 0;
-  Millis leastTimeLeft = kNever; // This covers only waits inside a `try` for their timeout.
+  Millis leastTimeLeft = kNever; // This is the least time until a timeout that a `try` will catch.
   Millis mostTimeLeft = 0;
 };
 
 // Returns a few ranks that others have long waited for, and that wait in an unrelated communicator.
 std::vector<Crossing> findCrossings(const WaitGraph& graph);
 
-// Follows who waits for whom from this wait on. Returns nothing if it is over or may just be slow.
+// Follows who waits for whom, from this wait on. Returns nothing if the wait is over or only slow.
 std::optional<Finding> traceWait(const Job& job, Rank rank, WaitId wait);
 // Returns the wait to follow next, if all the suspects are blocked in an unrelated communicator.
 std::optional<Crossing> crossingOf(const Job& job, const Finding& finding);

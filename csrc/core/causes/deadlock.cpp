@@ -31,7 +31,8 @@ struct Node {
   const Waiter* waiter = nullptr;
 };
 
-// Returns the time left until the timeout as of when all ranks were asked, as some answer late.
+// Returns the time that the wait had left until its timeout when the coordinator asked. Ranks take
+// unequally long to answer, so that time is added back.
 Millis timeLeftOf(const Snapshot& own, const Wait& wait) {
   return wait.groupTimeout - wait.counted + own.answerTime;
 }
@@ -46,7 +47,8 @@ struct Horizon {
     timeout = std::max(timeout, waiter.wait->groupTimeout);
     timeLeft = std::max(timeLeft, timeLeftOf(job[waiter.rank].snapshot, *waiter.wait));
   }
-  // `isHandled` says that a `try` or a callback is known to handle this wait's timeout.
+  // Says whether the waiter may time out before the deadlock's other waits. `isHandled` means that
+  // a `try` or a callback is known to handle its timeout.
   bool outlasts(const Job& job, const Waiter& waiter, bool isHandled) const {
     const Wait& wait = *waiter.wait;
     const Millis headStart = timeLeft - timeLeftOf(job[waiter.rank].snapshot, wait);
@@ -58,7 +60,8 @@ struct Horizon {
 // Finds the waits that only other stuck waits could end.
 class CycleSearch {
  public:
-  // With `proof`, a wait whose timeout may be caught before `horizon` does not count as stuck.
+  // With `proof`, only waits that are sure to stay blocked count as stuck. That rules out one whose
+  // timeout can be caught, and comes before the latest of the deadlock, which `horizon` holds.
   CycleSearch(const WaitGraph& graph, bool proof, Horizon horizon)
       : graph_(graph), proof_(proof), horizon_(horizon) {
     nodes_.resize(graph.meetings.size() + graph.waitsOf.size());
@@ -112,7 +115,7 @@ class CycleSearch {
     ++nodes_[from].stuckNeeds;
   }
 
-  // A node that is stuck always needs another that is.
+  // Returns the first stuck node that `node` needs. Every stuck node needs one.
   size_t firstStuckNeed(size_t node) const {
     size_t first = node;
     for (EdgeIndex at = nodes_[node].lastNeed; at != kNoEdge; at = edges_[at].previousNeed) {

@@ -13,8 +13,8 @@ bool leftInOrder(const Member& member, const Meeting& meeting) {
          (member.snapshot.life == Life::Exiting && gone);
 }
 
-// Torch only forgets a destroyed Gloo group, so whatever holds it, such as a DDP model, can go on
-// making calls that we do not see. Once it is really gone, Gloo raises in its peers.
+// Destroying a Gloo group only unregisters it. Whatever still holds the group, such as a DDP model,
+// can go on making calls that we do not see. Once the group is freed, Gloo raises in the peers.
 bool mayStillUseGroup(const Member& member, const Meeting& meeting) {
   const Life life = member.snapshot.life;
   const bool hasDestroyed = life == Life::Destroyed || member.hasClosed(meeting.wait().lane);
@@ -88,7 +88,7 @@ bool mayJustBeSlow(const Job& job, const Meeting& meeting) {
 }
 
 // Says whether the call cannot end without a rank whose GPU has failed. That GPU may have done its
-// part unseen, if the call can end early on one rank or the ranks' counts cannot be compared.
+// part before failing, if the call can end early on one rank or calls cannot be paired by number.
 bool needsFailedGpu(const Job& job, const Meeting& meeting, bool missing) {
   const bool mayHaveDoneItsPart =
       !meeting.exact ||
@@ -168,7 +168,7 @@ std::vector<Rank> departedFrom(const Job& job, const Meeting& meeting) {
   return departed;
 }
 
-// Scores how abruptly a rank left. The highest is blamed, as the others leave because of the first.
+// Scores how abruptly a rank left. The most abrupt is blamed, as the rest likely left in response.
 int abruptness(const Member& member, LaneId lane) {
   if (member.snapshot.verdict != 0) {
     return 0;

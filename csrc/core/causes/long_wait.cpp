@@ -78,7 +78,8 @@ class ChainFollower {
     }
   }
 
-  // A GPU that has left this call unseen may be stuck in its graph's call on another group.
+  // A call in a CUDA graph may have ended without our seeing it. The GPU may then be stuck in the
+  // graph's call on another group, so those calls are followed too.
   void followLaterReplayed(const Meeting& meeting, Chain& chain) {
     for (const Waiter& waiter : meeting.waiters) {
       if (meeting.isUnderWay() && mayHaveEndedUnseen(meeting, *waiter.wait)) {
@@ -203,8 +204,8 @@ std::optional<size_t> endOf(const WaitGraph& graph, const Chain& chain) {
   return end;
 }
 
-// Returns the ranks that passed a list to the stuck collective, unless all of its callers did. The
-// backend may still complete such calls, so this is no proof before they have hung.
+// Returns the ranks that passed a list of tensors to the stuck collective, if others passed one
+// tensor. The backend may complete such a mix, so it is blamed only once the call hangs.
 std::vector<Rank> ranksWithOtherForm(const Finding& finding) {
   std::vector<Rank> withList;
   bool someHaveNone = false;
@@ -220,7 +221,8 @@ std::vector<Rank> ranksWithOtherForm(const Finding& finding) {
   return someHaveNone ? withList : std::vector<Rank>{};
 }
 
-// Looks for a program's mistake that leaves all members in matching calls, like a network fault.
+// All members are in matching calls, which looks like a network fault. This blames the program
+// instead, if it has made one of the mistakes that look the same.
 void blameProgram(const Job& job, Finding& finding) {
   if (auto withList = ranksWithOtherForm(finding); !withList.empty()) {
     finding.cause = Cause::Mismatch;
@@ -269,7 +271,8 @@ Finding describeChain(const WaitGraph& graph, const Chain& chain) {
   return finding;
 }
 
-// Diagnoses an overlong section, fetch or store wait. Ranks in it half as long are suspects too.
+// Diagnoses a section, a DataLoader fetch or a store wait that has lasted too long. Other ranks
+// that have been in the same kind of wait for at least half as long are suspects too.
 Finding describeRegion(const WaitGraph& graph, const Alarm& alarm) {
   Finding finding{.cause = Cause::Stalled};
   for (Rank rank = 0; rank < graph.job.size(); ++rank) {
@@ -315,7 +318,7 @@ std::optional<Finding> explainAlarms(const WaitGraph& graph, const std::vector<A
     }
     Chain chain = follower.follow(*alarm.meeting);
     if (!chain.isEmpty()) {
-      // A live job reports any other hang later, but files are explained once, so we add those.
+      // Dumps and logs are diagnosed only once, so the other overdue waits join this finding.
       for (const Alarm& other : graph.job.offlineEvidence ? alarms : std::vector<Alarm>{}) {
         chain.append(other.meeting ? follower.follow(*other.meeting) : Chain{});
       }
@@ -358,7 +361,8 @@ std::optional<Finding> findOverdue(const WaitGraph& graph) {
   std::optional<Finding> finding = explainAlarms(graph, alarms);
   if (finding) {
     finding->urgency = first.urgency;
-    // The hang's id leaves out the oldest wait, which changes with the order of the heartbeats.
+    // The key must stay the same while the hang lasts. It is not taken from the oldest wait,
+    // because which wait seems oldest changes with the order of the heartbeats.
     const Involved& anchor =
         finding->stuck.wait != nullptr ? finding->stuck : finding->involved.front();
     finding->key = mix(mix(static_cast<uint64_t>(finding->cause), anchor.rank), anchor.wait->id);

@@ -8,7 +8,7 @@ namespace {
 
 using Callers = std::vector<Involved>; // The callers are sorted by rank.
 
-// Checks whether the ranks' calls for one collective match. Most do, so no ranks are listed.
+// Checks whether the ranks' calls for one collective match. Most do, so it keeps no list of ranks.
 struct SlotCheck {
   Signature latest;
   uint64_t balance = 0;
@@ -21,7 +21,7 @@ struct SlotCheck {
       return;
     }
     Signature own = call.signature;
-    if (callers > 0 && lane.has(Trait::Declared)) { // A library may omit arguments.
+    if (callers > 0 && lane.has(Trait::Declared)) { // Libraries outside torch may omit arguments.
       own = own.completedBy(latest);
       latest = latest.completedBy(own);
     }
@@ -59,8 +59,8 @@ void takeSides(const Callers& callers, Finding& finding) {
 }
 
 // Finds the ranks that are party to every disagreement on all_to_all splits. A disagreement between
-// ranks i and j leaves a term t in the balance. Rank k is party to all if the sum of t (i - k) (j -
-// k) is 0, which takes only three numbers from each rank.
+// ranks i and j leaves a term t in the sum of all ranks' `balance`. Rank k is party to all if the
+// sum of t(i-k)(j-k) is 0, which follows from the sums of t, t(i+j) and t*i*j.
 std::vector<Rank> partiesToAllDisputes(const Callers& callers) {
   Call total;
   for (const Involved& each : callers) {
@@ -87,7 +87,7 @@ void blameSplits(const Callers& callers, Finding& finding) {
   if (!std::ranges::all_of(callers, isWhole)) {
     const std::vector<Rank>& parties = finding.witnesses = partiesToAllDisputes(callers);
     finding.suspects = parties.size() == 1 ? parties : std::vector<Rank>{};
-    // A new key makes this count as a new suspicion, so the disputing ranks are asked for splits.
+    // The changed key makes the coordinator ask again, now for the disputing ranks' split sizes.
     finding.key = mix(finding.key, parties.size());
     return;
   }
@@ -114,7 +114,7 @@ bool canComplete(const Callers& callers, const LaneState& lane) {
   return lane.has(Trait::ComparesNothing) ||
          std::ranges::all_of(callers, [&](const Involved& each) {
            const Signature& own = each.call->signature;
-           const bool anySizeFits = own.op == Op::Broadcast; // Gloo accepts a smaller root.
+           const bool anySizeFits = own.op == Op::Broadcast; // Gloo lets the root send fewer bytes.
            return own.op == first.op && own.peer == first.peer &&
                   (own.bytes == first.bytes || anySizeFits);
          });
@@ -214,7 +214,8 @@ std::optional<Finding> findShortBuffer(const WaitGraph& graph) {
   return std::nullopt;
 }
 
-// Finds same-named calls whose size, dtype or operator differs. Other mismatches are deadlocks.
+// Finds calls that are matched by name, as in Horovod, and differ in size, dtype or reduce op.
+// Calls with different names never meet, so they show as a deadlock.
 std::optional<Finding> findNamedMismatch(const WaitGraph& graph) {
   for (const Meeting& meeting : graph.meetings) {
     const Wait& wait = meeting.wait();

@@ -15,7 +15,7 @@ namespace watchdog {
 //              Role::Missing. This is never empty.
 //   suspects   The ranks at fault, if some can be singled out.
 //   stuck      The call that the report names. chooseStuckCall picks one from `involved`.
-// A rule sees a wait once that has lasted for kYoungestReported.
+// Heartbeats leave out a wait that is younger than kYoungestReported, so a rule may not see it.
 #define WATCHDOG_ROW(enumerator, name, errorClass, rule, headline) \
   std::optional<Finding> rule(const WaitGraph& graph);
 WATCHDOG_CAUSES(WATCHDOG_ROW)

@@ -55,7 +55,7 @@ bool hasJustFilled(const Meeting& meeting, const Alarm& alarm, Millis warnAfter)
 }
 
 // Returns how long all the missing ranks are known to have run without being suspended. If nothing
-// is known about them, torch's own clock holds, which never stops.
+// is known of them and the timeout is torch's, returns kNever, as torch's clock never pauses.
 Millis missingRanksRan(const Job& job, const Meeting& meeting) {
   const bool isTorchs = !meeting.unknown.empty() && meeting.wait().torchLimit;
   Millis ran = meeting.missing.empty() && !isTorchs ? 0 : kNever;
@@ -90,7 +90,8 @@ void checkMeeting(const WaitGraph& graph, size_t at, Extension extension, Alarms
   std::optional<Alarm> worst;
   const Millis othersRan = missingRanksRan(graph.job, meeting);
   const Millis idleFor = sinceOthersWorked(graph.job, meeting);
-  // The basic adapter cannot see Gloo's messages, and leaves Gloo's own deadline in force.
+  // Where calls are only polled from Flight Recorder, we cannot see Gloo's messages. Gloo's own
+  // timeout then decides about a call that all members have made.
   const bool backendDecides =
       meeting.has(Trait::Polled) && meeting.has(Trait::NoticesLostPeer) && meeting.isUnderWay();
   // While CUDA does not answer, only a missing rank proves that a call is unfinished. Torch's own

@@ -8,7 +8,7 @@ struct Alarm {
   Urgency urgency = Urgency::Warning;
   Rank rank = kNoRank;
   const Wait* wait = nullptr;
-  std::optional<size_t> meeting; // This indexes the overdue call, and is empty for other waits.
+  std::optional<size_t> meeting; // This indexes WaitGraph::meetings, if the wait is in a call.
 };
 
 struct Alarms {

@@ -21,7 +21,7 @@ class Arrivals {
 
   // Returns the last arrival before the rank's call ended, or null if that was the rank's own.
   const Arrival* lastFor(Rank rank, const TimedCall& call) const;
-  // Returns the part that `other` has in this call of the rank's, or null.
+  // Returns the call of `other` that matches this call of `rank`, or null.
   const TimedCall* counterpart(Rank rank, const TimedCall& call, Rank other) const;
 
  private:

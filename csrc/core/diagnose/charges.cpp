@@ -45,14 +45,15 @@ class Charger {
   }
 
  private:
-  // An Account holds the waits for one rank, whether or not they were its own doing.
+  // An Account sums the time that others waited for one rank, even if that rank was held up too.
   struct Account {
     TimeByRank lost;
     double total = 0;
     double onGpu = 0;
     std::vector<ComparedStretch> comparisons;
-    TimeByRank heldUpBy; // On its way, the rank waited for these in groups that its waiters lack.
-    double heldUp = 0; // The rank spent this much longer in such waits than its waiters did.
+    TimeByRank heldUpBy; // The rank itself waited for these ranks, in calls without its waiters.
+    // The rank spent this much longer than its waiters in calls that they do not share.
+    double heldUp = 0;
 
     double heldUpShare() const {
       return total > 0 && !heldUpBy.empty() ? std::clamp(heldUp / total, 0.0, 1.0) : 0;
@@ -98,7 +99,8 @@ class Charger {
     return waits;
   }
 
-  // Returns the waiter's and the late rank's parts in their last shared call before this one.
+  // Returns the waiter's and the late rank's records of the last call that they shared before the
+  // waiter's call with index `at`.
   std::pair<const TimedCall*, const TimedCall*> sharedBefore(
       Rank waiter, size_t at, Rank late) const {
     const std::vector<TimedCall>& calls = timelines_.at(waiter).calls;
@@ -142,7 +144,7 @@ class Charger {
     }
   }
 
-  // Follows the waits for this rank along the chain of the ranks that held it up.
+  // Divides the time that others waited for `first` between it and the ranks that held it up.
   void passOn(Rank first, Charges& charges) const {
     constexpr int kLongestChain = 8;
     double left = 1;
@@ -173,7 +175,8 @@ Charges chargeWaits(const Timelines& timelines) {
   return Charger(timelines).run();
 }
 
-// A few ranks that wait cost the job little, and at any moment at least one rank is the late one.
+// Averages the lost time over the waiters, but over at least half of the ranks, as a few that wait
+// cost the job little. The average is over at most all but one, as one rank is always the late one.
 double Charges::costOf(const TimeByRank& lost) const {
   const TimeByRank main = mainRanksOf(lost);
   const auto all = static_cast<double>(ranks);

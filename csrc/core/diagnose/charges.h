@@ -4,19 +4,19 @@
 
 namespace watchdog {
 
-// In these two intervals, a late rank and one that waited for it went from one shared call to the
-// next. What the first did in its interval, and the second did not, has made it late.
+// A late rank, and one that waited for it, each took an interval to get from one shared call to the
+// next. What the late rank did in its interval, and the waiter did not, has made it late.
 struct ComparedStretch {
   Interval ofLate;
   Rank waiter = kNoRank;
   Interval ofWaiter;
-  bool spansSteps = false; // The stages of a pipeline are compared over the whole span.
+  bool spansSteps = false; // If true, both intervals are the whole measured time, as in a pipeline.
 };
 
 // A Charge holds the waiting that one rank has caused.
 struct Charge {
-  TimeByRank lost; // This includes what ranks lost to others that this one had held up.
-  double direct = 0; // This much was spent waiting for the rank itself, and is its own doing.
+  TimeByRank lost; // Each waiter lost this much, to this rank or to ranks that it held up.
+  double direct = 0; // Others waited this long for the rank itself, through its own doing.
   double directOnGpu = 0;
   std::vector<ComparedStretch> comparisons;
 };
@@ -27,7 +27,7 @@ struct Charges {
   std::map<Rank, Charge> byRank;
   bool recurs = false; // If false, most of the time was lost in a single wait.
 
-  // Returns the share of the job's time that these losses cost.
+  // Returns the share of the job's time that is lost, given the time that each waiter has `lost`.
   double costOf(const TimeByRank& lost) const;
   double cost() const;
 };

@@ -34,8 +34,9 @@ CpuShortage::CpuShortage(const Job& job, const Timelines& timelines)
   usualStretch_ = lowerMedianOf(stretches);
 }
 
-// The more all ranks starve, the more they differ by chance, which is why the usual stretch is
-// squared. Ranks that outnumber their host's CPUs also share them unevenly.
+// A rank's stretch is the factor by which waiting for a CPU slows it. The more all ranks wait, the
+// more they differ by chance, so the median stretch is squared. Ranks that outnumber their host's
+// CPUs also share them unevenly.
 bool CpuShortage::singlesOut(Rank rank) const {
   const Timeline& own = timelines_.at(rank);
   const auto isNeighbour = [&](const Member& each) {

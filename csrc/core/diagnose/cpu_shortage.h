@@ -12,9 +12,10 @@ class CpuShortage {
 
   // Says whether the rank has no more work than the others, yet waits far longer for a CPU.
   bool singlesOut(Rank rank) const;
-  // Says whether the ranks wait for CPUs long enough for chance to make others lose that time.
+  // Says whether these ranks waited for a CPU long enough to explain the time `lost` by others.
   bool couldCost(const RankSet& ranks, double lost) const;
-  // Says whether the late ranks used `factor` times the waiters' CPU time, which explains `lost`.
+  // Says whether the late ranks used at least `factor` times the waiters' CPU time, and the extra
+  // work explains at least half of the time that the waiters `lost`.
   bool computesLonger(
       const RankSet& late, const RankSet& waiters, double factor, double lost) const;
 

@@ -35,7 +35,7 @@ struct Place {
 
 struct Parting {
   std::array<Place, 2> places;
-  // If this is false, one line in a loop calls a different function each time.
+  // `isBranch` is false if the stacks part because one line of a loop calls each item in turn.
   bool isBranch = false;
 };
 
@@ -88,7 +88,8 @@ std::optional<Parting> partingOf(const Snapshot& first, const Pair& pair) {
   return Parting{isOneFunction && calleesDiffer ? called : placesUpTo(1), !isLoop};
 }
 
-// Returns the next collective at which only `side` is at this place, or 0.
+// Returns the number of the next collective after `slot` that the rank `side` (0 or 1) makes from
+// `place` and the other rank does not. Returns 0 if none follows soon.
 uint64_t nextAt(const Pairs& pairs, uint64_t slot, size_t side, const Place& place) {
   for (auto each = pairs.upper_bound(slot);
        each != pairs.end() && each->first - slot <= kFarthestApart; ++each) {
@@ -138,7 +139,8 @@ bool takeTurns(
   });
 }
 
-// Returns nothing if some calls do not even match, because that is an ordinary mismatch.
+// Pairs the two ranks' collectives by their number. Returns no pairs if any two differ in their op
+// or arguments, because that is an ordinary mismatch.
 Pairs pairUp(const Snapshot& one, const Snapshot& other, LaneId lane) {
   Pairs pairs;
   const LaneState* own = one.lane(lane);

@@ -19,8 +19,9 @@ struct CrossedCalls {
   const Call* second = nullptr;
 };
 
-// Compares the first two ranks. The others only tell whether ranks take turns on purpose. The
-// result rests on source text, so it may draw a warning but never an error.
+// Looks for completed calls of ranks[0] and ranks[1] that fit in size but do not belong together.
+// Further ranks only tell whether ranks take turns on purpose. The result rests on source text, so
+// it may draw a warning but never an error.
 std::optional<CrossedCalls> findCrossedCalls(const std::vector<CallsOfRank>& ranks, LaneId lane);
 
 } // namespace watchdog

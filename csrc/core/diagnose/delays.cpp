@@ -5,8 +5,9 @@
 namespace watchdog {
 namespace {
 
-// A GPU goes on computing beside some calls, and each of those shows the same lateness again. We
-// count only one for each group and pass: the first of a forward pass, or the last of a backward.
+// Picks the training thread's calls whose waits count as lost time. Calls that overlap with a GPU's
+// computation all show the same lateness, so only one counts for each group and pass: the first of
+// a forward pass, or the last of a backward pass.
 std::vector<const TimedCall*> callsThatHoldUp(const Timeline& timeline) {
   std::vector<const TimedCall*> calls;
   std::map<std::pair<uint32_t, uint64_t>, const TimedCall*> byPhase;
@@ -24,7 +25,8 @@ std::vector<const TimedCall*> callsThatHoldUp(const Timeline& timeline) {
   return calls;
 }
 
-// A thread may go on working after it has taken a call's future, which only its samples show.
+// Returns the share of these delays in which stack samples show the thread blocked. A thread may go
+// on working after it has taken a call's future, and then loses no time.
 double blockedShareIn(const std::vector<Delay>& delays, const Timeline& timeline) {
   int seen = 0;
   int blocked = 0;

@@ -47,7 +47,8 @@ std::optional<std::pair<Rank, Rank>> ranksToCompare(const Finding& finding) {
   return other != nullptr ? std::optional(std::pair(other->rank, stuck.rank)) : std::nullopt;
 }
 
-// The counts cover the calls before the stuck one, so on ranks that kept in step they are equal.
+// Compares how often two ranks have passed each call site before the stuck call. Ranks that kept in
+// step have equal counts.
 void compareCounts(const Job& job, bool withPackages, Finding& finding) {
   const auto ranks = finding.focus() ? ranksToCompare(finding) : std::nullopt;
   if (!ranks) {
@@ -94,7 +95,8 @@ void compareCounts(const Job& job, bool withPackages, Finding& finding) {
 
 } // namespace
 
-// The user's frames come first, as in a library the root may take another path on purpose.
+// Call sites are first told apart by the user's frames alone, because inside a library the root
+// rank may take another path on purpose.
 void findDivergences(const Job& job, Finding& finding) {
   compareCounts(job, false, finding);
   if (!finding.divergences.empty()) {

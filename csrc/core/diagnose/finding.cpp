@@ -22,7 +22,7 @@ void chooseStuckCall(Finding& finding) {
     const bool sends = each.wait->kind == WaitKind::Transfer && each.call->signature.op == Op::Send;
     // destroy_process_group only waits for earlier calls, so it is a poor choice too.
     const bool destroys = each.wait->kind == WaitKind::Destroy;
-    // The call to name for a busy GPU is one that it has not started.
+    // If a GPU is busy in a CUDA graph, a call that it has not started is the better one to name.
     const bool isEarlierWork = finding.variant == Variant::DeviceBusy && each.wait->replayed &&
                                each.wait->started && suspects.contains(each.rank);
     return std::tuple(isEarlierWork, !direct, destroys, sends, each.rank, each.call->slot);

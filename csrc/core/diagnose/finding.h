@@ -63,7 +63,7 @@ struct Involved {
 struct ExtendedWait {
   Rank rank = kNoRank;
   WaitId wait = 0;
-  Millis granted = 0; // This is the section's timeout, or 0 for a debugger.
+  Millis granted = 0; // This is the timeout of that rank's section, or 0 for a debugger.
   bool operator==(const ExtendedWait&) const = default;
 };
 
@@ -90,11 +90,11 @@ struct Finding {
   std::vector<Rank> suspects;
   std::vector<Rank> witnesses; // The message needs full snapshots of these ranks too.
   Involved stuck; // The report names this call.
-  Involved trigger; // This wait has lasted too long. It is unset if the finding rests on proof.
+  Involved trigger; // This wait has lasted too long. A proven finding needs none.
   std::vector<Involved> involved;
   std::vector<Involved> cycle; // Each of these waits for the next.
 
-  // followUp() fills in the fields below. Verdict documents those that it shares.
+  // followUp() fills in the fields below. See Verdict for those of the same name.
   bool isByName = false; // The stuck call matches the other ranks' calls by its name.
   std::vector<Divergence> divergences;
   std::vector<Rank> scope;
@@ -106,7 +106,7 @@ struct Finding {
   // Some groups fail only because they share NCCL resources with another.
   bool abortIsShared = false;
 
-  // Returns the collectives up to the stuck one, so that the ranks can be asked for them.
+  // Returns the range of the last few collectives up to the stuck one, to ask the ranks for.
   std::optional<Focus> focus() const;
   // Says whether calls that did not belong together have already completed together.
   bool hasMismatchCompleted() const;
@@ -135,7 +135,7 @@ struct MismatchSide {
   Involved first;
   std::vector<Rank> ranks;
 };
-// Returns the sides by their size, the smallest first.
+// Groups the callers of a mismatch by the call that they made, with the smallest side first.
 std::vector<MismatchSide> sidesOf(const std::vector<Involved>& callers);
 // Returns the ranks outside the largest side, or none if two sides tie for that.
 std::vector<Rank> minorityOf(const std::vector<MismatchSide>& sides);

@@ -4,7 +4,8 @@
 
 namespace watchdog {
 
-// Finds the call sites that the two sides of a hang have passed unequally often.
+// Adds to the finding the call sites that a suspect (or a rank whose call differs) and the rank in
+// the stuck call have passed unequally often.
 void findDivergences(const Job& job, Finding& finding);
 
 // Decides which ranks raise and which groups fail.
@@ -22,19 +23,19 @@ struct GroupList {
 // first. The result is empty if there is no such conflict.
 std::vector<GroupList> findConflictingLists(const Job& job, const Finding& finding);
 
-// Says whether a fault of a machine could be behind the finding, so that the hosts should be read.
+// Says whether a faulty host could be behind the finding, so that the hosts should be examined.
 bool canMachineCause(const Job& job, const Finding& finding);
 // Returns the lowest active rank of each host.
 RankSet oneRankOfEachHost(const Job& job);
 
-// Every rank gets a copy of a report, so that names at most this many processes or hosts.
+// A report names at most this many processes or hosts, because every rank gets a copy of it.
 constexpr size_t kMostSuspectHosts = 1024;
 
 // Returns the suspects' processes by host.
 std::vector<ProcessesOnHost> suspectProcesses(const Job& job, const RankSet& suspects);
 
-// Returns the suspects' hosts, sorted. If a call that all ranks made does not complete, returns one
-// host, the two ends of a link, or nothing.
+// Returns the suspects' hosts, sorted. A call that all ranks made and that does not complete has no
+// suspects. The result is then the one or two hosts that the stuck calls point to, or is empty.
 std::vector<std::string> suspectHosts(const Job& job, const Finding& finding);
 
 } // namespace watchdog

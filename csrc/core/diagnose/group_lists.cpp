@@ -13,8 +13,8 @@ struct Given {
 };
 using Lists = std::map<uint64_t, Given>; // The key is the hash of the members.
 
-// Groups the ranks' new_group calls by name. A caller that is not in its own list does no harm, so
-// it counts only for the group that is stuck.
+// Groups the ranks' new_group calls by the group's name. A call by a rank that is not among the
+// members it listed does no harm, so it is kept only for the group `stuckName`.
 std::map<std::string, Lists> listsByName(const Job& job, const std::string& stuckName) {
   std::map<std::string, Lists> byName;
   for (Rank rank = 0; rank < job.size(); ++rank) {

@@ -5,7 +5,8 @@
 namespace watchdog {
 namespace {
 
-// A job that only sends a metric now and then is no pipeline.
+// A rank counts as a pipeline's stage if it waits this share of its time in sends and receives. A
+// job that only sends a metric now and then stays below that.
 constexpr double kLeastShareInTransfers = 0.02;
 
 double lostWithin(const std::vector<Delay>& delays, Interval span) {
@@ -17,7 +18,8 @@ double lostWithin(const std::vector<Delay>& delays, Interval span) {
   return lost;
 }
 
-// Random pauses also leave one rank the busiest, but not in every part of the time.
+// Says whether the rank waits longer than the busiest stage in each third of the span. Random
+// pauses also leave one stage the busiest overall, but not throughout.
 bool holdsThroughout(
     const std::vector<Delay>& own, const std::vector<Delay>& busiest, Interval span, double gap) {
   constexpr int kParts = 3;
@@ -80,7 +82,7 @@ Pipelines::Imbalance Pipelines::compare(
     longest = std::max(longest, delay.lost);
   }
   const double gap = lostWithin(own, span) - lostWithin(delays.at(busiest), span);
-  // Each end of the span may cut a step in two, and so give a stage one wait more than another.
+  // The measured time may begin and end in the middle of a step, so a gap of two waits is chance.
   const bool isReal =
       scheduled > 0 && gap > 2 * longest && holdsThroughout(own, delays.at(busiest), span, gap);
   return isReal ? Imbalance{busiest, std::min(gap, scheduled)} : Imbalance{};

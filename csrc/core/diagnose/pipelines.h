@@ -11,7 +11,7 @@ using DelaysByRank = std::map<Rank, std::vector<Delay>>;
 class Pipelines {
  public:
   struct Imbalance {
-    Rank busiest = kNoRank; // This is kNoRank if the rank waits only in the schedule's bubbles.
+    Rank busiest = kNoRank; // This is the busiest stage, or kNoRank if no time is lost to it.
     double lost = 0;
   };
 
@@ -28,7 +28,7 @@ class Pipelines {
   void join(Rank one, Rank other);
   Imbalance compare(Rank rank, Rank busiest, const DelaysByRank& delays, Interval span) const;
 
-  std::map<Rank, Rank> pipelineOf_; // One of its ranks stands for each pipeline.
+  std::map<Rank, Rank> pipelineOf_; // Each rank maps to one rank that stands for its pipeline.
   std::map<Rank, Imbalance> imbalances_;
 };
 

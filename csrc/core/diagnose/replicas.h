@@ -10,7 +10,7 @@ namespace watchdog {
 struct PartedReplicas {
   Rank rank = kNoRank;
   Rank otherRank = kNoRank;
-  const ReplicaChecksum* replica = nullptr; // This is the first rank's.
+  const ReplicaChecksum* replica = nullptr; // This is the checksum that `rank` has sent.
 };
 
 std::optional<PartedReplicas> findPartedReplicas(const Job& job);

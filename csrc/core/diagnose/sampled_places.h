@@ -11,12 +11,15 @@ namespace watchdog {
 struct SampledPlace {
   Doing doing = Doing::Code;
   const Stack* stack = nullptr;
-  TimeByRank time; // This covers the whole span. The rest covers only the compared intervals.
+  // Each rank spent this long here in all. The fields below count only the intervals in which a
+  // late rank is compared with its waiter.
+  TimeByRank time;
   double ofLate = 0;
   double ofWaiters = 0;
   TimeByRank excess; // Each late rank spent this much longer here than its waiters did.
   std::array<double, 3> excessByState{}; // The index is a RunState.
-  // If these two are in order, late ranks were here in two separate intervals.
+  // These are the earliest end and the latest start of the intervals in which a late rank was here.
+  // If firstEnd <= lastStart, that has happened more than once.
   Micros firstEnd = kNotYet;
   Micros lastStart = -kNotYet;
 };
@@ -34,11 +37,12 @@ double sumOver(const SampledPlaces& places, const Value& valueOf) {
   return sum;
 }
 
-// Returns the deepest stack that accounts for most of the excess, and the places that lie under it.
+// A place's excess is how much longer late ranks spent there than their waiters. Returns the
+// deepest stack that accounts for most of the excess, and the places that lie under that stack.
 std::pair<Stack, SampledPlaces> narrowDown(const SampledPlaces& places);
 
-// Splits off each piece of code that only late ranks run, if its excess is at least `least`. The
-// last entry holds all other places.
+// Groups the places by piece of code. A piece gets its own entry if late ranks spent at least
+// `least` microseconds there, and their waiters hardly any. The last entry holds all other places.
 std::vector<SampledPlaces> splitByCode(SampledPlaces places, double least);
 
 } // namespace watchdog

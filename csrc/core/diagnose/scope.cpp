@@ -8,8 +8,8 @@
 namespace watchdog {
 namespace {
 
-// Gloo's timeout is an error that a job may catch and survive. Ours then goes only to the ranks
-// that would have got torch's, and the others go on unless it turns out to be fatal.
+// Says whether the overdue wait has reached a timeout of torch's that a job may catch and survive,
+// as on Gloo. Our error then goes only to the ranks that would have got torch's.
 bool isSurvivable(const Job& job, const Finding& finding) {
   const Wait* trigger = finding.trigger.wait;
   if (trigger == nullptr || !trigger->torchLimit) {
@@ -24,8 +24,8 @@ Rank peerOf(const Involved& waiter) {
   return waiter.wait->kind == WaitKind::Transfer ? waiter.call->signature.peer : kNoRank;
 }
 
-// A rank that times out closes its connections in that group. Ranks that are about to time out
-// count too, or they would get a second report.
+// Returns the ranks that time out, and so close their connections in that group. Ranks that are
+// about to time out count too, or they would get a second report.
 std::vector<Rank> ranksThatTimeOut(const Finding& finding) {
   std::vector<Rank> ranks{finding.trigger.rank};
   for (const Involved& each : finding.involved) {
@@ -132,7 +132,7 @@ bool spreadOverSharers(const Job& job, std::unordered_set<LaneId>& lanes) {
   return lanes.size() > before;
 }
 
-// Only the ranks whose call torch refused raise. The others are told if the error ends one of them.
+// Only the ranks whose call torch refused raise. The others are told if the error ends such a rank.
 void confineToRefused(Finding& finding) {
   finding.survivable = true;
   for (const Involved& each : finding.involved) {

@@ -32,7 +32,7 @@ bool shareARank(const RankSet& one, const RankSet& other) {
 struct Candidate {
   SlowCause cause = SlowCause::Code;
   SampledPlaces places;
-  TimeByRank lost; // The key is the rank that waited, and in `caused` the one that was late.
+  TimeByRank lost; // `lost` is keyed by the rank that waited, and `caused` by the late one.
   TimeByRank caused;
   Stack stack;
 
@@ -59,7 +59,8 @@ struct Candidate {
     }
     return firstEnd <= lastStart;
   }
-  // A cause in the code is just the code that accounts for it. The others occur at any line.
+  // Finds the stack that accounts for most of the lateness. SlowCause::Code then keeps only the
+  // places under that stack. Other causes, such as garbage collection, can occur at any line.
   void narrow() {
     auto [found, within] = narrowDown(places);
     stack = std::move(found);
@@ -136,8 +137,8 @@ class SlowdownFinder {
     }
   }
 
-  // Shares a rank's charge out among the causes. The waits are timed exactly and the causes only
-  // sampled, so the causes are scaled to fit the waits, unless they fall far short.
+  // Shares the time that others waited for `late` out among the causes. Waits are timed exactly and
+  // causes only sampled, so the causes are scaled to fit the waits, unless they fall far short.
   void explain(Rank late, const Charge& charge) {
     constexpr double kMostScaling = 1.5;
     if (charge.lost.empty()) {
@@ -161,8 +162,8 @@ class SlowdownFinder {
     }
   }
 
-  // Only the last arrival is charged, so this adds the ranks that are nearly as late for the same
-  // reason.
+  // Returns the ranks that this cause makes late. A wait is blamed only on the last rank to arrive,
+  // so this adds the ranks that are nearly as late for the same reason.
   RankSet lateRanksOf(const Candidate& candidate) const {
     TimeByRank late = mainRanksOf(candidate.caused);
     const double top = candidate.timeOf(largestOf(late).first);
@@ -254,7 +255,8 @@ class SlowdownFinder {
   std::vector<Candidate> candidates_;
 };
 
-// A later look may narrow a cause down further than an earlier one did, or less far.
+// Says whether one stack is the outer part of the other. Two measurements may trace the same
+// slowdown to different depths.
 bool isOnOnePath(const Stack& one, const Stack& other) {
   const auto agree = [](const Frame& left, const Frame& right) {
     return baseName(left.file) == baseName(right.file) && left.function == right.function &&

@@ -9,8 +9,8 @@ namespace watchdog {
 // A cause is a slowdown once it costs this share of the job's time.
 constexpr double kLeastSlowdown = 0.1;
 
-// Finds why the charged ranks were late, from the samples and CPU times in their timelines. The
-// costliest cause comes first, and none has its text yet.
+// Finds why the ranks that others waited for were late, from the stack samples and CPU times in
+// their timelines. The costliest cause comes first. Slowdown::text is left empty.
 std::vector<Slowdown> findSlowdowns(
     const Job& job, const Timelines& timelines, const Charges& charges);
 

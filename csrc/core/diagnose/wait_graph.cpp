@@ -40,8 +40,8 @@ bool isReceiving(const Member& peer, const Waiter& sender) {
          std::ranges::any_of(peer.snapshot.waits, fits);
 }
 
-// Where calls were not all counted, a member is known to have arrived only while it is in a call of
-// this name. A member in join() answers every call.
+// Tells whether a member has arrived at a call that is matched by name, as in Horovod. If we missed
+// some of its calls, it counts only while it is in that call. A member in join() answers any call.
 Arrival arrivalByName(const LaneState& lane, Meeting& meeting) {
   const Wait& wait = meeting.wait();
   const TransferSequence* join = lane.sequence(Op::Join, kNoRank, 0);
@@ -98,7 +98,8 @@ Arrival arrivalOf(const Member& member, Meeting& meeting) {
                     : std::ranges::any_of(snapshot.waits, isOnLane));
 }
 
-// A broadcast needs only a path to its root, and a small send on NCCL only a buffer.
+// Says whether the call may end on some ranks before all have made it. A broadcast needs only a
+// path to its root, and a small send on NCCL only a buffer.
 bool mayEndEarly(const Meeting& meeting) {
   const Signature& call = meeting.wait().call.signature;
   if (meeting.wait().kind == WaitKind::Transfer) {
@@ -109,7 +110,8 @@ bool mayEndEarly(const Meeting& meeting) {
     return true; // We know too little about the libraries that match calls by name.
   }
   if (meeting.wait().kind != WaitKind::Collective || meeting.wait().connecting) {
-    return meeting.wait().kind == WaitKind::NewGroup; // On NCCL or lazy Gloo, it may not block.
+    // new_group may not block on NCCL, or on Gloo with lazy connections.
+    return meeting.wait().kind == WaitKind::NewGroup;
   }
   const bool empty = call.bytes == 0 && call.op != Op::Barrier;
   return isRooted(call.op) || empty ||
@@ -294,7 +296,7 @@ void WaitGraph::findMissing(Meeting& meeting, const std::vector<Rank>* senders) 
   }
 }
 
-// Where a backend hides the ends of calls, one that every member has made counts as ended.
+// Drops calls whose end we cannot observe, once all members have made them and no thread waits.
 void WaitGraph::dropEnded() {
   const auto isBlocked = [](const Waiter& each) { return each.wait->hold != Hold::None; };
   const auto hasEnded = [&](const Meeting& each) {

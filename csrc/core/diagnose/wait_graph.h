@@ -20,7 +20,7 @@ struct Meeting {
   std::vector<Rank> missing; // These members have not made their call.
   std::vector<Rank> unknown;
   std::vector<Rank> absent; // These members made their call, but are no longer heard from.
-  std::vector<size_t> behind; // The calls with these indexes must end before this one can.
+  std::vector<size_t> behind; // The meetings with these indexes must end before this one can.
   std::optional<size_t> previous; // This earlier collective of the group is still unfinished.
   bool exact = true; // The members number their calls alike, so `missing` is certain.
   bool partial = false; // The call may end on some ranks while others are still missing.
@@ -65,10 +65,11 @@ class WaitGraph {
     return comparable_.contains(lane);
   }
 
-  // Returns the calls that wait, directly or through others, for these ranks or calls.
+  // Returns the indexes of the meetings in `from`, and of all that wait for those or for `ranks`,
+  // directly or through other ranks.
   std::vector<size_t> upstream(std::vector<Rank> ranks, std::vector<size_t> from) const;
 
-  // Adds the ranks that wait in the calls with these indexes to a finding.
+  // Adds to the finding the ranks that wait in the meetings with these indexes.
   void involve(const std::vector<size_t>& indexes, Finding& finding) const;
 
   const Job& job;

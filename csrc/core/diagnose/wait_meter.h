@@ -18,7 +18,8 @@ class WaitMeter {
     }
   }
 
-  // Returns the share since the last restart, or nothing if that is too recent or the rank is gone.
+  // Returns the share of its time that the rank has spent in calls since restart(). Returns nothing
+  // if too little time has passed, or the rank is gone.
   std::optional<double> shareOf(const Job& job, Rank rank) const {
     const Snapshot& now = job[rank].snapshot;
     const Reading from = static_cast<size_t>(rank) < start_.size() ? start_[rank] : Reading{};

@@ -69,7 +69,7 @@ std::optional<Millis> sleepEndsAt(const std::string& folder) {
       (arguments[1] & ~uintptr_t{FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME}) != FUTEX_WAIT_BITSET) {
     return std::nullopt;
   }
-  // The timeout lies on the thread's stack, which may hold anything if it has woken meanwhile.
+  // The timespec lies on the thread's stack, which may hold anything if the thread has since woken.
   const auto end = OwnMemory().read<timespec>(arguments[3]);
   if (!end || !isDuration(end->tv_nsec) || end->tv_sec < 0 || end->tv_sec > kNever / 1000) {
     return std::nullopt;

@@ -26,7 +26,8 @@ std::optional<uintptr_t> sleepsOn(const std::string& folder);
 // Says whether the thread sleeps until another thread wakes it.
 bool isParked(int tid);
 
-// Returns when the thread's wait on a condition variable times out, if the kernel shows that.
+// Returns the steadyMillis() at which the thread's wait on a condition variable times out, if the
+// kernel shows that.
 std::optional<Millis> sleepEndsAt(const std::string& folder);
 
 // Says whether sleepEndsAt can work here. Some sandboxes, such as gVisor, hide system calls.

@@ -12,7 +12,8 @@ namespace {
 
 constexpr size_t kMostAwaited = 32;
 
-// Turns Python's leads into entries with stacks, and adds the children that only the kernel shows.
+// Python names the threads and processes that the main thread waits for. This class adds their
+// stacks, and the child processes that only the kernel shows.
 class AwaitedList {
  public:
   AwaitedList(Host& host, const std::vector<Inspection::Thread>& threads)
@@ -95,7 +96,8 @@ class AwaitedList {
   std::vector<Awaited> all_;
 };
 
-// Lists all of the loader's workers by their numbers. Only the busy ones have a stack.
+// Merges `numbered`, which has all of the DataLoader's workers with their worker ids, into `busy`,
+// which has the stacks of those with a task.
 void numberWorkers(std::vector<WorkerState> numbered, std::vector<WorkerState>& busy) {
   for (WorkerState& worker : numbered) {
     if (const auto seen = std::ranges::find(busy, worker.pid, &WorkerState::pid);

@@ -17,16 +17,16 @@
 namespace watchdog {
 namespace {
 
-// These system calls begin with a descriptor.
+// The first argument of these system calls is a file descriptor.
 constexpr auto kCallsOnDescriptor = std::to_array<long>(
     {SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_readv, SYS_writev, SYS_preadv, SYS_pwritev,
      SYS_fsync, SYS_fdatasync, SYS_getdents64, SYS_fstat, SYS_ftruncate, SYS_fallocate, SYS_flock,
      SYS_fcntl, SYS_sendfile, SYS_ioctl});
-// These system calls begin with the descriptor of a folder, and a path from there.
+// The first two arguments of these system calls are a folder's descriptor and a path from there.
 constexpr auto kCallsOnRelativePath = std::to_array<long>(
     {SYS_openat, SYS_newfstatat, SYS_statx, SYS_mkdirat, SYS_unlinkat, SYS_renameat, SYS_renameat2,
      SYS_faccessat, SYS_readlinkat});
-// These system calls begin with a path.
+// The first argument of these system calls is a path.
 constexpr auto kCallsOnPath = std::to_array<long>({
     SYS_statfs,
     SYS_chdir,
@@ -85,7 +85,8 @@ std::vector<Sleeper> findSleepers() {
   return sleepers;
 }
 
-// A read that runs into an unmapped page ends there, and returns what it has.
+// Reads a C string from the process's memory. The read may ask for too much, as it just stops at an
+// unmapped page.
 std::string stringAt(int pid, uintptr_t address) {
   std::array<char, PATH_MAX> text{};
   const iovec here{text.data(), text.size() - 1};

@@ -20,7 +20,8 @@ Hold holdBehindStream(const Wait& wait, const Inspection::Thread& thread) {
   return mayBeInCuda || read ? Hold::Likely : Hold::None;
 }
 
-// A future made by then() or collect_all() cannot be traced to the call, so it counts as likely.
+// Says how surely the thread is blocked on this call's future. A future made by then() or
+// collect_all() cannot be traced to the call, so waiting on one gives only Hold::Likely.
 Hold holdBehindFuture(const Wait& wait, const Inspection::Thread& thread) {
   const Stack& stack = thread.state.stack;
   if (thread.awaitedFuture.bits == wait.id) {
@@ -47,7 +48,7 @@ void settleHolds(const Inspection& inspection, Snapshot& snapshot) {
     };
     const LaneState* lane = snapshot.lane(wait.lane);
     if (lane != nullptr && lane->has(Trait::Polled)) {
-      continue; // The basic adapter has looked at the threads itself.
+      continue; // The code that polls Flight Recorder has already set this wait's hold.
     }
     Hold hold = Hold::None;
     if (seen != inspection.threads.end() && seen->still && lane != nullptr &&
@@ -71,7 +72,7 @@ void addInspection(const Inspection& inspection, bool withActivity, Snapshot& sn
   constexpr size_t kMostAlike = 8;
   constexpr size_t kMostThreads = 64;
   std::map<uint64_t, size_t> alike;
-  snapshot.threads.clear(); // A rank that cannot exit has its main thread in every snapshot.
+  snapshot.threads.clear(); // A rank that cannot exit has already listed its main thread.
   for (const Inspection::Thread& thread : inspection.threads) {
     ThreadState state = thread.state;
     const auto holdsIt = [&](const Wait& wait) {

@@ -25,7 +25,7 @@ struct Inspection {
   };
   std::vector<Thread> threads;
   std::vector<WorkerState> workers;
-  // followMainThread() fills in these two. The first stays empty if Python does not answer.
+  // followMainThread() fills in these two. `innerWaits` stays empty if the GIL is not free in time.
   std::optional<Host::InnerWaits> innerWaits;
   std::vector<Awaited> awaited;
   bool knowsAllThreads = false;
@@ -46,10 +46,12 @@ std::vector<WorkerState> findBusyWorkers(Host& host);
 // Reads, within a bounded time, the socket traffic of each group whose call has lasted a while.
 std::map<LaneId, Traffic> inspectTraffic(Lanes lanes, const std::vector<Wait>& waits);
 
-// Adds the threads to a later snapshot, and decides which of its waits block a thread.
+// Adds the inspected threads to a snapshot that was taken after the inspection, and decides which
+// of the snapshot's waits block a thread.
 void addInspection(const Inspection& inspection, bool withActivity, Snapshot& snapshot);
 
-// Asks Python and the kernel for the rank's context. What is not there in time is left out.
+// Asks Python and the kernel for the facts behind clues, such as variables and file locks. Each
+// source has a time limit, after which its facts are left out.
 RankContext inspectRankContext(Host& host, const Inspection& inspection, bool withActivity);
 void addInspected(RankContext inspected, bool isWitness, RankContext& recorded);
 

@@ -83,7 +83,7 @@ std::optional<HostEvidence> fateOf(const Interface& before, const InterfaceState
   };
   const auto now = states.find(before.name);
   if (now == states.end()) {
-    // Kubernetes removes the interface of a healthy host's pod as it ends that.
+    // Removal is no fault of the host, as Kubernetes does that whenever it ends a pod.
     return fate("interface", Severity::Disruption, "has been removed");
   }
   if (!now->second.has(IFF_UP)) {

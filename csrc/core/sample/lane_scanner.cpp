@@ -54,15 +54,15 @@ void LaneScanner::scan() {
   for (const uint64_t newest = ring.newest(); scanned_ < newest; ++scanned_) {
     const auto record = ring.read(scanned_ + 1);
     if (!record) {
-      // The job has overwritten calls before we read them. The next hash starts at an unusual call,
-      // so it is compared with no other rank's.
+      // The job has overwritten calls before we read them. The next digest starts at a call at
+      // which the other ranks' digests do not, so it is compared with none of them.
       scanned_ = std::max(scanned_ + 1, ring.oldest() - 1) - 1;
       shorter_ = current_ = {};
       countsExact_ = false;
     } else if (!record->has(kEntered | kDone | kVoid)) {
       break;
     } else if (lane->has(Trait::Polled)) {
-      countsExact_ = false; // Polling misses other calls on each rank, so counts may differ.
+      countsExact_ = false; // Polling misses different calls on each rank.
     } else if (!record->has(kVoid)) {
       digest(*record);
     }
@@ -83,7 +83,8 @@ uint64_t LaneScanner::oldestPending() const {
 void LaneScanner::takeDigests(std::vector<Digest>& digests) {
   digests.insert(digests.end(), ready_.begin(), ready_.end());
   ready_.clear();
-  // Only hashes of the same calls are compared, so we add a shorter one for a peer one behind.
+  // Digests are compared only if they cover the same calls. We also send one without the last call,
+  // in case a peer is one call behind.
   if (shorter_.last > reportedUpTo_) {
     digests.push_back(shorter_);
   }
@@ -159,7 +160,8 @@ std::vector<SiteCount> LaneScanner::siteCountsBefore(uint64_t slot) const {
       return {};
     }
     if (record->slot < slot && !record->has(kVoid)) {
-      // A call that was left out may have been its site's last, so we find the last again.
+      // The calls from `slot` on have been taken out of the counts, and their sites' `lastSeq`
+      // cleared. This finds the last earlier call of each such site.
       for (uint64_t earlier = index; earlier >= lane->ring.oldest() && index < scanned_;
            --earlier) {
         const auto before = lane->ring.read(earlier);
@@ -184,7 +186,8 @@ std::vector<SiteCount> LaneScanner::siteCountsBefore(uint64_t slot) const {
 }
 
 EarlierSizes LaneScanner::sizesBefore(uint64_t slot) const {
-  // A rank that has run ahead has overwritten more calls, so all look back equally far.
+  // Every rank looks back at most this many calls from `slot`, so that their results agree even if
+  // one has run ahead and overwritten more of its ring.
   constexpr uint64_t kFarthest = Ring::kCapacity / 2;
   EarlierSizes sizes;
   SiteId site = 0;

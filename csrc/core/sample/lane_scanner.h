@@ -29,8 +29,8 @@ class LaneScanner {
   }
 
   LaneState state() const;
-  // Adds the calls with indexes first..last. One that the backend has not accepted yet may still
-  // be refused, so it is left out unless its index is `entering`.
+  // Adds the calls with ring indexes first..last. A call that the backend has not accepted yet may
+  // still be refused, so it is left out, unless its index equals the argument `entering`.
   void addCalls(
       uint64_t first, uint64_t last, uint64_t entering, std::map<uint64_t, Call>& bySlot) const;
   void addCalls(
@@ -63,12 +63,13 @@ class LaneScanner {
   uint64_t pending_ = 1;
   bool met_ = false;
   Digest current_;
-  Digest shorter_; // This hashes the same calls but the last, for a peer that is one behind.
+  Digest shorter_; // This is `current_` without its last call, to compare with a peer one behind.
   uint64_t reportedUpTo_ = 0;
   std::vector<Digest> ready_;
   bool countsExact_ = true;
   std::unordered_map<SiteId, SiteCount> counts_;
-  // We keep the calls last asked for, as a fast job could overwrite them before the next request.
+  // We keep the calls that the coordinator last asked for, as a fast job could overwrite them in
+  // the ring before it asks again.
   std::map<uint64_t, Call> pinned_;
 };
 

@@ -11,12 +11,13 @@
 namespace watchdog {
 namespace {
 
-// The kernel gives the share of the last 10 s in which every task that could run was stalled.
+// A Pressure names one of the kernel's pressure stall (PSI) files. Each gives the share of the last
+// 10 s in which all tasks that had work were stalled on its resource.
 struct Pressure {
   const char* file;
   const char* tasks;
   const char* resource;
-  uint64_t leastPercent; // A host that is only busy stays below this.
+  uint64_t leastPercent; // A lower share is not reported, as any busy host may reach it.
 };
 constexpr std::array kPressures{
     Pressure{"/proc/pressure/memory", "the host", "memory", 20},

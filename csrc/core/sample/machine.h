@@ -17,7 +17,8 @@ class MachineLook {
  public:
   // Starts to read a source, unless `previous` shows that its last read is still blocked.
   void add(DoneFlag& previous, std::function<Evidence()> read);
-  // Returns what the sources have given within kHostPatience of the start of the look.
+  // Waits for the reads until kHostPatience after this object was made, and returns the evidence of
+  // those that have finished.
   Evidence await() const;
 
  private:
@@ -28,11 +29,13 @@ class MachineLook {
 // Gathers evidence about the host that this process runs on. Only the monitor's thread uses it.
 class Machine {
  public:
-  // Keeps the baseline of the interfaces. A job on one host has none.
+  // Remembers the network interfaces that work now, to tell later which have failed. A job on one
+  // host has none to watch.
   void watchInterfaces(const Interfaces& working) {
     interfaces_ = working.empty() ? interfaces_ : working;
   }
-  // Has the baseline of the rank's GPU taken, as soon as the rank has one.
+  // Connects to the program that reads the GPU's health, as soon as the rank has a GPU. That
+  // program can then tell later what has changed.
   void watchGpu(Host& host, const Recorder::ProcessState& state);
   // Starts whichever reads the inquiry asks of this rank.
   MachineLook look(const Inquiry& inquiry, Rank rank);
@@ -43,7 +46,7 @@ class Machine {
   void addDevices(bool asksNccl, MachineLook& look);
 
   Interfaces interfaces_;
-  std::shared_ptr<Descriptor> deviceReader_; // This is set up once `connecting_` is done.
+  std::shared_ptr<Descriptor> deviceReader_; // This socket is usable once `connecting_` is done.
   DoneFlag connecting_;
   DoneFlag readingThreads_;
   DoneFlag readingKernel_;

@@ -79,7 +79,8 @@ std::string libraryThatStarted(uintptr_t descriptor, const OwnMemory& memory) {
   }
   const auto [routine, argument] = *start;
   const std::string library = libraryAt(routine);
-  // Every std::thread starts in libstdc++, with an object whose virtual table is its creator's.
+  // Every std::thread starts in libstdc++. Its argument is an object whose virtual table lies in
+  // the library that created the thread.
   return library.starts_with("libstdc++") ? libraryAt(memory.read<uintptr_t>(argument).value_or(0))
                                           : library;
 }

@@ -45,7 +45,8 @@ RunState runStateAt(const std::string& folder) {
   return activity == Activity::Running ? RunState::Runnable : RunState::Asleep;
 }
 
-// The main thread trains if it makes calls at all, since a background thread may make more.
+// Returns the main thread if it has made any call, even if a background thread has made more.
+// Otherwise the thread of the latest call is taken for the training thread.
 uint32_t trainingThreadOf(const Timeline& timeline, Recorder& recorder, Host& host) {
   for (const auto& thread : recorder.threads()) {
     if (thread->ident == host.mainThread() &&
@@ -56,7 +57,8 @@ uint32_t trainingThreadOf(const Timeline& timeline, Recorder& recorder, Host& ho
   return timeline.calls.empty() ? 0 : timeline.calls.back().thread;
 }
 
-// A thread that sleeps on a call's future, as in DDP's backward pass, has told us nothing of that.
+// Relabels as Doing::Call the samples in which the thread slept on a lock during one of its calls.
+// No hook tells us when a thread waits for a call's future, as in DDP's backward pass.
 void markWaitsForFutures(Timeline& timeline) {
   for (StackSample& sample : timeline.samples) {
     const auto holdsIt = [&](const TimedCall& call) {
@@ -75,7 +77,7 @@ class StackSampler {
   StackSampler(const ThreadRecord& thread, Host& host, TimelineBuilder& builder)
       : thread_(thread), host_(host), builder_(builder), read_(host.stackReader(thread.ident)) {}
 
-  // Samples once in each gap, at a moment that varies, so as not to keep step with the job.
+  // Samples the stack once every `gap`, at a varying offset, so as not to keep step with the job.
   // `sleepUntil` returns false if the samples are no longer wanted.
   void run(Micros from, Micros until, Micros gap, const std::function<bool(Micros)>& sleepUntil) {
     sleepUntil(from);

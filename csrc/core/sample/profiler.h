@@ -16,7 +16,8 @@ class Profiler {
   Profiler(std::shared_ptr<Recorder> recorder, Host& host, WorldId world)
       : recorder_(std::move(recorder)), host_(host), world_(world) {}
 
-  // Drops any earlier request. `offset` turns this host's steady time into the coordinator's.
+  // Starts to build the timeline, and drops any earlier request. `offset` turns this host's steady
+  // time into the coordinator's.
   void begin(const TimelineRequest& request, Micros offset);
   std::optional<Timeline> takeAnswer();
 
@@ -29,7 +30,7 @@ class Profiler {
   const std::shared_ptr<Recorder> recorder_;
   Host& host_;
   const WorldId world_;
-  std::shared_ptr<Answer> answer_; // The thread stops once this no longer refers to its answer.
+  std::shared_ptr<Answer> answer_; // Replacing or resetting this makes the sampling thread stop.
 };
 
 } // namespace watchdog

@@ -10,7 +10,8 @@
 namespace watchdog {
 namespace {
 
-// Stacks make up most of a snapshot, so a thread that is blocked in a call sends only that call's.
+// Stacks make up most of a snapshot. This drops the stack of a thread that is blocked in a call, as
+// the call has its own, and the side threads that make no calls.
 void shortenThreads(bool isProved, Snapshot& snapshot) {
   // A rank whose wait is young may still become a suspect, so it keeps its full stack.
   const Millis settledAfter = isProved ? 0 : kSettleTime;
@@ -33,7 +34,8 @@ bool holdsMainThread(const std::vector<Wait>& waits, const Inspection& inspectio
   });
 }
 
-// Limits the rate of statuses that are sent ahead of the heartbeat, but allows short bursts.
+// Says whether a status may be sent between heartbeats. One is allowed per `period`, with short
+// bursts. Each moves `spentUntil`, the time up to which the allowance is used, by one period.
 bool takeAllowance(Millis& spentUntil, Millis now, Millis period) {
   constexpr int kBurst = 8;
   if (spentUntil > now + (kBurst * period)) {

@@ -28,7 +28,8 @@ class Reporter {
 
   std::optional<Status> due(Millis now);
   Status routine(Millis now);
-  // Answers the coordinator's request. That takes a while, so `readClock` gives the time afresh.
+  // Returns the status that the coordinator has asked for. Inspecting the threads takes a while, so
+  // the time is read from `readClock` before and after.
   Status answer(const Inquiry& inquiry, const std::function<Millis()>& readClock);
 
  private:
@@ -47,7 +48,9 @@ class Reporter {
   uint64_t sentNews_ = 0;
   uint64_t sentProgress_ = 0;
   uint64_t lastProgress_ = 0;
-  Millis forNews_ = 0; // These two times limit the rate of statuses ahead of the heartbeat.
+  // These two hold takeAllowance()'s state, which limits the statuses sent between heartbeats: one
+  // for changes in the waits, and one for pauses in the calls.
+  Millis forNews_ = 0;
   Millis forPauses_ = 0;
   UsualWaits usualWaits_;
   size_t troubles_ = 0; // This many waits were overdue or had failed at the last sample.

@@ -68,7 +68,8 @@ Lane* Sampler::laneWithId(LaneId id) const {
   return found != nullptr ? (*found)->lane.get() : nullptr;
 }
 
-// Only a group's oldest unfinished collective is listed as a wait, so it stands for later ones.
+// Returns the wait that stands for the call `ticket`, or 0 if that call has ended. Only a group's
+// oldest unfinished collective is listed as a wait, so it stands for the later ones.
 WaitId Sampler::waitBehind(Ticket ticket) const {
   const LaneScanner* scanner = ticket ? scannerOf(ticket) : nullptr;
   if (scanner == nullptr || !scanner->lane->isPending(ticket)) {
@@ -134,7 +135,7 @@ void Sampler::collectCalls(LaneScanner& scanner) {
   const Lane& lane = *scanner.lane;
   if (const uint64_t index = lane.has(Trait::EndsOnlyInWait) ? 0 : scanner.oldestPending()) {
     addCall(scanner, Ticket::of(lane.info.number, false, index));
-    // A graph replay has no timeout of torch's, so we also time the first ordinary call behind it.
+    // Torch does not time a CUDA graph's replay, so we also time the first ordinary call behind it.
     if (lane.has(Trait::OrderedByStream)) {
       addCall(scanner, Ticket::of(lane.info.number, false, pastReplays(lane.ring, index)));
     }

@@ -22,7 +22,7 @@ class Sampler {
   }
   void sample(Millis now);
   // Asks CUDA which calls have finished, within a bounded time. Our records lag behind the GPU, and
-  // an abort takes every group that seems busy, so call this before a sample that may cause one.
+  // every group that seems busy gets aborted. Call this before a sample that may lead to an abort.
   void catchUpWithDevices() const;
 
   // Returns a hash that changes whenever the coordinator should get a new status at once.
@@ -42,8 +42,8 @@ class Sampler {
   bool hasNewCall() const;
   size_t digestsReady(WorldId world) const;
 
-  // Returns the small snapshot of a heartbeat if `inquiry` is null. Its stacks have no source text
-  // yet, and confineTo() must still trim its waits in unrelated communicators.
+  // Returns the snapshot that `inquiry` asks for, or a heartbeat's small one if that is null. Its
+  // stacks have no source text yet, and confineTo() must still trim its waits in other worlds.
   Snapshot snapshot(const Inquiry* inquiry, bool isWitness, WorldId world = kDefaultWorld);
   // Returns a full snapshot for a rank that is about to exit, and so cannot be asked later.
   Snapshot lastWords(WorldId world = kDefaultWorld);
@@ -73,7 +73,8 @@ class Sampler {
   }
 
   Rank defaultSize = 1; // This is the size of the default process group.
-  WorldId home = kDefaultWorld; // Its coordinator times DataLoaders, sections and store waits.
+  // This world's coordinator times the DataLoader fetches, sections and store waits.
+  WorldId home = kDefaultWorld;
 
  private:
   struct Clock {
@@ -126,7 +127,8 @@ class Sampler {
   Millis now_ = 0;
   Millis stopped_ = 0;
   Millis awakeFor_ = kNever;
-  std::optional<Millis> trainingSince_; // The share of time in collectives is measured from here.
+  // The rank's share of time in collectives is measured from this moment.
+  std::optional<Millis> trainingSince_;
   int64_t waitedBefore_ = 0;
 };
 

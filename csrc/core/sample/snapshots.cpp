@@ -9,7 +9,8 @@ namespace {
 
 constexpr Rank kSmallWorld = 64;
 
-// The calls after a mismatch tell whether the ranks only make the same calls in another order.
+// A rank that answers an inquiry in full sends this many calls after the one that it waits in. They
+// tell whether the ranks of a mismatch only make the same calls in another order.
 constexpr uint64_t kCallsAhead = 16;
 
 // Keeps enough frames to name the call: the innermost, the user's, and some of installed packages.

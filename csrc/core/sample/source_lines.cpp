@@ -80,7 +80,8 @@ std::string withoutLiterals(std::string_view line) {
   return kept;
 }
 
-// A literal may be a credential that nothing marks as one, so only a condition keeps its own.
+// Returns the line without the contents of its string literals, which may be credentials. Only an
+// `if`, `elif` or `while` keeps them, because they may explain why ranks took different branches.
 std::string nearbyCode(std::string_view line) {
   const std::string_view code = trim(line);
   const bool isCondition =
@@ -88,7 +89,8 @@ std::string nearbyCode(std::string_view line) {
   return isCondition ? printableCode(code) : printableCode(withoutLiterals(code));
 }
 
-// These lines get a time limit of their own, so that a slow host still sends those of the stacks.
+// Reads the source around each frame's line. This has its own time limit, so that running out of
+// time here does not lose the lines of the stacks themselves.
 void addNearbyLines(std::vector<FrameState>& frames) {
   const auto read = [copy = frames]() mutable {
     Sources sources;

@@ -44,7 +44,8 @@ Stillness::Glance glanceAt(Host& host, const std::vector<int>& children) {
   return glance;
 }
 
-// The limits leave room for our own reading of the stacks, for logs, and for a child that polls.
+// Says whether the process did real I/O, or its children used the CPU, between two glances `time`
+// apart. The thresholds ignore our own reading of the stacks, logs, and a child that polls.
 bool hasWorked(const Stillness::Glance& before, const Stillness::Glance& after, Millis time) {
   return after.bytesRead > before.bytesRead + (4U << 20U) ||
          after.bytesWritten > before.bytesWritten + (256U << 10U) ||
@@ -63,7 +64,8 @@ bool awaitsRequest(const Inspection& inspection) {
          isInDebugger(main.stack);
 }
 
-// A process that only makes calls may be a server, which idles in many ways, but in none of these.
+// Says whether the main thread waits for work that should end, such as on a GPU, a disk or a file
+// lock. An idle server does not wait in these ways, so they count even if there are no steps.
 bool awaitsWork(const Inspection& inspection) {
   const Inspection::Thread& main = inspection.threads.front();
   const KnownCode code = main.state.stack.empty() ? KnownCode::None : main.state.stack[0].known;
@@ -87,7 +89,7 @@ void Stillness::tick(bool isOccupied, Millis now) {
   const uint64_t work = counts + sampler_.progress();
   const bool hasNewWork = std::exchange(work_, work) != work;
   if (hasNewWork) {
-    // The pauses of a job's start say nothing about its later steps.
+    // Pauses in a job's first few steps are forgotten, as they say nothing about later steps.
     const bool isStarting = std::exchange(iterations_, iterations) != iterations &&
                             2 * iterations <= kRegularIterations;
     usualStill_ = isStarting ? 0 : std::max(usualStill_, longestStill_);
@@ -97,7 +99,8 @@ void Stillness::tick(bool isOccupied, Millis now) {
   const bool isInTimedRegion = std::ranges::any_of(sampler_.waits(), [](const Wait& each) {
     return each.kind == WaitKind::Loader || each.kind == WaitKind::Section;
   });
-  // A process that may have stopped gets many looks, so that a slow loop is seen to move.
+  // A process with regular steps or calls is looked at more often until it is judged, so that a
+  // slow loop is seen to move.
   const Millis gap = patience() / (isRegular() && !isJudged_ ? 12 : 4);
   if (hasNewWork || isOccupied || isInTimedRegion || sampler_.hasWaitForPeers()) {
     lookedAt_ = now;
@@ -140,7 +143,8 @@ void Stillness::look(Millis now) {
   const Life life = sampler_.processState().life;
   glance->isExiting |= life == Life::Exiting || life == Life::Crashed || life == Life::Finished;
   const Glance before = std::exchange(last_, *glance);
-  // A loop that polls in vain gets nowhere, whatever else it does between the polls.
+  // A loop that calls is_completed() on a handle that only wait() can complete gets nowhere, even
+  // if its stack changes between the polls.
   const uint64_t polls = recorder_.vainPolls.load(std::memory_order_relaxed);
   const bool pollsInVain = std::exchange(vainPolls_, polls) != polls && before.stacks != 0;
   if ((before.stacks != last_.stacks && !pollsInVain) || before.isExiting != last_.isExiting) {
@@ -156,7 +160,8 @@ void Stillness::look(Millis now) {
   }
 }
 
-// Returning without a judgement leaves the process as busy until the next look.
+// Decides why the process stands still, and records that for its heartbeats. After a return without
+// `isJudged_`, the process still counts as busy, and the next look tries again.
 void Stillness::judge(bool pollsInVain, Millis now) {
   Inspection inspection = inspect(host_, sampler_.threads(), sampler_.lanes(), true, false);
   followMainThread(host_, inspection);
@@ -170,7 +175,7 @@ void Stillness::judge(bool pollsInVain, Millis now) {
     }
   }
   if (std::exchange(children_, children) != children) {
-    last_.cpuOfChildren = cpuTimeOf(children); // The next look shows whether they work.
+    last_.cpuOfChildren = cpuTimeOf(children); // The next look shows whether they use the CPU.
     return;
   }
   if (last_.isExiting && isAnyIn(Activity::Running, inspection)) {
@@ -202,7 +207,7 @@ void Stillness::judge(bool pollsInVain, Millis now) {
   recorder_.update([&](Snapshot& own) {
     own.standstill = last_.isExiting ? Standstill{Motion::CannotExit, work_, now - stillSince_}
                                      : Standstill{motion, work_, now - workedAt_};
-    // A rank that has told of its end answers no inquiry, so its heartbeats say where it is.
+    // A rank that is ending is not inspected on request, so its heartbeats carry its stack.
     if (own.life != Life::Running) {
       own.threads = {inspection.threads.front().state};
       own.awaited = inspection.awaited;

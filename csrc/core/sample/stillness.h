@@ -13,7 +13,8 @@ class Stillness {
   Stillness(Recorder& recorder, const Sampler& sampler, Host& host)
       : recorder_(recorder), sampler_(sampler), host_(host) {}
 
-  // Call this after each sample. `isOccupied` means that the job may be waiting for the watchdog.
+  // Call this after each sample. `isOccupied` means that the watchdog is at work, as on a verdict.
+  // The job may then be waiting for it, so that time does not count as standing still.
   void tick(bool isOccupied, Millis now);
 
   // A Glance is a cheap look at the process, which needs no GIL.
@@ -41,8 +42,9 @@ class Stillness {
   Millis workedAt_ = 0;
   Millis lookedAt_ = 0;
   Millis stillSince_ = 0;
-  Millis longestStill_ = 0; // This is the longest stillness since the last step or call.
-  Millis usualStill_ = 0; // This is the longest stillness after which the process has gone on.
+  // The process has stood still at most this long since its last step or call.
+  Millis longestStill_ = 0;
+  Millis usualStill_ = 0; // The process has stood still this long before, and then gone on.
   Glance last_;
   std::vector<int> children_;
   bool isJudged_ = false;

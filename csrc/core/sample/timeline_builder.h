@@ -7,7 +7,8 @@
 
 namespace watchdog {
 
-// Builds this rank's Timeline. It takes steady times, and any one thread may use it.
+// Builds this rank's Timeline. Times are given by this host's steady clock. Any thread may use a
+// builder, but only one at a time.
 class TimelineBuilder {
  public:
   // `offset` turns this host's steady time into the coordinator's.

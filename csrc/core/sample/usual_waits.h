@@ -10,7 +10,8 @@ namespace watchdog {
 // wait. This class picks out a wait that is much longer than the rank's recent ones.
 class UsualWaits {
  public:
-  // Takes the oldest wait's age, or 0, at each sample. Returns true once per unusual wait.
+  // Call this at each sample, with the age of the rank's oldest wait, or 0 if it has none. Returns
+  // true once for each wait that grows much longer than the recent ones.
   bool becomesUnusual(Millis oldest, Millis now) {
     if (oldest < current_) { // The previous wait has ended.
       usual_ = std::max(current_, usualAt(now));

@@ -3,7 +3,8 @@
 
 namespace watchdog {
 
-// While a thread is in a watchdog.section(), its waits with shorter timeouts have them restarted.
+// While a thread is in a watchdog.section(), each sample restarts the timeout of those of its waits
+// that would otherwise time out before the section does.
 void Sampler::applySections(Millis now) {
   for (size_t at = 0; at < waits_.size(); ++at) {
     const Wait& section = waits_[at];
@@ -78,7 +79,8 @@ void Sampler::runClock(Wait& wait) {
   wait.age = now_ - clock.firstSeen;
   wait.counted = now_ - clock.countsFrom;
   wait.stopped = stopped_ - clock.stoppedBefore;
-  // A call with an NCCL error times out after a short delay, in which a dead peer can be found.
+  // A call becomes overdue kDeviceErrorGrace after its NCCL error is first seen. The delay lets the
+  // coordinator find a dead peer that caused the error.
   if (!wait.error.empty() && scanner != nullptr && !scanner->lane->has(Trait::NoticesLostPeer) &&
       !scanner->lane->has(Trait::Declared)) {
     clock.errorSince = std::min(clock.errorSince, now_);

@@ -7,7 +7,8 @@ namespace watchdog {
 // A process may be in several communicators with separate ranks ("worlds"). Two may use the same id
 // for a group, so within the process the world's id is mixed into it.
 
-// Trims a status for one coordinator. Waits that it does not cover keep only op, group and stack.
+// Trims a status for the coordinator of `world`. Waits in other worlds keep little more than their
+// call, group name and age.
 void confineTo(WorldId world, Status& status);
 
 void takeIn(WorldId world, Inquiry& inquiry);

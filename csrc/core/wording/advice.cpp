@@ -51,7 +51,8 @@ void addLastAgreed(const Job& job, const Finding& finding, Lines& lines) {
   }
 }
 
-// Calls are counted by their whole stack, so a line that has several callers is given with its own.
+// Returns "train.py:41", or "train.py:41 (from train.py:90)" if that line has several callers.
+// Calls are counted by their whole stack, so the count is only that of this caller.
 std::string placeOfDivergence(const Job& job, const Finding& finding, const Divergence& counted) {
   std::string place = placeOf(*counted.stack, counted.inPackage);
   for (const Rank rank : {counted.rank, finding.stuck.rank}) {

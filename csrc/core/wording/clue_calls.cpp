@@ -88,7 +88,7 @@ std::optional<Clue> findInStack(const Job& job, const Involved& side, const Invo
   return std::nullopt;
 }
 
-// Says whether `side` makes the call of `other` after its own.
+// Says whether `side`, after its own mismatched call, has also made a call like that of `other`.
 bool makesLater(const Job& job, const Involved& side, const Involved& other) {
   const LaneState* lane = laneOf(job, side);
   return lane != nullptr && std::ranges::any_of(lane->calls, [&](const Call& call) {

@@ -45,7 +45,8 @@ std::string describe(const SeenException& seen) {
   return cat(seen.type, withPrefix(": ", printable(seen.text, 160)), atPlaces(seen.stack));
 }
 
-// Judges an exception that killed a thread, or that lies in a Future which nobody has read.
+// Returns a clue, if one is warranted, on an exception that killed a thread or lies in a Future
+// which nobody has read. `isShared` means that the other rank has had the same exception.
 std::optional<Clue> ifLost(
     const Snapshot& own, const Involved& side, bool isShared, const SeenException& seen) {
   const ThreadState* thread = threadOf(own, side);
@@ -65,7 +66,7 @@ std::optional<Clue> ifLost(
           : ""};
 }
 
-// Judges an exception whose `except`, `finally` or `__exit__` is running now.
+// Returns a clue on an exception whose `except`, `finally` or `__exit__` the rank is running now.
 std::optional<Clue> ifHandled(
     const Snapshot& own, const Involved& side, const SeenException& seen) {
   const ThreadState* thread = threadOf(own, side);
@@ -82,7 +83,7 @@ std::optional<Clue> ifHandled(
             : ""};
 }
 
-// Judges an exception that the rank caught earlier, and after which it went on.
+// Returns a clue on an exception that the rank caught earlier, if that may have skipped a call.
 std::optional<Clue> ifCaught(
     const Snapshot& own, const Involved& side, bool haveParted, const SeenException& seen) {
   const bool isOutOfMemory = seen.fate == Fate::OutOfMemory;

@@ -20,10 +20,12 @@ bool differ(const Variable& one, const Variable& other) {
   return one.value == "None" || other.value == "None";
 }
 
-// Paths, losses and times differ in a healthy job too. They count only close to the fork.
+// Says whether the values are of a kind that differs in a healthy job too, such as paths, losses
+// and times. Those are shown only if the code near where the stacks part uses them.
 bool oftenDiffer(const Variable& one, const Variable& other) {
   const auto isFinite = [](const Variable& each) {
-    return each.measure == Measure::Fraction && !contains(each.value, "n"); // As in nan and inf.
+    // "nan" and "inf" have an n.
+    return each.measure == Measure::Fraction && !contains(each.value, "n");
   };
   return one.value == other.value || (isFinite(one) && isFinite(other));
 }
@@ -52,7 +54,7 @@ const Variable* variableOf(
   return findFirst(comparison.stateOf(rank, frame).variables, isIt);
 }
 
-// Returns the side's rank, and all others of the finding that have the same value.
+// Returns the compared rank `side`, and the finding's other ranks with its value of the variable.
 RankSet ranksLike(const Comparison& comparison, const Difference& difference, size_t side) {
   const Variable& value = *difference.values.at(side);
   const Frame& frame = *comparison.fork.frames.at(side)[difference.depth];
@@ -87,8 +89,8 @@ std::string noteOnAge(const Comparison& comparison, const Difference& difference
                    " has yet to get its next value)");
 }
 
-// Returns "len(batches) is 6 on rank 0 and 7 on rank 1". The ranks are left out if they are those
-// in `named`, which is then set to them.
+// Returns "len(batches) is 6 on rank 0 and 7 on rank 1". `named` carries the ranks of the previous
+// phrase from call to call, so that the same ranks are not named again.
 std::string describeDifference(
     const Comparison& comparison, const Difference& difference, std::array<RankSet, 2>& named) {
   const Variable* one = difference.values[0];

@@ -67,7 +67,7 @@ Clue fileLockClue(const Job& job, Rank waiter, const std::string& path) {
             "call."};
 }
 
-// The kernel knows no holder of a FileBaton, which is a file that exists while a build runs.
+// Torch's FileBaton is a file that exists while an extension builds, so no holder can be named.
 Clue batonClue(const Finding& finding, Rank waiter, const std::string& path) {
   return {
       "file_lock",

@@ -4,8 +4,8 @@
 
 namespace watchdog {
 
-// A stuck call is mostly the late symptom of an earlier mistake. A clue is a fact that bears on
-// that mistake. It rests on a rank's context, so it changes the message and nothing else.
+// A stuck call is mostly the late symptom of an earlier mistake. A clue is an observed fact that
+// bears on that mistake. Clues change only the message, never the cause or who raises.
 using Clues = std::vector<Clue>;
 
 inline constexpr std::string_view kSameGroupCallsRemedy =
@@ -30,10 +30,11 @@ Clues findClues(const Sides& sides);
 // Adds lines that help with any hang: the two ranks' step counts, and their last transfers.
 void addProgressClues(const Sides& sides, Clues& clues);
 
-// These add the clues that findClues collects. `haveParted` means the ranks are out of step.
+// These add the clues that findClues collects. `haveParted` means that the two ranks differ in
+// their counts of steps or batches, or in the call sites that they have passed.
 void addExceptionClues(const Sides& sides, bool haveParted, Clues& clues);
 void addCallClues(const Sides& sides, Clues& clues);
-// Both sides must be in a call.
+// Adds clues on parameters or buffers that differ between the two ranks. Both must be in a call.
 void addModuleClues(const Sides& sides, Clues& clues);
 
 inline constexpr std::string_view kGpuFaultRemedy =

@@ -9,7 +9,7 @@
 
 namespace watchdog {
 
-// With the path of the report and the exception's name, a message stays within 40 lines.
+// A message has at most this many lines, or 40 with the report's path and the exception's name.
 constexpr size_t kMostMessageLines = 37;
 
 // Words a finding as a report. `otherWorlds` has a line for each wait in an unrelated communicator.
@@ -18,7 +18,8 @@ Report explain(
 
 // Words this coordinator's part of a hang that spans several unrelated communicators.
 Leg legOf(const Job& job, const Finding& finding, const Crossing& crossing);
-// These word a hang across communicators, from the last one's finding and the waits leading to it.
+// These word a hang across unrelated communicators. `finding` is that of the last communicator in
+// the chain of waits, and `legs` holds the waits in the others.
 Report explainChain(const Job& job, const Finding& finding, const std::vector<Leg>& legs);
 Report explainCycle(const Job& job, Finding finding, const std::vector<Leg>& legs);
 
@@ -41,7 +42,7 @@ std::string toJson(const Report& report);
 std::string eventJson(std::string_view event, const std::string& text, const Report& report);
 // Returns what torchrun reads from a worker's error file, to show in its summary.
 std::string launcherErrorJson(const Report& report);
-// Returns where every rank is now. `warning` may be empty.
+// Returns where every rank is now, as JSON. `warning` is the text of the current warning, or "".
 std::string statusJson(
     const Job& job,
     const std::string& warning,

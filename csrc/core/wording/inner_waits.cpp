@@ -10,7 +10,8 @@ std::string batchCount(uint64_t count) {
   return cat(count, count == 1 ? " batch" : " batches");
 }
 
-// Calls show(item, others) for the first few items, where `others` more have the same stack.
+// Calls show(item, others) once for each distinct stack, at most `most` times. `others` is a text
+// such as " and 2 more", which counts the other items with that stack.
 template <typename Item, typename Show>
 void foldAlike(const std::vector<Item>& items, size_t most, const Show& show) {
   const auto keyOf = [](const Item& each) {
@@ -80,7 +81,8 @@ std::string passesPhrase(Rank rank, const LoaderPasses& passes) {
   return cat("on rank ", rank, " it ", join(parts, " and "));
 }
 
-// A stalled rank is always a little behind the others, so its loader's place alone says nothing.
+// Says whether a DataLoader has ended at different points on two ranks. A stalled rank is always a
+// little behind, so in a stall its loader must have given more batches than the one that ended.
 bool haveEndedApart(const LoaderPasses& ahead, const LoaderPasses* other, bool isStall) {
   if (ahead.ended == 0 || other == nullptr) {
     return ahead.ended > 0 && ahead.length == 0;
@@ -113,7 +115,8 @@ std::string innerWaitPhrase(const Snapshot& own) {
   if (own.awaited.empty() || busyThread(own) != own.mainThread()) {
     return "";
   }
-  // The first branch of the waits is followed for as long as it is sure.
+  // We follow the chain of threads and processes that wait for each other, and stop before one that
+  // only shares a lock or queue with its waiter.
   auto end = own.awaited.begin();
   if (!end->shares.empty()) {
     return cat("waiting on ", withArticle(end->shares));

@@ -35,7 +35,7 @@ Json quoted(std::string_view text) {
   return {json + '"'};
 }
 
-// The model has "" or 0 for what is unknown, where the JSON has null.
+// Our structs hold "" or 0 for an unknown value, where the JSON has null.
 Json orNull(const Json& json) {
   return json.text == "\"\"" || json.text == "0" ? Json{"null"} : json;
 }

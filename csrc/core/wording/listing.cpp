@@ -32,7 +32,7 @@ class Listing {
 
   // Adds the branches that read the rank or one of these variables, or that leave a loop.
   void addBranchesOn(std::vector<const Variable*> variables, size_t most) {
-    // Ranks that are out of step differ in every loop's counter, whatever has set them apart.
+    // Loop counters are left out, as they differ between any ranks that are out of step.
     std::erase_if(variables, [&](const Variable* each) { return isLoopVariable(*each); });
     addBranches(most, [&](const SourceLine& line) {
       const auto isRead = [&](const Variable* each) { return mentions(line, *each); };
@@ -158,7 +158,8 @@ const Frame* ownFrameToList(const Comparison& comparison, size_t side) {
   return fallback;
 }
 
-// The other rank has skipped or left this function, so any branch of the user's may be the reason.
+// Quotes a function that only this side's rank is in. The other rank has skipped or left it, so any
+// branch of the user's there may be the reason.
 Lines listOwnBranch(const Comparison& comparison, size_t side, size_t most) {
   const Frame* frame = ownFrameToList(comparison, side);
   if (frame == nullptr) {
@@ -188,7 +189,7 @@ bool isBranch(const SourceLine& line) {
       std::to_array<std::string_view>({"if", "elif", "else", "while", "for", "except"});
   const std::string_view text = trim(line.text);
   const std::string_view first(text.begin(), std::ranges::find_if_not(text, isNameLetter));
-  // These words also begin the lines of a comprehension or of a conditional expression.
+  // A colon or an open bracket tells a statement from a line of a comprehension or a ternary.
   return std::ranges::count(kKeywords, first) > 0 && (contains(text, ":") || text.ends_with('('));
 }
 

@@ -40,7 +40,8 @@ HostEvidence aboutInterfaceOf(const Identity& rank, const std::string& fact) {
       .host = rank.host};
 }
 
-// A link also goes dark when its far end fails, be that a switch or a host that no longer answers.
+// Keeps a lost link from counting as its host's fault, because a link also goes down when the
+// switch or the host at its far end fails.
 void excuseDarkLinks(Evidence& evidence) {
   for (HostEvidence& each : evidence) {
     if (each.kind == "carrier" || each.kind == "infiniband") {
@@ -49,9 +50,8 @@ void excuseDarkLinks(Evidence& evidence) {
   }
 }
 
-// A host that is cut off cannot say so. The others know only the interface through which it used
-// to talk to them, and that its kernel has stopped answering there, as that of a frozen or dead
-// process would still do.
+// Adds evidence on hosts that are cut off, and so cannot report it themselves. The sign is that a
+// host's kernel no longer answers, as it still would if only the process were frozen or dead.
 void addUnreachable(const Job& job, Evidence& evidence) {
   std::map<std::string, const Identity*> heard;
   std::map<std::string, const Identity*> unreachable;
@@ -104,8 +104,8 @@ Evidence evidenceIn(const Job& job) {
   return evidence;
 }
 
-// Another host can be why a suspect is silent, but not why it is slow, has crashed or was killed.
-// Of such a host we keep only the grave facts, as notes.
+// Trims the evidence on hosts without a suspect, by dropping their notes. Their graver facts become
+// notes, unless a suspect is silent, since another host's fault may have cut that one off.
 void keepWhatBearsOn(const Job& job, const std::vector<Rank>& suspects, Evidence& evidence) {
   HostNames hosts;
   bool mayBeCutOff = false;

@@ -6,7 +6,7 @@ namespace watchdog {
 
 // Returns what a scheduler should do about a finding, if no host has any evidence against it.
 NextStep nextStepOf(const Job& job, const Finding& finding);
-// These two return the same for a rank that was killed, or that CUDA has given this error.
+// These two return what a scheduler should do after a rank was killed, or got this CUDA error.
 NextStep nextStepAfter(const Death& death);
 NextStep nextStepAfterCudaError(std::string_view error);
 

@@ -32,7 +32,7 @@ std::string groupPhrase(const LaneState& lane);
 
 // Returns the op as the report names it: "all_reduce", or a function such as "new_group".
 std::string opOf(const Involved& involved);
-// Returns "" in place of "a call", where a log does not say which op it is.
+// Returns opOf(), or "" if the op is unknown, as when a log does not name it.
 std::string knownOpOf(const Involved& involved);
 // Returns the op as the message names it, such as "DDP gradient all_reduce in backward".
 std::string nameOf(const Job& job, const Involved& involved);

@@ -53,7 +53,8 @@ std::string devicePhrase(const Snapshot& own, const Wait& wait) {
   return wait.started ? "" : ", which its GPU has not started";
 }
 
-// The stack that is shown with a call is that of its start, which an async call has long left.
+// Names the line at which a thread now waits for an async call, because the stack that is shown is
+// that of the call's start.
 std::string laterWaitPhrase(const Snapshot& own, const Wait& wait) {
   const ThreadState* thread = own.thread(wait.call.thread);
   const Frame* now = thread != nullptr ? findFirst(thread->stack, isProgram) : nullptr;

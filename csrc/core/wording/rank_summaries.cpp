@@ -77,7 +77,8 @@ std::vector<Step> historyOf(const Snapshot& own, const Involved& stuck) {
   return steps;
 }
 
-// Only the program's innermost frames count, as most ranks of a large job send no others.
+// Hashes a stack, to group the ranks that are at one place. Only the program's innermost frames
+// count, as most ranks of a large job send no others.
 uint64_t placeKey(const Stack& stack) {
   constexpr size_t kMostFrames = 8;
   uint64_t key = 0;
@@ -97,7 +98,7 @@ class Summarizer {
   Summarizer(const Job& job, const Involved& stuck, bool numbersAll)
       : job_(job), stuck_(stuck), numbersAll_(numbersAll) {}
 
-  // Only the first mention of a rank counts.
+  // Adds the rank to the summary for its state and place, unless it has been added before.
   void add(const Involved& involved) {
     if (!listed_.insert(involved.rank).second) {
       return;
@@ -115,7 +116,7 @@ class Summarizer {
     }
     const uint64_t text = std::hash<std::string>()(summary.detail);
     uint64_t key = mix(mix(static_cast<uint64_t>(involved.role), text), place->second);
-    // The missing ranks are added first, and must leave room for the ranks that wait for them.
+    // Ranks that others wait for are added first, and get only half the room so their waiters fit.
     const size_t room = involved.role == Role::Missing ? kMostSummaries / 2 : kMostSummaries;
     const bool crowded = !byKey_.contains(key) && summaries_.size() >= room;
     if (crowded) {
@@ -197,7 +198,8 @@ std::vector<Step> transfersOf(const Snapshot& own, LaneId lane, size_t most) {
       inOrder[sequence.order] = &sequence.last;
     }
   }
-  // Only the last of the older transfers per peer and tag is kept, so the history stops at a gap.
+  // Among older transfers, only the last for each peer and tag is on record. The list therefore
+  // stops at the first gap in their order.
   std::vector<Step> steps;
   for (auto each = inOrder.rbegin(); each != inOrder.rend() && steps.size() < most &&
                                      each->first + steps.size() == inOrder.rbegin()->first;

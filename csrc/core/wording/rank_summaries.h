@@ -9,7 +9,8 @@ namespace watchdog {
 // RankSummaries joins the ranks in the same state and place, and lists the most telling first.
 struct RankSummaries {
   std::vector<RankSummary> all;
-  size_t shown = 0; // This many belong in the message. The others have no part in the hang.
+  // The first `shown` summaries go in the message. The rest have no part in the hang.
+  size_t shown = 0;
 };
 RankSummaries summarizeRanks(const Job& job, const Finding& finding);
 

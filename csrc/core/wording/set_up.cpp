@@ -8,7 +8,8 @@
 namespace watchdog {
 namespace {
 
-// A process in set-up ends its line with the sentence on its store, which may be the note's too.
+// `doing` describes another process, and may end with a sentence on the store that it waits for. If
+// the stuck call's `note` begins with the same sentence, this shortens that ending.
 std::string withoutRepeat(const std::string& doing, const std::string& note) {
   const size_t stop = doing.rfind(". ");
   return stop != std::string::npos && note.starts_with(doing.substr(stop + 2) + ". ")
@@ -49,7 +50,8 @@ void addOtherProcesses(const Job& job, const Finding& finding, Lines& lines) {
   for (const Member& member : job.members) {
     others.erase({member.identity.host, member.identity.pid});
   }
-  // Beside a process that is in the same file, the ranks of other scripts belong to other jobs.
+  // If some other process runs the stuck rank's script, we take the ranks that run different
+  // scripts for those of other jobs, and leave them out.
   const Frame* own = userFrame(stackOf(job, finding.stuck));
   const auto isInSameFile = [&](const auto& other) {
     return own != nullptr && contains(other.second, cat(' ', baseName(own->file), ':'));

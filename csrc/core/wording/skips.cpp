@@ -20,7 +20,7 @@ Report causeOfException(Rank rank, const Crash& exception) {
   return cause;
 }
 
-// Every rank sends this to the coordinator, so it keeps only the first suspect's summary.
+// Every rank sends the result to the coordinator, so it keeps only the first suspect's summary.
 Report causeOfVerdict(const Report& verdict) {
   Report cause = verdict;
   cause.endsJob = false;

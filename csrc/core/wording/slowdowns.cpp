@@ -36,7 +36,7 @@ std::string workerPhrase(const Stack& stack) {
   return cat(" (worker", line.empty() ? " in " + functionAndLine(stack.front()) : line, ')');
 }
 
-// Completes "which is" or "which are".
+// Returns what the late ranks are doing, such as "collecting garbage", to follow "which is".
 std::string slowActivityOf(const Slowdown& slowdown, bool isPlural) {
   const Stack& stack = slowdown.stack;
   switch (slowdown.cause) {

@@ -28,7 +28,7 @@ std::array<Rank, 2> ranksToCompare(const Sides& sides) {
   return {std::min(sides.odd.rank, sides.usual.rank), std::max(sides.odd.rank, sides.usual.rank)};
 }
 
-// The code of the ranks has no part in a fault of a host, a GPU or the network.
+// Comparing two ranks' stacks tells nothing about a fault of a host, a GPU or the network.
 bool canBeCompared(const Sides& sides) {
   const Cause cause = sides.finding.cause;
   const Variant variant = sides.finding.variant;
@@ -71,7 +71,7 @@ const Stack& stackOfCall(const Snapshot& own, LaneId lane, uint64_t seq) {
 StackFork::StackFork(const Stack& one, const Stack& other)
     : frames{outermostFirst(one), outermostFirst(other)} {
   auto& [own, theirs] = frames;
-  // One rank may have been launched by other code, so we begin at the first function of both.
+  // The ranks may have different launchers, so we skip to the outermost function that both are in.
   const auto start = std::ranges::find_first_of(own, theirs, isSameFunction);
   if (start == own.end()) {
     return;

@@ -21,7 +21,7 @@ struct StackFork {
   bool hasTwoLines = false; // The two sides are at different lines of the last of those functions.
 };
 
-// A Comparison holds the stacks of a finding's two sides, and what is known of their frames.
+// A Comparison holds the stacks of two ranks of a finding, and their frames' variables and source.
 class Comparison {
  public:
   explicit Comparison(const Sides& compared);
@@ -47,16 +47,18 @@ struct Difference {
   std::array<const Variable*, 2> values{};
 };
 
-// Returns the few differences that tell the most, in that order.
+// Returns the few differing variables that best explain why the ranks parted, the best first.
 std::vector<Difference> findDifferences(const Comparison& comparison);
 void addVariableClues(
     const Comparison& comparison, const std::vector<Difference>& differences, Clues& clues);
 
-// Lists the source around the fork, in at most `room` lines. A blank line ends each part.
+// Quotes the source where the two stacks part, in at most `room` lines. A blank line ends each
+// function's excerpt.
 Lines listFork(
     const Comparison& comparison, const std::vector<Difference>& differences, size_t room);
 
-// Gives each call in the summaries' histories the frame that sets it apart from the other side's.
+// Labels each earlier call in the summaries with the frame at which its stack parts from that of
+// the other compared rank's call, or else with the program's innermost frame.
 void addFramesToHistories(const Sides& sides, std::vector<RankSummary>& summaries);
 
 // Returns the frame's own line of source, and up to `before` lines of code above it.
