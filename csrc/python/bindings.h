@@ -39,8 +39,8 @@ void withGil(const std::function<void()>& work);
 // Looks up a name in the attached module. This needs the GIL.
 pybind11::object inPython(const char* name);
 
-// This is set on the thread that puts up the quarantine's guards. The verdict waits for that
-// thread, which must therefore not wait for the verdict.
+// This is set on the thread that installs the hooks which refuse saves after an NCCL abort. The
+// verdict waits for that thread, which must therefore not wait for the verdict.
 inline thread_local bool isPuttingUpGuards = false;
 
 // Masks credentials in the texts that Python has gathered about this rank, and shortens them.

@@ -105,8 +105,8 @@ void replay(const GraphPlan* plan, py::handle launch) {
   });
 }
 
-// Torch cannot box the hook, so pybind11's conduit gives its address. The conduit answers None if
-// torch was compiled for another C++ ABI than the one named here.
+// Returns how many sends and receives a Flight Recorder hook has counted. Torch cannot box a hook,
+// so pybind11's conduit gives its address, or None if torch was built for another C++ ABI.
 std::optional<size_t> recordedTransfers(py::handle hook) {
   const std::type_info* type = adapter->nccl->hookType;
   if (type == nullptr || !py::hasattr(hook, "_pybind11_conduit_v1_")) {
@@ -139,7 +139,7 @@ void defineNccl(py::module_& module, const NcclFunctions& nccl) {
   defineForAdapter(module, "spare_stream", nccl.spareStream);
   defineForAdapter(module, "note_device", nccl.noteDevice);
   defineForAdapter(module, "recorded_transfers", recordedTransfers);
-  registered.inc_ref(); // No module holds the class.
+  registered.inc_ref(); // No module holds the class, so this reference keeps it alive.
 }
 
 void defineGroups(py::module_& module) {

@@ -114,7 +114,7 @@ std::shared_ptr<Incident> causeOf(CallState& call, py::handle error) {
     return nullptr;
   }
   const GilReleased released;
-  // We pass on no text of the error, or a timeout that the job asked for would count as a hang.
+  // awaitCause() does not get the error's text, or the job's own timeout would count as a hang.
   return awaitCause(*lane.recorder, lane, call.ticket, call.signature, "the library has raised");
 }
 
@@ -218,7 +218,7 @@ PyObject* beginCall(PyObject* capsule, PyObject* const* arguments, Py_ssize_t /*
           lane->begin(call.signature, name, call.stream ? 0 : kEntered | kStarted, behind);
       call.lane = lane;
     }
-    // A send on a CUDA stream may meet a receive on the host, so both records count every transfer.
+    // A send on a CUDA stream may meet a receive on the host, so both lanes count every transfer.
     if (isWatched && isTransfer(call.signature.op)) {
       DeclaredLane& other = isOnStream ? *lanes.onHost : *lanes.onStreams;
       other.end(other.begin(call.signature, "", kEntered | kStarted), INT64_MAX);

@@ -88,7 +88,8 @@ void noteExiting() {
   });
 }
 
-// Returns the latest verdict's message, its short form, and whether this rank prints for its host.
+// Returns the latest verdict's message, its short form, and whether this is the one rank on its
+// host that prints the whole message.
 std::optional<std::tuple<pybind11::bytes, pybind11::bytes, bool>> formsOfVerdict() {
   const auto incident = Runtime::latestIncident();
   if (!incident) {
@@ -103,7 +104,8 @@ bool takeTurnToPrint() {
   return incident && incident->takeTurnToPrint();
 }
 
-// Python has chosen its exit code before it runs exit hooks, so only C's last hook can change that.
+// Turns exit code 0 into kExitCode. Python has chosen its code before it runs its exit hooks, so
+// only a C exit handler can still change it.
 void failAtExit() {
   const auto incident = Runtime::latestIncident();
   const GilReleased released;
@@ -128,7 +130,7 @@ void prepareToExit() {
     const GilReleased released;
     runtime.monitor->awaitRescues(0);
     auto lanes = runtime.recorder->lanes();
-    // The abort of a destroyed group may still be running, inside libraries that exit takes down.
+    // A destroyed NCCL group stays listed, as exit would tear down libraries under its abort.
     std::erase_if(lanes, [](const auto& lane) {
       return lane->closed && lane->hasFailed() && lane->has(Trait::CanReleaseWaiter);
     });

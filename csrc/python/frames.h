@@ -13,9 +13,9 @@ namespace watchdog {
 
 // These functions read Python stacks without the GIL, which a hung process may never give up.
 
-// This must be called first, with the GIL. Files under `libraryFolders` are not the user's.
+// Call this first, with the GIL. Returns canReadFrames(). `libraryFolders` hold no user code.
 bool learnInterpreter(std::vector<std::string> libraryFolders);
-// Returns whether this interpreter has passed the self-test of our idea of its frame layout.
+// Returns whether our self-test found CPython's frames laid out as we expect, so we may read them.
 bool canReadFrames();
 bool isUserFile(std::string_view file);
 
@@ -27,7 +27,7 @@ KnownCode kindOfCode(const void* address);
 SiteId currentSite(Sites& sites);
 
 // Reads every Python thread of this process, and requires canReadFrames(). The threads keep
-// running, so a stack may be cut short.
+// running, so a stack may be cut short. Threads that are not in `inFull` may get fewer frames.
 std::vector<Host::ThreadStack> readThreadStacks(const std::vector<uint64_t>& inFull);
 
 // Returns a function that reads one thread's stack, and requires canReadFrames(). The function

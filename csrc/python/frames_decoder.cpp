@@ -92,8 +92,8 @@ bool FrameDecoder::follow(const cpython::RawFrame* innermost, size_t limit, Chai
   return true;
 }
 
-// Without the GIL, each thread runs its own copy of a function's bytecode. This points our copy of
-// the frame at the same instruction in the code object, from which its line can be worked out.
+// In a free-threaded Python, each thread runs its own copy of a function's bytecode. This points
+// our copy of the frame at the same instruction in the code object, so that its line can be found.
 void FrameDecoder::useMainBytecode([[maybe_unused]] cpython::RawFrame& frame) const {
 #if defined(Py_GIL_DISABLED) && PY_MINOR_VERSION >= 14
   const PyCodeObject* code = cpython::codeOf(frame);

@@ -4,7 +4,7 @@
 
 #include <Python.h>
 
-// On a newer Python, frames are read only through its public API.
+// On a Python newer than 3.15, frames are read only through the public API.
 #ifndef WATCHDOG_KNOWS_FRAMES
 #define WATCHDOG_KNOWS_FRAMES (PY_MINOR_VERSION <= 15)
 #endif

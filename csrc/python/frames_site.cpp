@@ -145,7 +145,7 @@ void guardSitesAtExit() {
   PyObject* result =
       atexit != nullptr ? PyObject_CallMethod(atexit, "register", "O", hook) : nullptr;
   if (result == nullptr) {
-    PyErr_Clear(); // The check for finalization still covers all but an instant.
+    PyErr_Clear(); // Without the hook, mayRead() still catches nearly every exit.
   }
   Py_XDECREF(result);
   Py_XDECREF(atexit);

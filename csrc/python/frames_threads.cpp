@@ -23,7 +23,8 @@ namespace {
 constexpr size_t kNotFound = SIZE_MAX;
 constexpr size_t kMostThreadStates = 4096;
 constexpr size_t kMostForeignLinks = 2048;
-// Each frame costs a system call to read, so other threads get this many in all, to end in time.
+// Each frame costs a system call to read, so the threads that are not read in full share a budget
+// of this many frames. Each still gets kFewestLinks once the budget is spent.
 constexpr size_t kLinksForOthers = 4096;
 constexpr size_t kFewestLinks = 12;
 constexpr ptrdiff_t kOutermostKept = 32;
@@ -122,7 +123,8 @@ ForeignStack readStack(
   return best;
 }
 
-// Datasets wrap datasets; the outermost one was given the loader's index.
+// Returns the index of the sample that a DataLoader worker is loading, or -1. Datasets wrap other
+// datasets, and only the outermost __getitem__ was given the loader's index.
 int64_t findSample(FrameDecoder& decoder, const FrameDecoder::Chain& chain) {
   const FrameDecoder::Link* outermost = nullptr;
   for (const FrameDecoder::Link& link : chain) {
@@ -161,7 +163,7 @@ std::vector<Host::ThreadStack> readThreadStacks(const std::vector<uint64_t>& inF
   const std::vector<ListedThread> threads = listThreads(memory);
   std::vector<Host::ThreadStack> stacks;
   size_t linksLeft = kLinksForOthers;
-  // The oldest goes first, as a thread that has yet to start has no ident, or its creator's.
+  // The oldest thread is read first, as one that has yet to start has no ident, or its creator's.
   for (auto thread = threads.rbegin(); thread != threads.rend(); ++thread) {
     const auto isIt = [&](const Host::ThreadStack& each) { return each.ident == thread->ident; };
     const bool matters = std::ranges::count(inFull, thread->ident) > 0;

@@ -149,7 +149,7 @@ MaybeJson status(const Runtime& runtime, bool withStacks) {
 bool isRunning() {
   if (const Runtime runtime = Runtime::current();
       runtime && runtime.recorder->wakeDescriptor() < 0) {
-    // The monitor would notice this too, but only when it next wakes.
+    // The job has closed our descriptor. The monitor would notice too, but only when it next wakes.
     reportFault("watchdog", kDescriptorWasClosed);
   }
   return static_cast<bool>(Runtime::current());

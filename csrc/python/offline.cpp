@@ -141,7 +141,7 @@ Member memberFrom(py::handle rank, const std::vector<LaneState>& groups, StackRe
                                          : Presence::Unknown};
   member.death.signal = fieldOf<int32_t>(rank, "signal");
   Snapshot& own = member.snapshot;
-  // We mark the rank as enabled late, so that a group that its dump lacks is not held against it.
+  // The rank counts as enabled late, so that the rules do not blame it for a group its dump lacks.
   own.late = true;
   for (const py::handle lane : rank.attr("lanes")) {
     own.lanes.push_back(laneFrom(lane, groups));

@@ -18,7 +18,7 @@ CallCounts countCalls(const Runtime& runtime) {
   return counts;
 }
 
-// Returns false only if every call since `before` is known to have had fewer elements than this.
+// Returns false only if every call since `before` is known to be smaller than `elements` elements.
 bool mayHaveExchanged(const Runtime& runtime, int64_t elements, CallCounts before) {
   for (const auto& lane : runtime.recorder->lanes()) {
     const auto [collectives, transfers] = before[lane->info.id];
@@ -36,7 +36,7 @@ bool mayHaveExchanged(const Runtime& runtime, int64_t elements, CallCounts befor
 }
 
 void noteChecksum(const Runtime& runtime, ReplicaChecksum replica) {
-  constexpr size_t kMostKept = 8; // Every heartbeat carries these.
+  constexpr size_t kMostKept = 8; // The limit is low, as every heartbeat carries all checksums.
   replica.model = printable(replica.model, 100);
   const Stack program = programFrames(replica.stack);
   const Frame* users = userFrame(program);

@@ -31,8 +31,8 @@ std::optional<std::pair<std::string, std::string>> refusal(const Text& refused) 
   if (const Runtime runtime = Runtime::current()) {
     const SiteId site = processHost().currentSite(runtime.recorder->sites);
     const GilReleased released;
-    // Another thread, such as one that keeps a heartbeat file, may be refused again and again. That
-    // says nothing about how the job deals with the error.
+    // A refusal on another thread than the main one does not count as raising the error. Such a
+    // thread may write a heartbeat file and be refused again and again, whatever the job does.
     if (runtime.recorder->thread().ident == processHost().mainThread() ||
         incident->exitReason != nullptr) {
       beginRaise(*runtime.recorder, *incident, site);
@@ -70,8 +70,8 @@ void awaitSaves() {
   }
 }
 
-// This audit hook counts opening a checkpoint for writing as progress, since a small file closes
-// too soon to be seen in /proc. It is native because every audited event calls it.
+// This audit hook notes that a save is under way when a checkpoint is opened for writing, since a
+// small file closes too soon to be seen in /proc. It is native as every audited event calls it.
 int noteOpenedFile(const char* event, PyObject* arguments, void* suffixes) {
   if (std::string_view(event) != "open" || PyTuple_Size(arguments) != 3) {
     return 0;
@@ -82,7 +82,9 @@ int noteOpenedFile(const char* event, PyObject* arguments, void* suffixes) {
   const char* text = writes && PyUnicode_Check(path) ? PyUnicode_AsUTF8(path) : nullptr;
   PyErr_Clear();
   if (writes) {
-    catchUp(); // A rank that was frozen must not empty a checkpoint, and then be refused the save.
+    // A rank that was frozen first learns of any verdict that it missed. Otherwise it could
+    // truncate a checkpoint here, and then be refused the save.
+    catchUp();
   }
   const std::string_view name = text != nullptr ? text : "";
   const auto endsIt = [&](const std::string& suffix) { return name.ends_with(suffix); };

@@ -42,7 +42,8 @@ py::tuple findSecretNames(py::handle code) {
 // This dict maps the address of a code object to a weak reference to it, and its secret names.
 PyObject* secretNamesByCode = nullptr;
 
-// Judging a function's names takes microseconds, so it is done once and not for each exception.
+// Returns the names in a code object that look like those of secrets. The search takes
+// microseconds, so its result is kept and not worked out again for each exception.
 py::tuple secretNamesOf(py::handle code) {
   constexpr size_t kMostKept = 4096;
   const auto known = py::reinterpret_borrow<py::dict>(secretNamesByCode);

@@ -9,7 +9,8 @@ namespace py = pybind11;
 namespace watchdog {
 namespace {
 
-// Python passes this on through the store. It holds a host, a port and the two halves of a token.
+// An Invitation tells other ranks how to reach this one, and Python passes it through the store. It
+// holds a host, a port and the two halves of a token.
 using Invitation = std::tuple<std::string, uint16_t, uint64_t, uint64_t>;
 
 std::optional<Invitation> openWorld(

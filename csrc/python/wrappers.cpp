@@ -48,7 +48,7 @@ PyObject* fetch(PyObject* bound, PyObject* arguments, PyObject* keywords) {
   return result;
 }
 
-// Calls two functions with the same arguments. `bound` is a tuple of ours and the original.
+// Calls our hook and then the original with the same arguments. `bound` is a tuple of the two.
 PyObject* callAfterNote(PyObject* bound, PyObject* arguments, PyObject* keywords) {
   PyObject* noted = PyObject_Call(PyTuple_GetItem(bound, 0), arguments, keywords);
   if (noted == nullptr) {

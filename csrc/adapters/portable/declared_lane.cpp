@@ -140,7 +140,7 @@ bool DeclaredLane::refresh() {
     recorder->queryingSince = steadyMillis();
     const bool hasEnded = each.event();
     recorder->queryingSince = kNever;
-    // With one event, a call counts as started once the call before it on its stream has ended.
+    // We have only an end event, so a call counts as started once the one before it has ended.
     mark({each.call, 1}, hasEnded ? kDone : isPendingOnAnyLane(record.behind) ? 0 : kStarted);
     return hasEnded;
   });

@@ -12,7 +12,8 @@ namespace watchdog {
 // another group's, and otherwise the rank at its other end, or kNoRank if that is unknown.
 using PeerOfSocket = std::function<std::optional<Rank>(std::span<const uintptr_t> handler)>;
 
-// Gloo does not give its sockets away, and its locks may be held for ever. But it registers each
+// Returns how long the sockets that `peerOf` accepts have been idle, and which peers may still
+// deliver data. Gloo hides its sockets, and its locks may be held for ever. But it registers each
 // open one with epoll, and the kernel lists those with the address of their handlers.
 Traffic observeGlooSockets(const PeerOfSocket& peerOf);
 

@@ -12,8 +12,8 @@ struct Redirection {
   std::atomic<void*> original{nullptr}; // This is set before the replacement can be called.
 };
 
-// Redirects the calls of the libraries that were loaded since the last time, apart from torch's
-// own. Returns whether any of them imports one of the functions, and so may have called it already.
+// Applies the redirections to the libraries loaded since the previous call, apart from torch's own.
+// Returns whether any of them imports one of the functions, and so may have called it already.
 bool redirectImports(std::span<Redirection> redirections);
 
 } // namespace watchdog

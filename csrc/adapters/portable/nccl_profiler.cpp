@@ -87,7 +87,7 @@ Signature signatureOf(const ProfilerEvent& event) {
       .bytes = count * type.bytes};
 }
 
-// ---- These tell torch's communicators, which the main adapter watches, from all others.
+// ---- These functions tell torch's communicators, which the c10d adapter watches, from all others.
 
 // Returns the innermost library on this thread's stack that is neither NCCL's nor ours.
 std::string_view callingLibrary() {

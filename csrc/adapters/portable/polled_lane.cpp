@@ -65,7 +65,7 @@ bool PolledLane::refresh() {
   return false;
 }
 
-// The basic adapter cannot tell one group's sockets from another's, so this covers all of Gloo's.
+// A polled lane cannot tell its group's sockets from another's, so this covers all of Gloo's.
 Traffic PolledLane::traffic() const {
   return observeGlooSockets([](std::span<const uintptr_t>) { return kNoRank; });
 }

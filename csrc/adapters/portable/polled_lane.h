@@ -7,8 +7,9 @@
 
 namespace watchdog {
 
-// Holds what the basic adapter last read about one group in Flight Recorder: the count of calls,
-// some finished calls, and the one that is stuck. Only one thread at a time may write it.
+// Holds what the basic adapter, which polls Flight Recorder and intercepts no call, last read about
+// one group: the count of calls, some finished calls, and the one that is stuck. Only one thread at
+// a time may write it.
 class PolledLane final : public Lane {
  public:
   static std::shared_ptr<PolledLane> open(
@@ -21,7 +22,7 @@ class PolledLane final : public Lane {
 
   // Adds finished calls, which must be in order. Calls that were added before are skipped.
   void noteFinished(const std::vector<Record>& calls);
-  // Records the call that a thread is stuck in. If that is unchanged, its wait keeps its age.
+  // Records the call that a thread is stuck in. Passing the same call again keeps its wait's age.
   Ticket setStuck(Record call);
   void clearStuck();
 

@@ -38,7 +38,8 @@ std::exception_ptr BackendLane::explained(
     const std::exception_ptr& error, Ticket ticket, const Signature& call, SiteId site) {
   ++recorder->failedWaits;
   const GilReleased released;
-  // Once we have failed the group, the backend's error results from that, so it is left out.
+  // If the watchdog has already failed the group, the backend's error only results from that, so
+  // our message leaves its text out.
   const std::string torchsText = failureOf(call) ? "" : textOf(error);
   const auto incident = mayBeAPeersFault(error)
                             ? awaitCause(*recorder, *this, ticket, call, textOf(error))

@@ -29,7 +29,7 @@ class Invocation {
   ~Invocation() = default;
 };
 
-// This base class records the calls of a Gloo or NCCL backend, and does not keep that alive.
+// This base class records the calls of a Gloo or NCCL backend. It does not keep the backend alive.
 class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane> {
  public:
   struct Origin {
@@ -37,13 +37,13 @@ class BackendLane : public Lane, public std::enable_shared_from_this<BackendLane
     std::shared_ptr<Recorder> recorder;
     WeakGroup group;
     c10::DeviceType deviceType;
-    // A backend that does not count sends and receives may have made some before enable().
+    // If true, the group may have made sends or receives before we began to watch it.
     bool mayHaveMissedTransfers = true;
   };
   explicit BackendLane(Origin origin);
 
-  // Records the call and makes it. Returns the Work that the caller should get.
-  // Each frame that stays open across the backend costs a mispredicted return, so this is inlined.
+  // Records the call and makes it. Returns the Work that the caller should get. This is inlined,
+  // because each frame that is open while the backend runs costs a mispredicted return.
   [[gnu::always_inline]] WorkPtr intercept(Invocation& call) {
     introduce(call);
     return run(call);

@@ -15,7 +15,8 @@ namespace {
 FindErrorClass findErrorClass = nullptr;
 constexpr std::string_view kClosedByPeer = "Connection closed by peer";
 
-// Torch translates a subclass of its own PyTorchError everywhere, autograd included.
+// Python gets this exception as a HangError. It derives from torch's PyTorchError, which torch
+// turns into a Python exception everywhere, even in autograd.
 class HangException : public torch_private::PythonError {
  public:
   HangException(const std::string& message, Cause cause, bool isBackendError)
@@ -30,13 +31,14 @@ class HangException : public torch_private::PythonError {
   bool isBackendError_;
 };
 
-// Returns the text by which a job recognises torch's error. `raised` is "" if ours came first.
+// Returns the error text that torch would give for this hang, since a job's handlers may match on
+// it. `raised` is the text that torch did raise, or "" if our error came first.
 std::string torchsWords(
     const BackendLane& lane, const Verdict& verdict, const std::string& raised, bool isFirstError) {
   const Op op = opNamed(verdict.report.op);
   const Millis timeout = lane.torchTimeoutOf(isTransfer(op));
   if (lane.has(Trait::OrderedByStream)) {
-    // Only a blocking wait raises. In all other modes torch ends the process.
+    // On NCCL, torch raises a timeout only under a blocking wait. Otherwise it ends the process.
     const bool wouldRaise =
         c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
     return raised.empty() && wouldRaise
@@ -48,7 +50,8 @@ std::string torchsWords(
       cat("Timed out waiting ", timeout, "ms for ", op == Op::Send ? "send" : "recv",
           " operation to complete");
   const bool isNearTimeout = verdict.waited + kClockLag >= timeout;
-  // No rank prints a verdict that repeats an earlier report, which happens once a rank has left.
+  // A verdict has no speaker (the rank that prints it) if it repeats an earlier report. Such a
+  // repeat means that a rank has left since.
   const bool hasLeft = isDeparture(verdict.report.cause) || verdict.speaker == kNoRank;
   if (!raised.empty()) {
     const bool isEcho = contains(raised, "pair closure"); // An earlier call has timed out.
@@ -62,12 +65,12 @@ std::string torchsWords(
   if (verdict.report.cause == Cause::Lost && hasOnePeer && !isNearTimeout) {
     return std::string(kClosedByPeer);
   }
-  // A rank that was enabled late, or knows nothing of its peer, cannot tell that it is alone.
+  // A rank that was enabled late, or lacks a peer's state, cannot tell if it alone has timed out.
   const bool seesAll =
       !lane.recorder->processState().late &&
       std::ranges::count(verdict.report.summaries, RankState::Unknown, &RankSummary::state) == 0;
-  // The first rank to time out closes its connections, and the others get that error. Where
-  // several ranks fail together, a race decides which of them says what.
+  // The first rank to time out closes its connections, and the others see them close. If several
+  // ranks fail together, a race decides which gets which error, so the text then names them all.
   const bool timesOutAlone = seesAll && verdict.cutOffIn(lane.info.id).contains(lane.info.self) &&
                              verdict.scope == RankSet({lane.info.self}) && !hasLeft;
   return timesOutAlone && isFirstError

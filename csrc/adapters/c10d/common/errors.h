@@ -23,8 +23,8 @@ std::exception_ptr raiseOf(
     SiteId site,
     std::string_view torchsText = {});
 
-// Returns the line to add to the error of a thread that is interrupted outside a call. Under torch
-// the thread would have reached a call on the failed group, and its handlers expect that error.
+// Returns the "Torch's error" line for a thread that we interrupt outside a call, or "". Without us
+// its next call on the failed group would raise, and the job's handlers expect that text.
 std::string torchsTextForInterrupt(const Recorder& recorder, const Incident& incident);
 
 // Throws the hang's error if an NCCL abort may have spoiled tensors. `recorder` may be null.

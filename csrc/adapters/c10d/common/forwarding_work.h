@@ -55,8 +55,8 @@ class ForwardingWork : public c10d::Work {
   // NOLINTEND(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
 
  protected:
-  // Removes this wrapper from torch's registry of Works in flight, as the inner Work cannot. Asking
-  // takes a lock, which we spare if the caller holds the only reference.
+  // Removes this wrapper from torch's registry of Works in flight, which the inner Work cannot do.
+  // That takes a lock, so we skip it if the only reference is the caller's and not the registry's.
   void leaveRegistry() {
     if (c10::raw::intrusive_ptr::use_count(this) > 1) {
       Work::synchronize();

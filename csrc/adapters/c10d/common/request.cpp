@@ -8,7 +8,7 @@
 namespace watchdog {
 namespace {
 
-// Longer names come before their prefixes.
+// Operators are matched by prefix, in this order, so "reduce_scatter" must precede "reduce".
 constexpr auto kFamilies = std::to_array<std::pair<std::string_view, Op>>({
     {"allreduce", Op::AllReduce},
     {"allgather", Op::AllGather},
@@ -74,7 +74,8 @@ c10::DeviceIndex measure(
   return shown.first->device().index();
 }
 
-// Torch treats a list that repeats one tensor like a single tensor.
+// Returns whether the argument lists a separate tensor for each rank. A list that repeats one
+// tensor does not count, because torch treats it like a single tensor.
 bool isListByRank(const c10::IValue& tensors) {
   if (!tensors.isList() || tensors.toListRef().empty() || !tensors.toListRef()[0].isList()) {
     return false;

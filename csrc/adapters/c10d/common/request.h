@@ -22,7 +22,7 @@ struct Request {
   int64_t tag = 0;
   Millis timeout = -1; // This is negative unless the call has a timeout of its own.
   bool async = true;
-  bool hasList = false; // An all_gather or a reduce_scatter has a separate tensor for each rank.
+  bool hasList = false; // If true, an all_gather or reduce_scatter has one tensor for each rank.
   c10::DeviceIndex device = -1;
 };
 

@@ -1,9 +1,9 @@
 #pragma once
 
 // This file has every name of torch's that is private, or that only some versions have. No other
-// file may use one: `make lint` compiles with access control on. Each row makes a function that
-// returns its expression, in which `it` is the argument. If this torch lacks the name, the row's
-// feature is off, and its function must not be called.
+// file may use one: `make lint` compiles with access control on. Each WATCHDOG_PRIVATE line defines
+// a function that returns the line's expression, in which `it` is the argument. If this torch lacks
+// the name, the line's Feature is off, and the function must not be called.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -18,7 +18,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <vector>
 
-// A pre-release may lack part of its version, so only the headers say what a torch has. NCCL's
+// A pre-release may lack parts of its version, so we test for headers and not for versions. NCCL's
 // backends take seconds to parse, so only the unit that needs them sets WATCHDOG_NCCL_BACKENDS.
 #if defined(WATCHDOG_NCCL_BACKENDS) && __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #define WATCHDOG_LEGACY_NCCL
@@ -65,7 +65,8 @@ NewReference toPyObject(c10::IValue);
 } // namespace jit
 } // namespace torch
 
-// The last argument is the type of the expression. WATCHDOG_OPTIONAL turns no feature off.
+// Both macros define name(owner), which returns `expression`, and nameExists. Their last argument
+// is the expression's type. Only WATCHDOG_PRIVATE turns a feature off if the name is missing.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define WATCHDOG_OPTIONAL(name, Owner, expression, ...)        \
   template <typename T = Owner>                                \
@@ -139,13 +140,13 @@ using PythonError = torch::PyTorchError;
 constexpr auto setPythonError = torch::translate_exception_to_python;
 
 // Returns a new reference to a Python object, from which `unbox()` gets the ProcessGroup or Work.
-// The caller must hold the GIL, as for the next function.
+// Callers of box() and unbox() must hold the GIL.
 template <typename T>
 void* box(c10::intrusive_ptr<T> object) {
   return torch::jit::toPyObject(c10::IValue(std::move(object))).object;
 }
 
-// Returns the ProcessGroup or Work in the Python object that its `boxed()` has returned.
+// Returns the ProcessGroup or Work inside an object that Python got from their `boxed()` method.
 template <typename T>
 c10::intrusive_ptr<T> unbox(void* boxed) {
   const c10::TypePtr type = c10::getCustomClassType<c10::intrusive_ptr<T>>();
@@ -292,7 +293,7 @@ WATCHDOG_OPTIONAL(eventPool, Backend, it.getEventPool().get(), const void*)
 WATCHDOG_OPTIONAL(eventsAddress, Work, it.state_->events.get(), const void*)
 WATCHDOG_OPTIONAL(isTimed, Work, it.state_->timingEnabled, bool)
 WATCHDOG_OPTIONAL(eventsOwner, Work, it.state_->events, std::shared_ptr<const void>)
-// Torch's queue shares a Work's state until it has seen the call end.
+// Torch's queue of Works holds a second reference to the state until it has seen the call end.
 WATCHDOG_OPTIONAL(isQueued, Work, it.state_.use_count() > 1, bool)
 constexpr bool kMayKnowEvents = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 16 && eventPoolExists<> && eventsAddressExists<> && isTimedExists<>;
 
@@ -317,8 +318,8 @@ void visitQueuedWorks(T& backend, const Visit& visit) {
 } // namespace nccl2
 #endif
 
-// Flight Recorder records nccl2's calls through a hook. The function that dumps those records came
-// with that, so its presence says whether this torch does so.
+// Newer versions of torch record nccl2's calls in Flight Recorder, through a hook. We detect them
+// by the four-argument try_dump_fr_trace_file(), which was added together with that hook.
 namespace recorder {
 
 using namespace c10d; // NOLINT(google-build-using-namespace): a missing name must not be an error

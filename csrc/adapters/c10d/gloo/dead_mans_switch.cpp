@@ -1,6 +1,6 @@
 // The watchdog postpones Gloo's own timeout, so a wait would last for ever if the monitor thread
-// died or blocked. The thread in this file then ends the wait after one more timeout. It prints
-// nothing, and takes no lock that the monitor takes.
+// died or blocked. The thread in this file fails a wait that has lasted a whole timeout since the
+// monitor's last sign of life. It prints nothing, and takes no lock that the monitor takes.
 #include <pthread.h>
 
 #include "adapters/c10d/gloo/gloo_lane.h"
@@ -80,7 +80,7 @@ bool checkLane(Covered& covered, Millis now) {
 
 void DeadMansSwitch::run() {
   std::vector<Covered> all;
-  // This clock counts only planned sleeps, so a suspension does not run a timeout down.
+  // `now` adds up only planned sleeps, so a suspension of the process uses up no timeout.
   for (Millis now = 0, sleep = 0;; now += sleep, sleepFor(sleep)) {
     {
       const std::lock_guard lock(mutex);

@@ -18,7 +18,8 @@ std::shared_ptr<GlooLane> GlooLane::make(Origin origin, c10d::ProcessGroupGloo& 
   if (isOlderThanUs) { // The group's timeout may have changed since it connected.
     lane->transferTimeout = lane->observer_.connectionTimeout().value_or(lane->torchTimeout);
   }
-  // A call from before enable() may have callbacks, so it counts as open until ours, the last.
+  // A call from before enable() may have callbacks of the job's. Its future counts as open until
+  // the callback that we add here has run, which is after those.
   for (const auto& work : unfinishedWorks(backend)) {
     ++lane->openFutures;
     work->getFuture()->addCallback([lane](c10::ivalue::Future&) { --lane->openFutures; }, false);
@@ -31,7 +32,7 @@ GlooLane::GlooLane(Origin origin, c10d::ProcessGroupGloo& backend)
   // Transfers keep the timeout under which the connections were made, whatever is set later.
   transferTimeout = torchTimeout = gloo::timeout(backend).count();
   workerThreads = static_cast<int>(gloo::threads(backend).size());
-  // Gloo's own sequence number counts transfers too, so this tells whether we missed any.
+  // callCount includes sends and receives, so a difference means that some were made unseen.
   if (gloo::callCount(backend) != gloo::collectiveCount(backend)) {
     transfers.loseCount();
   }
@@ -106,8 +107,8 @@ void GlooLane::runMonitoredBarrier(Invocation& call, Batch batch) {
   finish(batch);
 }
 
-// Returns whether we enforce a timeout for the whole call. We do if the user gave the watchdog one.
-// Otherwise Gloo's timeout stays in force, since we cannot see its messages here.
+// Returns whether we time this call as a whole, which we do if enable() was given a timeout. This
+// is asked only when we cannot see Gloo's single messages, so otherwise Gloo keeps its own timeout.
 bool GlooLane::timesWholeCall(const Request& request) {
   const bool isGiven = recorder->givenTimeout(*this) != kNever;
   if (isGiven) {
@@ -162,7 +163,7 @@ WorkPtr GlooLane::run(Invocation& call) {
   WorkPtr inner = enter(call, batch);
   mark(batch, call.request.async || isTransfer(signature.op) ? kEntered | kAsync : kEntered);
   if (moved && !keepsDeadline()) [[unlikely]] {
-    standDown(); // disable() ran during this call, so we restore its timeout.
+    standDown(); // disable() ran meanwhile, so the postponed timeout must still be enforced.
   }
   const bool hasFuture = !isTransfer(signature.op) && !isComposed;
   // Only an async call needs a callback to note its end. For a blocking one, wait() does that.

@@ -80,7 +80,7 @@ class GlooLane final : public BackendLane {
   c10d::ProcessGroupGloo& backend_; // Use this only during a call, which keeps it alive.
   const GlooObserver observer_;
   mutable std::atomic<bool> seesMessages_{canSeeSleeps()};
-  // Calls up to this index get one timeout for the whole call, and not Gloo's for each message.
+  // Calls up to this index in `ring` are timed as a whole, whereas Gloo would time each message.
   mutable std::atomic<uint64_t> timesWholeCallsUpTo_{0};
   const int earlierWedges_ = glooWedges();
   std::atomic<bool> hasMovedDeadlines_{false};

@@ -16,16 +16,16 @@ class GlooObserver {
  public:
   explicit GlooObserver(c10d::ProcessGroupGloo& backend);
 
-  // Gloo times each message of a collective: its worker sleeps until the message is through or the
-  // timeout has passed. The time at which that sleep would end tells when it began. Returns the age
-  // of the oldest such sleep under kMovedTimeout, or nothing if there is none.
+  // Returns the longest time for which a worker has been waiting for its current message, or
+  // nothing if none waits. Only calls that we gave kMovedTimeout count: their worker sleeps with
+  // that timeout, so the sleep's deadline, which the kernel shows, tells when the wait began.
   std::optional<Millis> messageAge() const;
   Traffic traffic(const Lane& lane) const;
   // Returns the timeout under which the connections were made, or nothing if none is open.
   std::optional<Millis> connectionTimeout() const;
 
  private:
-  // Mirrors the members that follow the Owner in one of Gloo's connections, as Gloo lays them out.
+  // Mirrors part of Gloo's connection object: the members after the two addresses in Owner.
   struct Connection {
     int32_t peer = 0;
     int32_t state = 0;

@@ -83,7 +83,8 @@ GlooLane::Works GlooLane::unfinishedWorks(c10d::ProcessGroupGloo& backend, uint6
   return works;
 }
 
-// Returns whether sends and receives fail too. After one peer has left, the others' may go on.
+// Returns whether the group has failed for all its sends and receives. If it failed only because
+// one peer has left, those between the other ranks may go on.
 bool GlooLane::hasFailedForTransfers() const {
   return hasFailed() && failureOf({.op = Op::Send, .peer = info.self});
 }
@@ -116,8 +117,8 @@ void GlooLane::awaitClosing() const {
   pollUntil(kClosingTime, [&] { return hasClosed_ || !hasFailedForTransfers(); });
 }
 
-// A call never ends if Gloo's thread is parked, or its connection has closed in mid-message. It is
-// then enough that no worker runs, and no data moves.
+// A call never ends if our crash handler has put Gloo's thread to sleep, or if its connection
+// closed in mid-message. The backend then counts as drained once no worker runs and no data moves.
 bool GlooLane::isDrained() const {
   const GlooPtr backend = asGloo(lockBackend());
   return !backend || (hasClosed_ && unfinishedWorks(*backend).empty()) ||
@@ -139,7 +140,7 @@ void GlooLane::retire() {
   } else if (!isWedged()) {
     springTraps(setTraps(*backend));
   }
-  // The backend's destructor waits for its workers, and a wedged one never ends.
+  // We leak the backend, whose destructor would hang on a thread that our crash handler holds.
   if (isWedged()) {
     backend.release();
     return;
@@ -150,7 +151,7 @@ void GlooLane::retire() {
     for (const auto& work : unfinishedWorks(*backend)) {
       work->getFuture()->addCallback([share](c10::ivalue::Future&) {}, false);
     }
-    backend.reset(); // This reference must not outlast the share's.
+    backend.reset(); // Only freeOnceIdle's thread may drop the last reference.
   }
 }
 

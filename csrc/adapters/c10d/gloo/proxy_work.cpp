@@ -10,8 +10,8 @@ namespace {
 
 using c10::ivalue::Future;
 
-// Returns the incident to raise from a call that Gloo has completed. The result is good unless the
-// ranks' calls differed, or the group had failed for all ranks before the call ended.
+// Returns the incident to raise although Gloo has completed the call, or null. Its result is good
+// unless the ranks' calls differed, or the group had failed for all ranks before the call ended.
 std::shared_ptr<Incident> failureDespiteSuccess(
     const Lane& lane, const Signature& call, bool hadEnded) {
   auto incident = lane.failureOf(call);
@@ -86,14 +86,14 @@ bool ProxyWork::waitForTransfer(std::chrono::milliseconds timeout) {
   const auto leave = c10::make_scope_exit([&] { lane_->removeSleeper(sleeper); });
   // This check comes after the waiter is registered, so a failure is either seen here or wakes it.
   if (const auto incident = lane_->failureOf(facts_.call)) {
-    // The transfer may have succeeded before the group failed, and only a wait can tell. That wait
-    // is short, because Gloo's timeout has closed the connection.
+    // The transfer may have succeeded before the group failed, and only wait() can tell. It returns
+    // soon either way, because a Gloo timeout has closed the connection.
     const Verdict& verdict = incident->verdict;
     return verdict.survivable && !isDeparture(verdict.report.cause) &&
            inner_->wait(std::chrono::milliseconds(kLastTransferTime));
   }
   if (moved && !lane_->keepsDeadline()) {
-    lane_->standDown(); // disable() ran during this wait, so we restore its timeout.
+    lane_->standDown(); // disable() ran meanwhile, so the postponed timeout must still be enforced.
   }
   const bool arrived = inner_->wait(moved ? std::chrono::milliseconds(kMovedTimeout) : timeout);
   if (arrived && facts_.call.peer == kNoRank) {

@@ -26,7 +26,8 @@ struct Lookups {
   std::vector<Groups::Entry> entries;
 };
 thread_local Lookups lookups;
-// A thread-local object with a destructor takes two lookups to reach, and this pointer to it one.
+// This points at `lookups`, and is quicker to reach: a thread-local object with a destructor costs
+// two thread-local accesses, and a plain pointer one.
 constinit thread_local Lookups* shortcutToLookups = nullptr;
 
 c10d::Backend* backendOf(const c10d::ProcessGroup& group, c10::DeviceType deviceType) {
@@ -90,8 +91,8 @@ std::shared_ptr<BackendLane> Groups::makeLane(
     if (place.isHandMade) {
       traits.add(Trait::OwnerKeepsDeadline);
     }
-    // We only warn for a hand-made group, since its owner may abort it and regroup, which an
-    // exception of ours at an arbitrary line would prevent.
+    // We only warn for a group that a library has put together by hand. The library may abort it
+    // and make a new one, which an exception of ours at an arbitrary line would prevent.
     if (place.isHandMade && !traits.has(Trait::CanReleaseWaiter) &&
         !recorder_->processState().settings.timesIdleWaits) {
       traits.add(Trait::OnlyWarns);
@@ -110,7 +111,7 @@ std::shared_ptr<BackendLane> Groups::makeLane(
     return NcclLane::make(std::move(origin), std::move(nccl));
   }
 #endif
-  // Python watches a group of the default ranks through Flight Recorder if we cannot intercept it.
+  // A group with known global ranks needs no warning, as we can still poll Flight Recorder for it.
   const bool isLeftToPython = place.self != kNoRank && place.world == kDefaultWorld;
   const std::string type = c10::demangle(typeid(backend).name());
   if (!isLeftToPython && !contains(type, "Fake") && !std::exchange(warned_, true)) {
@@ -191,7 +192,7 @@ std::vector<std::pair<std::string, std::shared_ptr<BackendLane>>> Groups::lanesB
   return lanes;
 }
 
-// The old entries must go, because a later backend may be allocated at an old one's address.
+// The old backends' entries are erased, as a later backend may be allocated at the same address.
 void Groups::swapBackends(
     c10d::ProcessGroup& group, c10d::ProcessGroup& carrier, const Place& place) {
   auto& byType = torch_private::backendsByType(group);

@@ -18,7 +18,7 @@ class Groups {
     Rank self = kNoRank; // This is the process's global rank, or kNoRank if that is unknown.
     bool isDefault = false;
     bool mayHaveMissedTransfers = true;
-    WorldId world = kDefaultWorld; // A group outside the default group's ranks gets its own id.
+    WorldId world = kDefaultWorld; // A group with its own numbering of ranks has its own world.
     std::string worldName;
     bool isHandMade = false; // If true, torch does not list the group or tell us of its end.
   };
@@ -59,7 +59,8 @@ class Groups {
 void setGroups(std::shared_ptr<Groups> groups, bool abandon = false);
 std::shared_ptr<Groups> currentGroups();
 
-// Returns the record of the group's backend, or null. It is valid until this thread's next lookup.
+// Returns the lane of the group's backend for this device type, or null if that is not watched. The
+// pointer is valid until this thread's next call of laneFor().
 BackendLane* laneFor(c10d::ProcessGroup& group, c10::DeviceType deviceType);
 
 std::vector<std::shared_ptr<Lane>> lanesOfGroup(const c10d::ProcessGroup& group);

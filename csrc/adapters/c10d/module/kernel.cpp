@@ -58,7 +58,7 @@ class BoxedInvocation final : public Invocation {
   torch::jit::Stack& stack_;
 };
 
-// Stands in front of one c10d operator, for all threads, and so keeps no state of a call.
+// A Kernel intercepts one c10d operator. All threads share it, so it keeps no state of a call.
 class Kernel final : public c10::OperatorKernel {
  public:
   explicit Kernel(const OpLayout& layout) : layout_(layout) {}

@@ -43,7 +43,8 @@ NcclLane* ncclLaneOf(c10d::ProcessGroup& group) {
                                                               : nullptr;
 }
 
-// Shuts down a group's NCCL backend in bounded time. Returns false if torch should do it.
+// Shuts down a group's NCCL backend, and stops waiting for that soon after a verdict. Returns
+// false, having shut down nothing, if the caller should use torch's own shutdown.
 bool shutDown(c10d::ProcessGroup& group) {
   const auto [recorder, monitor] = Runtime::current();
   if (monitor && hasGpuFailed()) {
@@ -131,7 +132,8 @@ void replay(const GraphPlan* plan, const std::function<void()>& launch) {
   plan->replay(launch);
 }
 
-// Waits for the GPU to reach the stuck call, since it may be steps behind and changing the weights.
+// Waits, for a limited time, until the GPU has reached the stuck call. The GPU may be steps behind
+// the host, and still changing the weights that on_hang is about to save.
 void awaitStuckCall(const std::string& group, uint64_t seq) {
   const auto recorder = Runtime::current().recorder;
   if (!recorder) {

@@ -54,7 +54,7 @@ void readScalar(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
   refuseInQuarantine(recorder, kReadFromGpu);
 }
 
-// Every copy of a tensor or a storage comes to this operator, so its kernel is not boxed.
+// Every copy of a tensor or a storage comes to this operator, so for speed its kernel is unboxed.
 at::Tensor& copyTensor(
     c10::DispatchKeySet keys, at::Tensor& target, const at::Tensor& source, bool nonBlocking) {
   const auto copy = [&]() -> at::Tensor& {

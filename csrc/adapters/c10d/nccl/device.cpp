@@ -42,8 +42,8 @@ uint64_t keyOf(const c10::cuda::CUDAStream& stream) {
 
 std::atomic<cudaError_t> gpuFault{cudaSuccess};
 
-// Remembers the first error that means a fault of the GPU. A query can fail for only a few reasons
-// of its own, and CUDA repeats any other error from an earlier kernel or the hardware.
+// Remembers the first error that means a fault of the GPU. The errors listed here concern only the
+// query itself. Any other is one that CUDA repeats from an earlier kernel or from the hardware.
 void noteQuery(cudaError_t result) {
   const bool isAboutCapture =
       result >= cudaErrorStreamCaptureUnsupported && result <= cudaErrorStreamCaptureWrongThread;

@@ -36,8 +36,8 @@ struct TorchEvents {
   cudaEvent_t start = nullptr;
   cudaEvent_t end = nullptr;
   std::shared_ptr<const void> owner;
-  // This replaces `owner` where torch itself keeps the events until the call has ended. Those of a
-  // call that ends before the next poll then return to the pool as early as they would without us.
+  // `lender` is set in place of `owner` if torch itself keeps the events until the call has ended.
+  // If the call ends before our next poll, its events then return to torch's pool without delay.
   std::weak_ptr<const void> lender;
   bool isLent = false;
 };
@@ -62,7 +62,7 @@ bool succeeded(cudaError_t result);
 bool hasHappened(cudaEvent_t event);
 
 // Returns whether a query has met an error that ruins CUDA for the whole process, such as an
-// illegal address, a device assert or an ECC error. These two make no call on the GPU.
+// illegal address, a device assert or an ECC error. Neither function below queries the GPU.
 bool hasGpuFailed();
 std::string describeGpuFault();
 // Queries the GPU so that hasGpuFailed() learns of a fault. The query can block.
@@ -75,10 +75,10 @@ std::string busIdOf(c10::DeviceIndex device);
 // Records which GPU this rank's communicators use, so that two ranks on one GPU are found.
 void noteDevice(Recorder& recorder, c10::DeviceIndex device);
 
-// Returns the id of the last collective that this CUDA stream was made to wait for.
+// Returns the last call, of any group, that this CUDA stream was made to wait for.
 Ticket lastCallOn(const c10::cuda::CUDAStream& stream);
 void setLastCallOn(const c10::cuda::CUDAStream& stream, Ticket ticket);
-// Forgets which call each stream waits for. Call it on a restart, which invalidates the calls' ids.
+// Forgets which call each stream waits for. Call it after a new enable(), which voids old Tickets.
 void forgetLastCalls();
 
 // Returns an object that records CUDA events for us, to learn when a non-torch library's call ends.

@@ -42,7 +42,8 @@ bool replace(const char* symbol) {
 
 } // namespace
 
-// We cannot tell which graph it is, so every group that may have a call in one is affected.
+// An extension has taken a CUDA graph, and may replay it unseen. We cannot tell which graph, so
+// every group that may have a call in any graph stops comparing its calls between ranks.
 void NcclLane::noteGraphTaken(const void* /*graph*/) {
   if (wasUsedUnwatched_ || wasCaptured_) {
     loseCount();

@@ -28,7 +28,7 @@ struct Captures {
   std::map<uint64_t, std::shared_ptr<GraphPlan>> open;
   bool prepared = false;
   WriteValue writeValue = nullptr;
-  Milestone trial; // No graph gets a node until our trial graph has passed this.
+  Milestone trial; // We add no node to the job's graphs until our test graph has written this.
   std::vector<uint32_t*> freeWords;
 };
 
@@ -37,7 +37,8 @@ Captures& captures() {
   return *instance;
 }
 
-// A write that the driver refused would spoil the user's graph, so we try one in our own first.
+// Launches a test graph that writes `trial` to host memory. We test in a graph of our own, because
+// a write that the driver refused would spoil the job's graph.
 bool launchTrial(WriteValue writeValue, Milestone trial) {
   cudaStream_t stream = nullptr;
   if (!succeeded(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking))) {
@@ -46,7 +47,7 @@ bool launchTrial(WriteValue writeValue, Milestone trial) {
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t instance = nullptr;
   const auto address = reinterpret_cast<uintptr_t>(trial.word);
-  // Each replay also needs a write outside its graph.
+  // A write outside a graph is tested too, since each replay resets its counters that way.
   bool works = writeValue(stream, address, 0, 0) == 0 &&
                succeeded(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
   if (works) {
@@ -160,7 +161,8 @@ void GraphPlan::prepare() {
     all.trial = {words, 1};
     all.freeWords.resize(kProgressWords - 1);
     std::iota(all.freeWords.begin(), all.freeWords.end(), words + 1);
-    // The GPU may be stuck, so the wait has a limit. A trial that passes later still counts.
+    // The GPU may be stuck, so the wait has a limit. If the test graph ends later, graphs that are
+    // captured from then on still get our nodes.
     if (launchTrial(all.writeValue, all.trial)) {
       pollUntil(kDeviceCatchUpTime, [&] { return all.trial.isPassed(); });
     }
@@ -195,7 +197,8 @@ std::shared_ptr<GraphPlan> GraphPlan::end() {
   return plan->recorder_ ? plan : nullptr;
 }
 
-// A plan with a recorder goes stale at disable(), which tells a later enable() of unseen replays.
+// Setting `recorder_` makes end() keep the plan even if it lists no call. The plan then goes stale
+// at disable(), which tells a later enable() that this graph's replays hold unseen calls.
 void GraphPlan::noteUnseenCall(const std::shared_ptr<Recorder>& recorder) {
   std::unique_lock lock(captures().mutex);
   const auto open = captures().open;
@@ -268,15 +271,14 @@ bool GraphPlan::fork(const c10::cuda::CUDAStream& stream, const c10::cuda::CUDAS
   return true;
 }
 
-// Only a group's oldest unfinished collective is diagnosed, so the end of each must show by the
-// time that the next one starts, on the stream `next`.
+// Makes the end of the group's previous collective visible by the time that its next one starts on
+// the stream `next`. This is needed as only a group's oldest unfinished collective is diagnosed.
 void GraphPlan::showLastEnd(Sequence& sequence, const c10::cuda::CUDAStream& next) {
   const auto last = std::exchange(sequence.last, std::nullopt);
   if (!last) {
     return;
   }
-  // NCCL runs a group's collectives in order, so an edge to the stream that runs one delays
-  // nothing.
+  // NCCL runs a group's collectives in order, so making `next` wait for the last delays nothing.
   if (last->stream.stream() == next.stream() || branchOf(next).lastAwaited == last->call ||
       (sequence.startsOn == next.stream() && last->end.precede(next))) {
     branchOf(next).ended.push_back(last->call);
@@ -393,7 +395,7 @@ void GraphPlan::replay(const std::function<void()>& launch) const {
   kernel->device = stream.device_index();
   kernel->queue = PendingKernel::queueOf(stream);
   kernel->graph = shared_from_this();
-  // The last replay has left its final counts. If they cannot be reset, they must not be read.
+  // The counters still hold the last replay's values. If they cannot be reset, we do not read them.
   const auto reset = [&](const auto& each) { return writeWord(stream, each.second.word, 0); };
   if (!std::ranges::all_of(branches_, reset)) {
     for (PendingKernel::Call& call : kernel->calls) {

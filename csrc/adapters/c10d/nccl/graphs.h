@@ -12,7 +12,8 @@
 
 namespace watchdog {
 
-// Stands for a place in a capture. Waiting for it adds an edge to the graph, and no node.
+// Marks a stream's current point in a graph capture. Another stream can be made to wait for that
+// point, which adds an edge to the graph, and no node.
 class CapturePoint {
  public:
   explicit CapturePoint(const c10::cuda::CUDAStream& stream);
@@ -39,7 +40,8 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   // Stops following the graph captures that are under way, when the watchdog is turned off.
   static void abandonAll();
   static std::shared_ptr<GraphPlan> on(const c10::cuda::CUDAStream& stream);
-  // Notes a captured call that no plan lists, but that any graph under way may come to hold.
+  // Notes that a call was captured on a stream that has no plan. Any graph that is being captured
+  // now may end up containing that call.
   static void noteUnseenCall(const std::shared_ptr<Recorder>& recorder);
 
   explicit GraphPlan(const c10::cuda::CUDAStream& origin) : origin_(origin) {}
@@ -84,7 +86,7 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
     std::vector<size_t> ended; // These calls end before the stream's next node.
     std::optional<c10::cuda::CUDAStream> unjoined; // The capture must yet wait for this stream.
   };
-  // Stands for the end of a call that has no node there.
+  // Marks where a captured call ends, if we have added no node to show that end.
   struct OpenEnd {
     size_t call;
     c10::cuda::CUDAStream stream;
@@ -93,8 +95,8 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   // Holds what the capture knows of one process group.
   struct Sequence {
     std::vector<size_t> unlaunched;
-    // This stream has the unlaunched call's start node and is to run it. Null means that the
-    // node is on the caller's stream, as the other is not known.
+    // This stream holds the start node of the call about to be launched, and is expected to run it.
+    // It is null if we do not know which stream will run it, and the node is on the caller's.
     cudaStream_t startsOn = nullptr;
     std::optional<OpenEnd> last;
   };

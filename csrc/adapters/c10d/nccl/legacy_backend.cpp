@@ -117,7 +117,8 @@ class LegacyBackend final : public NcclBackend {
     }
   }
 
-  // An NCCL error in any group makes the process's first group kill it some minutes later.
+  // After an NCCL error in any group, the heartbeat monitor of the process's first group would kill
+  // the process some minutes later.
   void surviveOthersAbort() override {
     if (legacy::number(backend_) == 0) {
       legacy::monitorKills(backend_) = false;
@@ -135,7 +136,7 @@ class LegacyBackend final : public NcclBackend {
   }
 
   std::optional<Millis> visitCalls(bool renew) override {
-    // Torch takes an extension back when the call that used it ends.
+    // Torch drops the time that extendForLaunch() added once the call that used it ends.
     extended_ = std::min<Millis>(extended_, legacy::extraTimeout(backend_).count());
     const std::unique_lock lock(legacy::worksMutex(backend_), std::try_to_lock);
     if (!lock || legacy::works(backend_).empty()) {
@@ -149,7 +150,8 @@ class LegacyBackend final : public NcclBackend {
     return ageOf(legacy::startTime(legacy::works(backend_).front()));
   }
 
-  // Torch starts a call's clock before the launch, but reads its timeout after the launch.
+  // Torch starts a call's clock before the launch, but reads its timeout only afterwards. Time that
+  // is added during the launch therefore still applies to that call.
   void extendForLaunch(Millis time) override {
     extended_ += time;
     backend_.addEphemeralTimeout(std::chrono::milliseconds(time));
@@ -214,7 +216,8 @@ class LegacyBackend final : public NcclBackend {
     bool monitorKills;
   };
 
-  // Returns the settings as we first saw them. After disable() and enable(), ours may remain.
+  // Returns the backend's settings as we first saw them. After disable() and enable(), the backend
+  // may still hold the values that we wrote.
   static Settings originalOf(const legacy::Backend& backend) {
     // The lock that is held while a group is added also guards this map.
     static auto* const known = new std::map<size_t, Settings>;
@@ -229,7 +232,7 @@ class LegacyBackend final : public NcclBackend {
   }
 
   legacy::Backend& backend_;
-  // This is our share of torch's extra timeout. Only the poller's thread writes it.
+  // We have added this much to torch's ephemeral timeout. Only the poller's thread writes it.
   std::atomic<Millis> extended_{0};
   const Settings original_;
 };

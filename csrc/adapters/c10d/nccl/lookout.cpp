@@ -25,7 +25,7 @@ struct Aborts {
 
   const int pid = getpid();
   sem_t wake{};
-  std::atomic<int> lookouts{0}; // A thread from before disable() may still be ending.
+  std::atomic<int> lookouts{0}; // This counts our threads, as an old one may outlive disable().
   std::atomic<int> begun{0};
   std::atomic<int> handled{0};
   std::atomic<Millis> patience{kAbortCheckingTime};
@@ -39,7 +39,7 @@ struct Lookout {
 };
 Lookout* lookout = new Lookout; // This is never freed, because a process may abort during its exit.
 
-// A forked child inherits the handler, so these two outlive `lookout`.
+// A forked child gets a new `lookout` but inherits the handler, so these two are kept outside it.
 struct sigaction earlierHandler;
 bool handlerIsInstalled = false;
 

@@ -147,8 +147,8 @@ class Nccl2Backend final : public NcclBackend {
   }
 
   // A group and all that are split from it call NCCL through one API object, under its lock, so a
-  // blocked shutdown would block them all. Torch exports no way to make another such object, but it
-  // is only a vtable and that lock.
+  // blocked shutdown would block them all. We therefore give this group its own object. Torch
+  // exports no constructor for it, but it consists only of a vtable pointer and that lock.
   void detachFromOtherGroups() override {
     struct OwnApi {
       const void* vtable = nullptr;
@@ -202,7 +202,8 @@ class Nccl2Backend final : public NcclBackend {
     return static_cast<nccl2::Work*>(&work);
   }
 
-  // Reads the job's error-handling mode from its variable, as the backend may still hold ours.
+  // Returns the job's error-handling mode. NoHandling may be left over from our own silence(), so
+  // in that case the mode is read from the environment variable.
   static c10d::ErrorHandlingMode originalHandlingOf(const nccl2::Backend& backend) {
     const c10d::ErrorHandlingMode present = nccl2::errorHandling(backend);
     return present != c10d::NoHandling

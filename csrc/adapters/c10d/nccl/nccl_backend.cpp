@@ -24,8 +24,8 @@ void NcclBackend::renewLease(Millis age, std::chrono::milliseconds& timeout) {
   }
 }
 
-// NCCL has no function that sets an error, but a non-blocking communicator keeps the error of any
-// call that it refuses. An abort would instead free it under the thread that polls it.
+// Puts a non-blocking communicator into an error state, by making an invalid call whose error it
+// then keeps. NCCL has no setter for that, and an abort would free it under a thread that polls it.
 void NcclBackend::setAsyncError(ncclComm* nonBlocking) {
   constexpr int kInvalidRoot = -1;
   if (nonBlocking != nullptr && &ncclBroadcast != nullptr) {

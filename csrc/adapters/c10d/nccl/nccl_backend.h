@@ -28,7 +28,7 @@ class NcclBackend {
 
   struct Quirks {
     bool blocksInWait = false; // TORCH_NCCL_BLOCKING_WAIT is set, so only wait() times out.
-    bool launchesInBlock = false; // A coalescing block defers only its sends and receives.
+    bool launchesInBlock = false; // Collectives in a coalescing block launch at once.
     // Each pair of ranks has a communicator of its own for unbatched sends and receives.
     bool hasPairCommunicators = false;
     bool flattensLists = false; // A list all_gather or reduce_scatter runs as the tensor form.
@@ -37,7 +37,7 @@ class NcclBackend {
     bool refusesOtherGpu = false; // A call on another GPU raises, and sets up no communicator.
     bool shutdownTimesOut = false; // A shutdown gives up on a stuck call, and raises nothing.
     bool sharesWithChildren = false; // Groups split from this one are aborted together with it.
-    Millis lingersAfterTimeout = 0; // Torch lets the process live this long after a timeout.
+    Millis lingersAfterTimeout = 0; // Torch ends the process this long after a call times out.
   };
   virtual Quirks quirks() const = 0;
   virtual uint64_t collectiveCount() const = 0;
@@ -63,7 +63,7 @@ class NcclBackend {
       c10d::Work& work,
       TorchEvents& events,
       std::optional<c10::cuda::CUDAStream>& stream) const = 0;
-  // Does the same for the collective with this number, which has just returned no Work.
+  // Fills in the events of the just-launched collective with this number, which returned no Work.
   virtual void borrowEventsOfLast(uint64_t /*number*/, TorchEvents& /*events*/) const {}
   // Returns the stream on which torch runs asynchronous calls, if it has one yet. `peer` is the
   // group rank at the other end of a transfer with a communicator of its own, and else negative.
@@ -73,7 +73,8 @@ class NcclBackend {
   virtual std::optional<c10::cuda::CUDAStream> streamOf(c10d::Work& /*work*/) const {
     return std::nullopt;
   }
-  // Sets a launched call's timeout to `limit`, or a little more if the launch has used that up.
+  // Sets a launched call's timeout to `limit`, which torch counts from before the launch. The call
+  // gets at least kLease more from now, in case the launch has used up `limit`.
   virtual void resetTimeout(c10d::Work& /*work*/, Millis /*limit*/) const {}
 
   // ---- Only the watchdog's threads may call the methods below.
@@ -93,7 +94,7 @@ class NcclBackend {
   // Returns the age of the oldest call that torch's watchdog tracks. `renew` postpones the timeouts
   // of all those calls by a few seconds, so they take effect again if we stop renewing.
   virtual std::optional<Millis> visitCalls(bool renew) = 0;
-  // Extends the timeout of a call that is still connecting, so that this time does not count.
+  // Adds `time` to the timeout of a call that is still connecting, to make up for that delay.
   virtual void extendForLaunch(Millis /*time*/) {}
   virtual std::string asyncError() = 0;
   // Returns whether the job has ended the backend. Aborting it then would be a use after free.
@@ -109,7 +110,7 @@ class NcclBackend {
 
  protected:
   static Millis ageOf(std::chrono::steady_clock::time_point start);
-  // Postpones the timeout of a call of this age, if it is about to run out.
+  // Raises `timeout`, if needed, so that a call that began `age` ago has at least kLease left.
   static void renewLease(Millis age, std::chrono::milliseconds& timeout);
   static void setAsyncError(ncclComm* nonBlocking);
   // Returns whether splits share NCCL's resources. NCCL's variable overrides the configuration.

@@ -79,7 +79,8 @@ void NcclLane::outliveCountdown(const c10::intrusive_ptr<c10d::Backend>& alive) 
     backend_->surviveOthersAbort();
     new c10::intrusive_ptr(alive);
   }
-  // Torch's dump is needless after a verdict's, and crashes a Python that is shutting down.
+  // Torch's Flight Recorder dump is needless if a verdict has just written one, and it crashes a
+  // Python that is shutting down.
   if (recorder->hasJustNotedFault() || processState.life != Life::Running) {
     backend_->cancelDump();
   }

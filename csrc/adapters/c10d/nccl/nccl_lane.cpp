@@ -216,14 +216,15 @@ WorkPtr NcclLane::runCaptured(Invocation& call, const c10::cuda::CUDAStream& str
   wasCaptured_ = true;
   const auto plan = GraphPlan::on(stream);
   if (!plan) {
-    // We will not know how often the call runs. The capture was left alone, did not begin through
-    // torch.cuda.CUDAGraph, or is the body of a conditional node, which allows none of our nodes.
+    // We cannot see this graph's replays. We chose not to follow the capture, or it bypassed
+    // torch.cuda.CUDAGraph, or it is a conditional node's body, which allows none of our nodes.
     loseCount();
     GraphPlan::noteUnseenCall(recorder);
     return passOn(call);
   }
   const bool coalescing = backend_->isCoalescing();
-  // A transfer need not wait for earlier calls, and a block's stream is known only at its end.
+  // `runsOn` stays unset for a send or receive, which need not run in order with earlier calls, and
+  // in a coalescing block, whose stream is known only at its end.
   std::optional<c10::cuda::CUDAStream> runsOn;
   if (!coalescing && !isTransfer(call.request.signature.op)) {
     runsOn = call.request.async ? asyncStream(stream.device_index(), queue) : stream;
@@ -245,8 +246,8 @@ WorkPtr NcclLane::afterCapture(
   return plan.launched(*this, std::move(work), stream, runsOn);
 }
 
-// Even an empty collective waits for the other ranks if it is the first, because that sets up the
-// communicator. It keeps a sequence number during that wait, and matches any call of theirs.
+// Even an empty collective waits for the other ranks if it is the group's first, because that sets
+// up the communicator. It is numbered during that wait, and matches any call of the other ranks.
 bool NcclLane::takesNumber(Request& request) {
   if (mayBeDiscarded(request.signature)) {
     loseCount();
@@ -259,8 +260,8 @@ bool NcclLane::takesNumber(Request& request) {
   return !queues_[kSharedQueue].connected;
 }
 
-// NCCL connects the ranks when it first uses a peer or an algorithm. It chooses the algorithm by
-// the size, the dtype and the operator.
+// A launch may block while NCCL connects the ranks, which it does on the first use of a peer or an
+// algorithm. NCCL chooses the algorithm by size, dtype and operator, so each new mix may block.
 bool NcclLane::mayBlockInLaunch(const Signature& call) {
   const uint64_t form = mix(mix(static_cast<uint64_t>(call.op), call.dtype), call.reduceOp);
   const uint64_t kind =
@@ -268,8 +269,8 @@ bool NcclLane::mayBlockInLaunch(const Signature& call) {
   return call.op == Op::Barrier || launchedKinds_.insert(kind).second;
 }
 
-// Torch's start event lies behind the group's previous call, which hides how long this rank waits
-// for a slow one. That matters only while calls last long enough for the poller to see them.
+// Torch's start event fires only after the group's previous call, so it does not show when this
+// rank was ready. We add our own event only if the poller has lately seen an async call running.
 bool NcclLane::hidesArrival(const Queue& queue, Ticket lastOnStream) const {
   return queue.lastAsync && queue.lastAsync.bits != lastOnStream.bits &&
          isPending(queue.lastAsync) &&
@@ -305,8 +306,8 @@ WorkPtr NcclLane::run(Invocation& call) {
   Queue& queue = queues_[queueKey];
   Record base{.behind = lastCallOn(stream)};
   const bool timesArrival = request.async && hidesArrival(queue, base.behind);
-  // A record names only one call that it is queued behind. If the current stream has waited for the
-  // group's last call, the stream's latest call comes later still, so we name that one.
+  // `behind` can name only one call that this one is queued behind. If the current stream has
+  // waited for `queue.last`, the stream's own latest call comes later still, so we name that one.
   const auto queued = request.async && queue.last && !coalescing ? read(queue.last) : std::nullopt;
   const bool streamIsLater = queued && queued->has(kAwaited) && base.behind &&
                              base.behind.lane() == info.number && isPending(base.behind);
@@ -344,7 +345,7 @@ WorkPtr NcclLane::run(Invocation& call) {
   if (const Millis given = recorder->givenTimeout(*this); quirks.timesLaunches && given != kNever &&
                                                           given > kernel->torchTimeout &&
                                                           replacesDeadline()) {
-    // Torch gets twice our timeout, to end a blocked launch only if our monitor thread has died.
+    // Torch gets twice our timeout, so it ends a blocked launch only if our monitor has died.
     call.setTimeout(2 * given);
   }
   try {

@@ -26,10 +26,10 @@ class NcclLane final : public BackendLane {
 
   static std::vector<std::shared_ptr<NcclLane>> openIn(const Recorder& recorder);
   // Call this when a graph is replayed that was captured while the watchdog was off. That graph may
-  // hold calls of any group that was in use by then, so their counts become unknown.
+  // hold calls of any group that was in use by then, so those groups stop comparing their calls.
   static void noteUnseenReplay(const Recorder& recorder);
-  // Makes C++ extensions tell us when they take a communicator or a graph. One that was loaded
-  // since the last time may have done so already, so the counts of the open groups become unknown.
+  // Makes C++ extensions tell us when they take a communicator or a graph. A newly loaded extension
+  // may have taken one already, so all open groups then stop comparing their calls between ranks.
   static void watchExtensions(const std::shared_ptr<Recorder>& recorder);
 
   void checkBackend() override;
@@ -64,7 +64,8 @@ class NcclLane final : public BackendLane {
   // Raises if the group has failed, and holds the call back while the ranks prepare to abort.
   void admit(const Signature& call, SiteId site);
   Batch beginReplayed(Request request, const Record& base, c10::DeviceIndex device);
-  // Replaces torch's blocking wait() for as long as the watchdog enforces the timeout.
+  // Blocks until the call ends, the group fails, or the watchdog stops enforcing the timeout. This
+  // runs ahead of torch's blocking wait(), which would apply torch's own timeout.
   void blockUntilEnded(Ticket ticket);
   // Postpones torch's timeouts and collects NCCL's errors. Returns false once no longer needed.
   bool tend();
@@ -98,7 +99,8 @@ class NcclLane final : public BackendLane {
     decltype(PendingKernel::calls) calls;
   };
 
-  // An abort and a shutdown each free the communicators, so only one may run. A shrink bars aborts.
+  // Ending says what has claimed the communicators. An abort and a shutdown each free them, so only
+  // one may run. No abort may begin while the job shrinks the group.
   enum class Ending : uint8_t { None, Abort, Shutdown, Shrink };
 
   WorkPtr run(Invocation& call) override;
@@ -135,8 +137,8 @@ class NcclLane final : public BackendLane {
       const c10::cuda::CUDAStream& stream,
       const Signature& call,
       SiteId site);
-  // Returns whether this call's launch may block while the GPU has nothing left to do before it.
-  // The caller must hold `callersMutex_`.
+  // Returns whether this call's launch may block the host for another reason than a full GPU queue,
+  // as when NCCL connects. The caller must hold `callersMutex_`.
   bool mayBlockInLaunch(const Signature& call);
   // Returns whether an asynchronous call needs an event that shows when its caller's stream reached
   // it. The caller must hold `callersMutex_`.
@@ -144,7 +146,8 @@ class NcclLane final : public BackendLane {
   // Returns whether torch's timeout may be postponed, because our monitor thread enforces one.
   bool replacesDeadline() const;
   bool isMonitorLost() const;
-  // Runs a backend function that may block in NCCL, and notes the calls that it counts as seen.
+  // Runs a backend function that may block in NCCL. It then updates `seenCalls_`, so that
+  // checkCount() does not take the function's calls for ones that bypassed us.
   template <typename Launch>
   WorkPtr launch(const Launch& inBackend);
   void abort();

@@ -24,7 +24,8 @@ bool NcclLane::isMonitorLost() const {
 // back on when the GPU itself has failed, which we leave to torch.
 void NcclLane::setSilent(bool silent) {
   const std::lock_guard lock(silenceMutex_);
-  // As Python shuts down it frees the group, and with it our way to a backend that may live on.
+  // Python frees the group at exit, after which we could not turn torch's watchdog back on in a
+  // backend that lives on. An exiting process therefore leaves it on.
   silent = silent && recorder->processState().life != Life::Exiting;
   (silent || hasFailed()) && !hasGpuFailed() ? backend_->silence() : backend_->restore();
 }
@@ -78,8 +79,8 @@ void NcclLane::abortAgain() {
   }
 }
 
-// All members must get the same answer, or they would shrink in different ways. So the answer rests
-// on whether the group has failed, and not on whether this rank's abort has begun.
+// All members must get the same result, or they would shrink in different ways. The result thus
+// rests on whether the group has failed, and not on whether this rank's abort has begun.
 bool NcclLane::holdOffAbort() {
   Ending none = Ending::None;
   if (!hasFailed()) {
@@ -107,7 +108,8 @@ void NcclLane::shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
   } else {
     backend_->detachFromOtherGroups();
   }
-  // The thread drops its reference to the group before it reports, so that it does not destroy it.
+  // The shutdown thread drops its reference to the group before it signals its end, so that the
+  // group is never destroyed on that thread.
   const auto task =
       std::make_shared<std::packaged_task<void()>>([held = group, lane = self()]() mutable {
         lane->setDeviceOfThread();
@@ -119,7 +121,8 @@ void NcclLane::shutDown(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
   } catch (const std::system_error&) {
     (*task)(); // No thread can be started, so this one does the work.
   }
-  // Many groups may wait for the same dead rank, so after one gives up, the next do so sooner.
+  // After a verdict, we wait at most `patience` for the shutdown. Many groups may wait for the same
+  // dead rank, so a shutdown that closely follows an abandoned one gets a tenth of the time.
   static std::atomic<Millis> gaveUpAt{-kNever};
   const Millis patience =
       kShutdownTimeAfterVerdict / (steadyMillis() - gaveUpAt < kNextShutdownWithin ? 10 : 1);
@@ -153,8 +156,8 @@ bool NcclLane::refresh() {
   return poller->poll();
 }
 
-// Stops watching calls that nobody waits for, such as a spare receive, or that have no timeout of
-// ours. The shutdown of nccl2 gives up on them without an error, so the job can finish.
+// Stops watching pending calls that nobody waits for, such as a spare receive, or that torch would
+// not time out. The shutdown of nccl2 gives up on them without an error, so the job can finish.
 void NcclLane::leaveCallsToShutdown() {
   const bool hasDeadline = torchTimeout != kNever && !quirks.blocksInWait;
   const auto leave = [&](Ticket ticket) {
@@ -233,7 +236,8 @@ bool NcclLane::tend() {
   const auto alive = lockBackend();
   const Ticket oldest = oldestPending();
   if (!alive || !recorder->active || aborted_ || (closed && !hasPendingCalls())) {
-    // We restore torch's watchdog again, as our last turn may have undone another thread's restore.
+    // We turn torch's watchdog back on even if another thread has done so, since the previous
+    // tend() may have turned it off again.
     standDown();
     const std::lock_guard lock(callersMutex_);
     block_ = {}; // A coalescing block that an exception left open would keep this object alive.
@@ -247,7 +251,8 @@ bool NcclLane::tend() {
   const bool unseenIsLate = !oldest && torchsOldest.value_or(0) > kUnseenCallIsLateAfter;
   setSilent(renews && !unseenIsLate);
   if (oldest && torchsOldest && read(oldest).value_or(Record{}).signature.op == Op::Barrier) {
-    // A barrier blocks the host until it ends, so only torch's Works tell that it has connected.
+    // A barrier's launch does not return until the barrier ends. That torch's watchdog tracks a
+    // Work is the only sign that the barrier has finished connecting.
     mark({oldest, 1}, kEntered);
   }
   // Time spent connecting is added to torch's timeout, and torch takes it back when the call ends.

@@ -26,7 +26,8 @@ struct Milestone {
   uint32_t value = 0;
 };
 
-// Holds the points that show a captured call's progress. Any one of `ends` comes after its end.
+// Holds the points in a graph that show a captured call's progress. The call has ended once the GPU
+// has passed any one of `ends`.
 struct Milestones {
   bool hasEnded() const {
     return std::ranges::any_of(ends, &Milestone::isPassed);
@@ -66,7 +67,7 @@ struct PendingKernel {
   bool isAsync = false;
   // This event is our own, on the caller's stream. It is null where torch's start event will do.
   cudaEvent_t start = nullptr;
-  // The host may block in a launch, so the poller may use these two only once `launched` is set.
+  // The poller may read `end` and `borrowed` only once `launched` is set, after the launch returns.
   cudaEvent_t end = nullptr;
   TorchEvents borrowed;
   std::atomic<bool> launched{false};

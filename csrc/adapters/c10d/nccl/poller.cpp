@@ -15,7 +15,8 @@ namespace {
 constexpr const char* kPollerName = "watchdog-cuda";
 constexpr int kPollsPerTending = 4;
 
-// Keeps torch from using the kernel's events again. Torch has let go of them if the call has ended.
+// Keeps torch from reusing the kernel's events for another call. If torch has released them
+// already, the call has ended, and we forget them.
 void holdBorrowedEvents(PendingKernel& kernel) {
   TorchEvents& events = kernel.borrowed;
   if (events.isLent) {
@@ -26,7 +27,8 @@ void holdBorrowedEvents(PendingKernel& kernel) {
   }
 }
 
-// A launch that blocks without an event of ours has found the GPU's queue full, and not begun.
+// A kernel without our own start event has not started while its launch blocks, because such a
+// launch blocks only when the GPU's queue is full.
 bool hasStarted(const PendingKernel& kernel) {
   return kernel.start != nullptr ? hasHappened(kernel.start)
                                  : kernel.isSeenLaunched && hasHappened(kernel.borrowed.start);
@@ -72,8 +74,8 @@ void Poller::add(std::shared_ptr<PendingKernel> kernel) {
   }
 }
 
-// An asynchronous call may be queued behind its group's previous one, while its caller's stream has
-// long reached it. That moment is the rank's arrival.
+// Marks a kernel's calls as keeping the rank waiting once the caller's stream has reached them. An
+// asynchronous call may start much later than that, if it is queued behind its group's last one.
 void Poller::noteArrival(PendingKernel& kernel) {
   if (kernel.hasArrived || kernel.start == nullptr ||
       std::ranges::count(queuesNotReached_, kernel.queue) > 0) {
