@@ -67,7 +67,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'watchdog' has no attribute {name!r}")
     home = _HOMES.get(name, "_api.control")
     if name.endswith("Error"):
-        # Torch goes first, because under COLLECTIVE_WATCHDOG=1 its import loads the errors too.
+        # Torch is imported first, because under COLLECTIVE_WATCHDOG=1 that imports our errors.
         __import__("torch")
         home = "_session.errors"
     value = globals()[name] = getattr(__import__(home, globals(), level=1, fromlist=[name]), name)

@@ -1,4 +1,4 @@
-"""Watches communicators that a library declares outside torch.distributed. It imports no torch."""
+"""Watches communicators that a library declares outside torch.distributed. Imports no torch."""
 
 from __future__ import annotations
 
@@ -228,7 +228,7 @@ class Communicator:
             self._lanes.lose_count()
 
     def _unwatch(self) -> DeclaredLanes | None:
-        """Stops recording calls, and returns the record so far, which is still open."""
+        """Stops recording calls, and returns the core's record of them without closing it."""
         if self._world is not None:
             self._world.cancel()
         lanes, self._world, self._lanes, self._begin = self._lanes, None, None, None

@@ -25,7 +25,7 @@ from .communicator import Call, Communicator
 
 _EXTENSION = "horovod.torch.mpi_lib_v2"
 _OPS_MODULE = "horovod.torch.mpi_ops"
-# Each of Horovod's functions has an op, and positions for its name and process set arguments.
+# For each of Horovod's functions: our op, and the positions of its name and process set arguments.
 _FUNCTIONS = {
     "allreduce": ("all_reduce", 3, -1),
     "allgather": ("all_gather", 2, -1),
@@ -34,7 +34,8 @@ _FUNCTIONS = {
     "reducescatter": ("reduce_scatter", 2, 4),
 }
 _STARTS_A_CALL = re.compile(rf"horovod_torch_(grouped_)?({'|'.join(_FUNCTIONS)})_async_\w+")
-# Horovod names an unnamed call by its handle. We reuse this many names, to bound the core's table.
+# Horovod names an unnamed call by its handle. We take the handle modulo this number, because the
+# core keeps every name that it sees.
 _UNNAMED = 256
 # These words in Horovod's error mean that a peer is gone. Its other errors name their own cause.
 _PEER_IS_GONE = re.compile(r"shut down|gloo|Connection|Timed out", re.IGNORECASE)
@@ -124,7 +125,7 @@ def _note(handle: int, number: int, op: str, name: str | None) -> int:
         for each in _sets.values() if handle > 1 else ():
             each.communicator._lose_count()
     if (process_set := _sets.get(number)) is not None:
-        # No size is passed, because Horovod compares sizes itself, and a job may survive that.
+        # We pass no size: Horovod compares sizes itself, and the job may survive its error.
         _calls[handle] = process_set.communicator.call(op, name=name), process_set
     return handle
 
@@ -164,7 +165,8 @@ def _wait(has_ended: Callable[[int], int], original: Callable[[int], None], hand
 
 
 def _new_error(own_class: type[RuntimeError], *arguments: object) -> RuntimeError:
-    """Horovod wraps an error in its own class, which elastic jobs catch. A verdict keeps both."""
+    """Replaces HorovodInternalError.__new__. Where Horovod wraps a HangError, the result has both
+    classes, because elastic jobs catch Horovod's."""
     if arguments and isinstance(arguments[0], HangError):
         return also_of_class(arguments[0], own_class)
     return RuntimeError.__new__(own_class, *arguments)

@@ -18,9 +18,10 @@ from .basic.adapter import BasicAdapter
 
 
 class NativeAdapter(Adapter):
-    """Torch imports a module to hand us a group, which fails in a `__del__` at Python's exit.
+    """Passes torch's groups to the C++ adapter, which intercepts their calls.
 
-    Methods that can run there check sys.is_finalizing(). Our exit hook has run by then.
+    To hand us a group, torch imports a module, which fails in a `__del__` at Python's exit. Methods
+    that can run then check sys.is_finalizing(). Our exit hook has already run.
     """
 
     sees_every_call = True
@@ -69,7 +70,8 @@ class NativeAdapter(Adapter):
     def close(self, group: ProcessGroup, whole_world: bool) -> list[int]:
         if sys.is_finalizing():
             return []
-        self.catch_up()  # The announcement makes this rank's counts final, for all backends.
+        # The announcement makes the rank's counts of calls final, so they must be current.
+        self.catch_up()
         waits = native.announce_shutdown(group, whole_world)
         return waits + self._fallback.close(group, whole_world)
 
@@ -102,7 +104,7 @@ class NativeAdapter(Adapter):
             if group in self._seen_by_fence:
                 continue
             self._seen_by_fence.add(group)
-            # A group without backends is a subclass, whose own methods may raise or block.
+            # A group without backends is a subclass, so we avoid its size(), which may block.
             if not private.backends_of(group):
                 _say_that_fence_is_blind(type(group).__name__)
             elif _unwatched_backends(group) and group.size() > 1:

@@ -81,7 +81,7 @@ def enable(
     from .._build import load_for
 
     try:
-        # load_for() imports torch, which under COLLECTIVE_WATCHDOG=1 calls enable().
+        # load_for() imports torch, which may call enable() again, so it runs outside the lock.
         adapter_name = load_for(settings.adapter, logger.warning)
         from .._hooks.patches import harmless
         from .._runtime import lifecycle

@@ -17,7 +17,8 @@ from .sources import source_root
 from .target import AdapterTarget, Target, loaded_library
 from .tools import find_tools, pybind11_dir, python_include_dirs
 
-# The cache key does not cover flags from these, and -march=native would break a shared cache.
+# These variables are hidden from the build. The cache key does not cover their flags, and
+# -march=native would break a cache that hosts share.
 _FLAG_VARIABLES = ("CXXFLAGS", "LDFLAGS", "CMAKE_BUILD_TYPE", "CMAKE_TOOLCHAIN_FILE")
 _MAX_JOBS = 8
 _ERASE_LINE = b"\r\x1b[K"
@@ -34,7 +35,7 @@ def compile_library(target: Target, *, verbose: bool) -> bytes:
     try:
         return _compile(target, [], verbose)
     except CompileError as error:
-        # A pre-release of torch may have only a part of nccl2, which must not cost the rest.
+        # A pre-release of torch may lack part of its nccl2 backend, so we build without that.
         if not re.search("nccl2.*error:|error:.*nccl2", error.output):
             raise
         return _compile(target, ["CMAKE_CXX_FLAGS=-DWATCHDOG_WITHOUT_NCCL2"], verbose)

@@ -19,7 +19,8 @@ from .target import AdapterTarget, Target
 from .tools import find_tools
 
 _SHOWN_LINES = 6
-# Only the ranks that started together share a failure that may not happen again.
+# These failures may not recur, so a build is tried again once their log is older than the seconds
+# below. The ranks that started together still share the one failure.
 _PASSING_TROUBLE = re.compile("Killed|Terminated|interrupted|No space left|quota|allocate memory")
 _PASSING_TROUBLE_SECONDS = 60
 
@@ -65,7 +66,7 @@ def _subject(target: Target) -> str:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The kernel drops the lock when its holder dies, so it cannot go stale.
+    """Locks the file, so that one process builds. The kernel drops a dead holder's lock.
 
     The lock only saves work: where a file system has no locks, an atomic rename protects the cache.
     """
@@ -81,13 +82,13 @@ def _locked(path: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            # Closing is not enough if another thread has forked in the meantime.
+            # We unlock by hand, because a child forked meanwhile would keep the lock alive.
             with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _heading() -> str:
-    """Names the compiler in a log's first line, so that another compiler gets a try of its own."""
+    """Returns a failure log's first line. A failed build is retried if this line changes."""
     compiler = find_tools().compiler
     program = shutil.which(compiler) or shutil.which(shlex.split(compiler)[0]) or ""
     return f"Compiler: {compiler} ({os.path.getsize(program)} bytes)\n"

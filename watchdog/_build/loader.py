@@ -36,7 +36,8 @@ def load_native() -> ModuleType:
     """Returns the module with the adapter's part too, and first builds whatever is lacking."""
     global _has_adapter
     if not _has_adapter:
-        target = current_target()  # This runs outside the lock, as importing torch can call us.
+        # Importing torch can call load_native() again, so this line is outside the lock.
+        target = current_target()
         chosen = _chosen_library(target)
         core = load_core()
         path = chosen or built_library(target)
@@ -94,7 +95,7 @@ def core_beside(adapter: str) -> str:
 
 
 def _chosen_library(target: Target) -> str | None:
-    """Returns the adapter that the variable names, or a development build's core beside it."""
+    """Returns the adapter that COLLECTIVE_WATCHDOG_NATIVE names, or the core beside that one."""
     path = os.environ.get(NATIVE_VARIABLE, "")
     is_development = bool(path) and os.path.exists(core_beside(path))
     if isinstance(target, CoreTarget):

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # In an image that sets this, importing torch would start the watchdog and a build of its own.
+    # With this variable set, importing torch would start the watchdog and a build of its own.
     os.environ.pop("COLLECTIVE_WATCHDOG", None)
     os.environ.pop(NATIVE_VARIABLE, None)  # The check below must load this build.
     try:

@@ -117,7 +117,7 @@ def _print_summaries(summaries: list[RankSummary]) -> None:
 def _print_ranks(ranks: list[RankStatus]) -> None:
     shown = ranks
     if len(ranks) > _MOST_ROWS:
-        # Ranks without a figure come first: they have left, or do not answer.
+        # Ranks without a wait share come first: they have left, or do not answer.
         shown = sorted(ranks, key=lambda rank: rank["wait_share"] or 0)[:_MOST_ROWS]
     width = max((len(rank["host"] or "") for rank in shown), default=0)
     row = f"  {{:>5}}  {{:{max(width, 4)}}}  {{:>7}}  {{:>11}}  {{:>7}}".format

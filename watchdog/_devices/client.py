@@ -29,8 +29,8 @@ def has_gpu_driver() -> bool:
 
 
 def connect_to_device_reader(gpu: str) -> int:
-    """Returns the descriptor of a connection on which the GPU has been announced, or -1."""
-    # Another rank may be about to listen, or the reader of an earlier run may be just exiting.
+    """Connects to the host's device reader and tells it our GPU. Returns the descriptor, or -1."""
+    # We retry: another rank may be about to listen, or an earlier run's reader may be exiting.
     for _ in range(_ATTEMPTS):
         with contextlib.suppress(Exception):
             return _connect(gpu)
@@ -46,7 +46,7 @@ def peer_of(connection: socket.socket) -> int | None:
 
 
 def _address() -> str:
-    """Returns a name that the ranks of one job share if they can see each other's pids."""
+    """Returns the device reader's socket name, which is one per job, user and pid namespace."""
     store = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")]
     job = store if all(store) else os.getppid(), os.stat("/proc/self/ns/pid").st_ino, os.geteuid()
     return f"\0collective-devices-{hashlib.sha256(repr(job).encode()).hexdigest()[:32]}"
@@ -57,7 +57,7 @@ def _connect(gpu: str) -> int:
         connection.settimeout(durations.DEVICE_READER_START)
         with socket.socket(socket.AF_UNIX) as listener:
             is_first = _listens(listener)
-            # The reader exits when its last rank goes, so it must have one from the start.
+            # We connect before starting the reader, because it exits when it has no rank left.
             connection.connect(_address())
             if is_first:
                 _start_reader(listener)
@@ -89,7 +89,8 @@ def _start_reader(listener: socket.socket) -> None:
     subprocess.run(
         [sys.executable, "-I", "-S", "-c", _PROGRAM, _PACKAGE, *folders],
         stdin=listener.fileno(),
-        stdout=subprocess.DEVNULL,  # A launcher waits for all holders of the rank's output.
+        # A launcher would wait for the reader, if that held the rank's output open.
+        stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
         start_new_session=True,

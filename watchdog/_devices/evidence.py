@@ -15,5 +15,5 @@ class Evidence(NamedTuple):
     text: str
 
 
-# A `watch_` function takes a baseline, and returns a Read that compares with it.
+# Each `watch_` function notes a device's state, and returns a Read that reports changes since.
 Read = Callable[[], Iterable[Evidence]]

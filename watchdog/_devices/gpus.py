@@ -98,7 +98,7 @@ def watch_links(gpu: str) -> Read:
 
     def read() -> Iterator[Evidence]:
         if down := [str(it) for it in active if nvml.nvmlDeviceGetNvLinkState(handle, it) == 0]:
-            # The other end may be at fault, and it may be on another host.
+            # This is no "fault" of our GPU: the link's other end, on any host, may be to blame.
             text = f"GPU {gpu} has lost NVLink {', '.join(down)}"
             yield Evidence("nvlink", "disruption", gpu, text)
 

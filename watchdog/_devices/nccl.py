@@ -20,7 +20,7 @@ _NEEDLESS = re.compile(r" in comm [\dxa-f/]+|\. (?:For |See |Follow ).*")
 def diagnose(ranks: Collection[int]) -> Iterator[Evidence]:
     """Yields what NCCL finds wrong. `ranks` has the pids of the job's ranks on this host."""
     host, _, port = os.environ.get("NCCL_RAS_ADDR", "localhost:28028").rpartition(":")
-    # Jobs on one host share the port by default, and the kernel may hand us to any of them.
+    # Jobs on one host share RAS's port by default, so we ask only if our ranks alone listen on it.
     listeners = _listeners_on(int(port))
     if not listeners or not listeners <= _sockets_of(ranks):
         return

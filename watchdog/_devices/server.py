@@ -20,9 +20,9 @@ from .evidence import Evidence, Read
 
 
 class Source:
-    """Takes a baseline and reads against it, on a thread of its own, as either may never return.
+    """Reads one kind of device state on threads of its own, because a driver may never return.
 
-    What a `lasting` source has found stays true, so a read that came too late serves the next time.
+    What a `lasting` source has found stays true, so a late result is given to the next request.
     """
 
     def __init__(self, watch: Callable[[], Read], *, lasting: bool) -> None:
@@ -82,7 +82,7 @@ class Server:
         _start(lambda: self._serve(connection))
 
     def _serve(self, connection: socket.socket) -> None:
-        # No error may skip the lines below, as a rank that stays listed keeps this program alive.
+        # The clean-up below must always run, as a rank that stays listed keeps this program alive.
         with connection, contextlib.suppress(Exception):
             requests = connection.makefile()
             self._watch(connection, requests.readline().strip())
@@ -98,7 +98,7 @@ class Server:
                 os._exit(0)
 
     def _watch(self, connection: socket.socket, gpu: str) -> None:
-        """Takes a new baseline of a GPU that no rank is using. A dead rank's GPU stays watched."""
+        """Starts to watch the GPU afresh, unless another connected rank already uses it."""
         with self._lock:
             if gpu not in self._users.values():
                 self._gpus[gpu] = _sources_of(gpu)
@@ -115,10 +115,11 @@ class Server:
 
 
 def main() -> None:
-    """Serves the listening socket that is its stdin."""
+    """Accepts ranks on the listening socket that this program gets as its stdin."""
     if os.fork():  # A rank that waits for all its children must not have to wait for this one.
         os._exit(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The thread that started us blocks them all.
+    # We inherit a mask that blocks all signals from the thread that started us.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     listener, server = socket.socket(fileno=0), Server()
     while True:
         server.admit(listener.accept()[0])

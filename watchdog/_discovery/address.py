@@ -1,4 +1,4 @@
-"""Chooses the one address at which this rank's channel listens."""
+"""Chooses the one address at which this rank's watchdog listens for the others."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,8 @@ from .._base import durations
 LOOPBACK = "127.0.0.1"
 _GET_INTERFACE_ADDRESS = 0x8915  # This is the ioctl SIOCGIFADDR.
 _ESTABLISHED = "01"
-# Slurm's variable is a plain number only on one host. On several, it reads like "8(x2),4".
+# A launcher gives the number of ranks on this host in one of these variables. Slurm's is a plain
+# number only in a job on one host. On several, it reads like "8(x2),4".
 _RANKS_ON_THIS_HOST = (
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",

@@ -25,7 +25,7 @@ def job_id() -> str:
 
 
 def _job_in_pods_name() -> str:
-    """Returns the job's name from a Kubernetes pod's name, unless that is the shared node's."""
+    """Returns the job's name from the pod's host name, or "" if the pod uses its node's name."""
     with contextlib.suppress(OSError), open(_HOSTS_FILE, "rb") as hosts:
         if b"(host network)" in hosts.readline():  # The kubelet writes this heading.
             return ""
@@ -34,8 +34,8 @@ def _job_in_pods_name() -> str:
 
 
 def speaks_for_job() -> bool:
-    """Returns whether this process logs for the job: it is rank 0 or has no rank, and no
-    launcher."""
+    """Returns whether this process logs the messages that a job needs only once. That is rank 0, or
+    a process that has no rank and is not torchrun."""
     is_torchrun = any(
         each.endswith(("torchrun", "torch.distributed.run")) for each in sys.orig_argv
     )

@@ -46,9 +46,11 @@ class Outside:
 
     name: str
     id: int = field(default_factory=random_id)  # The id is local to this process.
-    # If true and there is no default group, it also reports stalls in DataLoaders and sections.
+    # If true, and the job has no default group, this world's coordinator also times DataLoader
+    # fetches and sections.
     may_be_home: bool = False
-    leader: int | None = None  # Only this rank may coordinate, if the store has no atomic add.
+    # If set, only this rank may coordinate, because the store has no atomic add for an election.
+    leader: int | None = None
     server: int | None = None  # This rank serves the store, if that is known.
     is_on_one_host: bool = False
     nonce: int = field(default_factory=random_id)
@@ -128,7 +130,8 @@ class World:
         self._nonce, self._late = outside.nonce if outside else nonce, late
         self._address, self._life = "", 0
         self._thread: threading.Thread | None = None
-        self._joining = threading.Lock()  # This is held for a whole join, before `_opening`.
+        # A whole join holds this lock, and takes it before `_opening`.
+        self._joining = threading.Lock()
         self._opening = threading.Lock()  # This keeps a channel from opening after cancel().
         self.is_cancelled = False
         self._open()  # This rank's own timeouts apply from now on, even if it finds no other.
@@ -148,7 +151,7 @@ class World:
             self._warn("cannot start a thread to find the other ranks")
         elif lent is not None:
             lent.serve(self._thread, durations.LENDING)
-        else:  # We wait a little, because Gloo is about to block the store's one connection.
+        else:  # We wait briefly for the join, as Gloo is about to block the store's one connection.
             self.wait_for_join()
 
     def wait_for_join(self, seconds: float = durations.JOIN) -> None:
@@ -157,8 +160,8 @@ class World:
 
     @contextlib.contextmanager
     def joining_early(self) -> Iterator[None]:
-        """Lets the store's server join during the rendezvous, so that it can name missing ranks.
-        Torch hands that rank its store only once all ranks have come."""
+        """Lets the rank that serves the store join the other watchdogs during torch's rendezvous,
+        so that it can name missing ranks. Torch returns the store only after all have come."""
         over = threading.Event()
         if self.endpoint is not None and self.endpoint.serves and self.size > 1:
             self._start(self._join_early, self.endpoint, over)
@@ -195,7 +198,7 @@ class World:
         try:
             store = given() if callable(given) else given
             with self._joining:
-                # We choose again, as ranks that have connected since may reveal a better address.
+                # A second join picks our address again, as new peers may show a better one.
                 address = self._choose_address(store)
                 if address == self._address:
                     return

@@ -39,7 +39,7 @@ class LentStore:
         self._ask(lambda: self.underlying_store.set(key, value))
 
     def serve(self, borrower: threading.Thread, seconds: float) -> None:
-        """Makes the store calls that our thread queues, until that ends or the time is up."""
+        """Makes the store calls that `borrower` queues, until it ends or `seconds` pass."""
         deadline = time.monotonic() + seconds
         try:
             while borrower.is_alive() and time.monotonic() < deadline:

@@ -21,7 +21,7 @@ CURE = (
     "or set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 and use --rdzv-backend c10d"
 )
 
-# This has the name of the round, or "" for torch's own keys, by the pid of the rank that chose it.
+# This maps a rank's pid to the name of its restart round, or to "" if it uses torch's own keys.
 _rounds: dict[int, str] = {}
 
 
@@ -32,7 +32,7 @@ def _may_restart() -> bool:
 
 
 def is_unprotected() -> bool:
-    """Returns whether the next round may meet this one's keys, for all that we can do."""
+    """Returns whether torchrun may restart the job with this round's keys still in the way."""
     made, most = map(os.environ.get, ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"))
     return _may_restart() and made != most and os.getpid() not in _rounds
 
@@ -52,16 +52,16 @@ def store_of_this_round(store: Store, endpoint: Endpoint, limit: float) -> Store
 
 def _is_restart(store: Store, endpoint: Endpoint) -> bool:
     has_been_here = store.add(f"starts/{endpoint.rank}", 1) > 1
-    # A rank that joins an elastic job has no mark, and its agent has counted no restart.
+    # A rank that joins an elastic job late has no restart on record, but the world's size changes.
     is_resized = int(store.compare_set("first size", "", str(endpoint.size))) != endpoint.size
     is_counted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     return has_been_here or is_resized or is_counted or store.check(["proposal"])
 
 
 def _name_round(store: Store, endpoint: Endpoint, limit: float) -> str:
-    """Returns a name that all ranks are going to use, or "" if all are going to use none."""
+    """Returns the name that all ranks agree on for this round, or "" if `limit` passes first."""
     name = (_lead if endpoint.rank == 0 else _follow)(store, endpoint, limit)
-    # The first word on a proposal stands, so no rank can use a name that another has given up.
+    # Only the first outcome written counts, so no rank uses a name that another has given up.
     if name and store.compare_set(f"{name}/outcome", "", "given up").decode() == _ALL_CAME:
         return name
     logger.warning(
@@ -83,7 +83,8 @@ def _lead(store: Store, endpoint: Endpoint, limit: float) -> str:
 
 
 def _follow(store: Store, endpoint: Endpoint, limit: float) -> str:
-    """Answers each open proposal. One of an earlier round is closed, or has nobody to close it."""
+    """Answers each name that rank 0 proposes, until one that we answered is decided or `limit`
+    passes. A proposal left by an earlier round is already decided, or never will be."""
     answered = ""
     for _ in durations.back_off(durations.store_pause(endpoint.size), limit):
         name = store.get("proposal").decode() if store.check(["proposal"]) else ""

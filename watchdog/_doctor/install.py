@@ -19,11 +19,11 @@ from .finding import Finding, Level
 
 
 def check_install(*, may_build: bool) -> Iterator[Finding]:
-    """Checks the install. It leaves torch imported, so that children need not import it again."""
+    """Checks the install, and leaves torch imported so that children need not import it again."""
     yield Finding(Level.OK, f"Python {platform.python_version()} at {sys.executable}")
     yield _bounded("`import watchdog`", _import_name)
     yield from _settings()
-    # In an image that sets this, importing torch would start the watchdog and a build of its own.
+    # With COLLECTIVE_WATCHDOG=1, importing torch would start the watchdog and a build of its own.
     os.environ.pop(PREFIX, None)
     try:
         if not is_torch_supported():

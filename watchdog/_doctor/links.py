@@ -121,7 +121,7 @@ class _Trials:
         tried = [pair for wave in waves for pair in wave]
         if speaks := self.own == self.members[0]:
             say(f"Trying {counted(len(tried), 'pair')} on {backend}, up to {limit:g} s each...")
-        # Each wave has a fixed time slot, so that ranks stay in step whatever fails.
+        # Each wave (the pairs tried at once) has a fixed time slot, so that ranks stay in step.
         start, slot = time.monotonic(), limit + DOCTOR_SLACK
         failures: list[Failure] = []
         for at, wave in enumerate(waves):

@@ -62,7 +62,8 @@ class Meeting:
         return PrefixStore(f"{_PREFIX}/{self._run}/{topic}", store)
 
     def gather(self, topic: str, own: Any, count: int, limit: float) -> list[Any]:
-        """Gathers a value from `count` ranks, or until one times out. All get the same list."""
+        """Gathers a value from `count` ranks, or from those that have come when the first rank has
+        waited `limit` seconds. All ranks get the same list."""
 
         def exchange(store: Store) -> bytes:
             store.append("entries", json.dumps(own) + "\n")  # type: ignore[attr-defined, unused-ignore]
@@ -113,7 +114,7 @@ class Meeting:
         _hosted.append(TCPStore(address, port, is_master=True, wait_for_workers=False))
 
     def _join(self, wait: float) -> int:
-        """Returns the number of this run: torchrun's store outlives a restart, with its keys."""
+        """Connects, and returns this run's number, as torchrun's store keeps earlier runs' keys."""
         await_listener(self._launch.address, self._launch.port, wait)
         store = self.connect("runs", DOCTOR_STORE)
         return store.add(str(self._launch.rank), 1) if self._launch.has_store else 0

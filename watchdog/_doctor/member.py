@@ -24,7 +24,7 @@ class Member(NamedTuple):
 
 
 def find_interfaces(launch: Launch) -> tuple[str, str]:
-    """Returns Gloo's interface, and the one that leads to MASTER_ADDR. It can block on DNS."""
+    """Returns Gloo's interface, and the one that leads to MASTER_ADDR. DNS can block this call."""
     names = _names_by_address()
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
         own = [address for address, name in names.items() if name in chosen.split(",")]
@@ -40,7 +40,7 @@ def find_interfaces(launch: Launch) -> tuple[str, str]:
 
 
 def find_gpu(launch: Launch) -> tuple[int | None, str]:
-    """Returns this rank's GPU and its id. It starts CUDA, so call it only in a child process."""
+    """Returns this rank's GPU and its id. Call this only in a child process: it starts CUDA."""
     import torch
 
     if not torch.distributed.is_nccl_available() or torch.cuda.device_count() == 0:

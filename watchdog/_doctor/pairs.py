@@ -20,7 +20,7 @@ def plan_waves(backend: str, members: Sequence[Member]) -> list[list[Pair]]:
     if backend == "nccl":  # NCCL refuses two ranks on one GPU, which the check-in has reported.
         gpus = {member.rank: (member.host, member.gpu_id) for member in members}
         return [[(a, b) for a, b in pairs if gpus[a] != gpus[b]] for pairs in rounds]
-    # On Gloo a wave has several rounds, so that broken pairs share one deadline.
+    # On Gloo several rounds of pairs run at once, so that broken pairs time out together.
     step = max(1, _MOST_CONNECTIONS // len(members))
     return [list(chain(*rounds[at : at + step])) for at in range(0, len(rounds), step)]
 
@@ -56,7 +56,7 @@ def _most_telling_first(hosts: list[list[int]]) -> Iterator[Pair]:
     most = max(map(len, hosts))
 
     def across(distance_of: Sequence[int], shift: int) -> Iterator[Pair]:
-        # This loop is outermost, so that a large host does not use up a small host's peers.
+        # Local ranks are the outer loop, or a large host would use up a small one's MOST_PEERS.
         for local in range(most):
             distance = distance_of[local % len(distance_of)]
             for at, ranks in enumerate(hosts):

@@ -26,7 +26,7 @@ from .inputs import DAMAGE, Input, Kind, opened
 
 _MOST_WORKERS = 8
 _WORKER_MEMORY = 3 << 29
-_SMALL_JOB = 256  # A job with more dumps than this keeps fewer calls of each.
+_SMALL_JOB = 256  # With more dumps than this, fewer calls are kept from each, to save memory.
 
 
 class Document(NamedTuple):
@@ -62,7 +62,8 @@ def read_documents(inputs: list[Input]) -> Iterator[tuple[Input, Document]]:
 
 def _prepare_worker() -> None:
     gc.disable()  # The collector would spend longer on a dump's objects than making them takes.
-    # A few bytes of a pickle can ask for any amount of memory. A lower limit raises ValueError.
+    # A small pickle can ask for any amount of memory, so we cap it. setrlimit raises ValueError if
+    # the process already has a lower cap.
     with open("/proc/self/statm") as file, contextlib.suppress(ValueError):
         used = int(file.read().split()[5]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_DATA, (used + _WORKER_MEMORY,) * 2)
@@ -101,7 +102,7 @@ def _load_json(content: bytes) -> Any:
         # NCCL 2.28.9 leaves out a comma when a rank is dead.
         content = re.sub(rb'([\d"el}\]])(\s*\n\s*["{])', rb"\1,\2", content)
     try:
-        # The standard library takes twice as long over a dump.
+        # We use msgspec, because the json module takes twice as long over a dump.
         return msgspec.json.decode(
             unpasted(content.decode(json.detect_encoding(content), "replace"))
         )

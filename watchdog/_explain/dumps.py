@@ -43,7 +43,7 @@ class Dumps:
         self._damaged.append(path)
 
     def hand_over(self, oldest: float, evidence: Evidence) -> None:
-        """Adds the dumps to the evidence, but for those of earlier runs, from before `oldest`."""
+        """Adds the dumps to the evidence, but for those of earlier runs or older than `oldest`."""
         families = set(map(family_of, self._groups))
         damaged = [path for path in self._damaged if family_of(path) in families]
         ranks = ranks_of_dumps([*self._groups, *damaged])
@@ -97,7 +97,8 @@ class Dumps:
         ]
 
     def _was_over_before(self, path: str, latest: str) -> bool:
-        """Returns whether the dump is of an earlier run: far ahead of `latest`, yet older."""
+        """Returns whether the dump at `path` is of an earlier run: its calls have far higher
+        numbers than the first calls in the dump `latest`, and yet were made before them."""
         theirs = {it.name: it.calls[0] for it in self._groups[latest] if it.calls}
         return any(
             not call.is_unfinished
@@ -130,7 +131,7 @@ class Dumps:
         return [chosen[key] for key in sorted(chosen, key=lambda key: not key[1])]
 
     def _note_ages(self, paths: list[str], evidence: Evidence) -> None:
-        """Notes how long calls were in flight, going by the files' times, as dumps hold none."""
+        """Notes how long the unfinished calls had run when dumped, going by each file's mtime."""
         ages = [
             (abs(self._modified[path] - call.time_ns / 1e9), call.timeout_ms / 1000 or math.inf)
             for path in paths

@@ -17,11 +17,13 @@ class IdleRanks:
         self._are_all_needed = True
 
     def that_may_be_needed(self) -> list[int]:
-        """Returns the idle ranks that a group of unknown members may need, if they are few."""
+        """Returns the ranks that do not wait, as possible members of a group whose members are
+        unknown. If they are many, only a few that left no record are returned."""
         if len(self.all) <= max(1, len(self._job.ranks) // 8):
             return self.all
         self._are_all_needed = False
-        return self._silent[:8]  # A few silent ranks are enough to leave the diagnosis open.
+        # A few ranks without a record are enough to keep the diagnosis from blaming others.
+        return self._silent[:8]
 
     def judge_silence(self, evidence: Evidence) -> None:
         job, silent, owns = self._job, self._silent, evidence.ranks.values()
@@ -36,7 +38,7 @@ class IdleRanks:
         job.silent = [rank for rank in silent if not evidence.ranks[rank].is_excused]
         if len(job.silent) > 1:
             evidence.gaps[0] += ", of which some may only have been waiting too"
-        # A rank that times out closes its connections too, and so does one that has failed.
+        # A closed connection proves a death only if no timeout or failure of a rank explains it.
         is_explained = any(
             it.timed_out_after_ms or it.crash or it.ending or it.is_excused for it in owns
         )

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 _LOOKS = 5
 _MOST_WORKERS = 16
 
-_Look = tuple[list[SpiedThread], int]  # The number counts the main thread's sleeps so far.
+# A look is the threads' stacks, and how often the main thread has slept so far.
+_Look = tuple[list[SpiedThread], int]
 
 
 def look_at_processes(pids: list[int], gaps: list[str]) -> list[schema.Process]:

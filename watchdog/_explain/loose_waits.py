@@ -1,4 +1,4 @@
-"""Puts the waits that have no number into one group, with any idle ranks that they may need."""
+"""Puts the waits known only from a stack into one group, with the idle ranks that they may need."""
 
 from __future__ import annotations
 

@@ -44,14 +44,17 @@ class Verdict(NamedTuple):
     headline: str
     cause: str = UNKNOWN_CAUSE
     ranks: Sequence[int] = ()
-    processes: Sequence[tuple[str, int]] = ()  # Suspects without a rank have a host and a pid.
+    # Each suspect whose rank is unknown is given by its host and pid.
+    processes: Sequence[tuple[str, int]] = ()
 
 
 @dataclass
 class RankEvidence:
     groups: list[Group] = field(default_factory=list)
     has_dump: bool = False  # If false, its groups come from a log or RAS, and have fewer details.
-    is_excused: bool = False  # If true, the rank's record is damaged, so it is not blamed for that.
+    # If true, something explains why the rank shows no wait, such as a damaged dump, so it is not
+    # blamed for that.
+    is_excused: bool = False
     wait: LooseWait | None = None
     timed_out_after_ms: int = 0
     saw_peer_leave: bool = False
@@ -72,10 +75,12 @@ class RankEvidence:
 class Evidence:
     ranks: defaultdict[int, RankEvidence] = field(default_factory=lambda: defaultdict(RankEvidence))
     world_size: int = 0  # The size stays 0 unless a source states it.
-    oldest_call_age: float = float("inf")  # No dump has a call that was in flight for longer.
-    has_only_new_calls: bool = False  # If true, the calls are too young to prove a hang.
+    # The oldest unfinished call had run for this many seconds when it was dumped.
+    oldest_call_age: float = float("inf")
+    has_only_new_calls: bool = False  # If true, the unfinished calls are too young to prove a hang.
     was_stopped: bool = False  # The launcher has ended some ranks.
-    may_hide_ranks: bool = False  # If true, a rank without a record is not blamed for that.
+    # If true, the input may lack some ranks, so a rank without a record is not blamed.
+    may_hide_ranks: bool = False
     shows_health: bool = (
         False  # A source says that the job's calls completed, or that it ended well.
     )
@@ -88,7 +93,8 @@ class Evidence:
     paths: list[str] = field(default_factory=list)
     reports: list[tuple[str, Report]] = field(default_factory=list)  # Each comes with its path.
     other_runs: list[str] = field(default_factory=list)  # These files are of earlier runs.
-    # The last four lists hold phrases for the end of the message.
+    # These four lists hold phrases for the end of the message: what was read, what was found, what
+    # is not known, and which files were left out.
     read: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)

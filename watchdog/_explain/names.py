@@ -27,7 +27,7 @@ def ranks_of_dumps(paths: Iterable[str]) -> dict[str, int]:
 
 
 def families_of_logs(paths: Iterable[str]) -> list[dict[str, int]]:
-    """Returns the logs of like names whose numbers are small enough to be ranks."""
+    """Groups logs whose names differ only in numbers, and maps each log to its likely rank."""
     families = []
     for family in _families(paths):
         numbers = _telling_numbers(family)

@@ -101,7 +101,7 @@ def _as_rank(process: psutil.Process, unread: list[str]) -> RankProcess | None:
 
 
 def _spawned_as(main: SpiedThread) -> int | None:
-    """mp.spawn passes each process its number, and sets no variable."""
+    """Returns the index that mp.spawn passed to this process, which no variable holds."""
     for frame, variables in zip(main.stack, main.variables, strict=True):
         if frame.file.endswith(_SPAWN) and _is_number(variables.get("i", "")):
             return int(variables["i"]) if frame.function == "_wrap" else None

@@ -39,7 +39,8 @@ def share_groups(evidence: Evidence, world_size: int) -> list[SharedGroup]:
     records = [(rank, it) for rank, own in sorted(evidence.ranks.items()) for it in own.groups]
     for rank, record in sorted(records, key=lambda pair: pair[1].is_on_device is None):
         kinds = [record.is_on_device] if record.is_on_device is not None else [True, False]
-        # A record without calls is of the backend that the rank's other calls, or its peers, used.
+        # A record without calls shows no backend, so we take that of the rank's other calls, or of
+        # its peers.
         own = {it.is_on_device for it in evidence.ranks[rank].groups} - {None}
         kinds = [kind for kind in kinds if not own or kind in own]
         kind = next((it for it in kinds if (record.name, it) in shared), kinds[0])
@@ -72,9 +73,9 @@ def _count(group: SharedGroup) -> None:
 
 
 def reopen_failed_calls(group: SharedGroup) -> bool:
-    """Older Gloo records a failed call like a finished one, so this finds it by the counts.
+    """Marks as unfinished the calls that seem to have failed, and returns whether there were any.
 
-    In a job that has stopped, the members have either got to the failed call or have not.
+    Gloo before torch 2.15 records a failed call like a finished one, so only the counts show it.
     """
     counts = set(group.counts.values())
     if len(counts) != 2:
@@ -153,7 +154,8 @@ def find_stopped_devices(groups: list[SharedGroup]) -> set[int]:
         }
         ranks = [rank for rank, calls in behind.items() if calls]
         passed.update({rank: len(behind[rank]) for rank in ranks})
-        # When a rank fails in the middle of a call, some of its peers may finish it and others not.
+        # One such call counts only for a minority: a rank that fails within a call may leave some
+        # of its peers finished and others not.
         if 2 * len(ranks) <= len(group.records):
             one_is_enough.update(ranks)
     return {rank for rank, count in passed.items() if count > 1} or one_is_enough

@@ -15,7 +15,7 @@ from .._outputs.terminal import CommandError
 from .._torch.flight_recorder import Frame, Stack
 
 INSTALL = "--pid needs py-spy and psutil: pip install 'collective-watchdog[attach]'."
-_ATTEMPTS = 4  # A thread that moves can spoil a read.
+_ATTEMPTS = 4  # A read may fail if a thread's stack changes during it, so it is retried.
 
 
 class SpiedThread(NamedTuple):

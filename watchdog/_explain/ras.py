@@ -52,7 +52,7 @@ def from_json(document: dict[str, Any]) -> list[Communicator]:
 
 
 def from_text(text: str) -> list[Communicator]:
-    """RAS's text lists only the communicators that have a fault, and only their odd ranks."""
+    """Parses RAS's text, which lists only faulty communicators, and their ranks that differ."""
     text = text[text.rindex(MARK) :]
     sizes = {group: min(int(size), MOST_RANKS + 1) for group, size in _GROUP.findall(text)}
     before, *parts = _HEADING.split(text)
@@ -75,7 +75,8 @@ def from_text(text: str) -> list[Communicator]:
 def _read_ranks(body: str, communicator: Communicator) -> list[int]:
     ranks: list[int] = []
     counts: dict[int, int] = {}
-    usual: dict[str, int] = {}  # The first count of each op is that of the most ranks.
+    # This has the count of each op that most ranks share, which RAS prints first.
+    usual: dict[str, int] = {}
     op, count = "", 0
     for line in body.splitlines():
         if operation := _OPERATION.search(line):

@@ -108,7 +108,8 @@ class _Rebuilder:
         return groups
 
     def _find_waiting(self) -> set[int]:
-        """Returns the ranks that wait. A send or receive that later calls passed may not count."""
+        """Returns the ranks that wait. A send or receive that a later call has overtaken counts
+        only on a GPU, and only if some rank surely waits."""
         open_calls = [
             (rank, call, group.is_on_device)
             for group in self._groups
@@ -141,7 +142,7 @@ class _Rebuilder:
         if members is None:
             members = sorted(group.records)
             last_calls = {_last_collective(group, rank) for rank in members}
-            # All recorded members made the same call, so we note that the missing one is unknown.
+            # All recorded members made the same call, so the rank that they wait for is unknown.
             if is_waited_on and len(last_calls) == 1:
                 self._evidence.gaps.append(
                     f"which ranks are in group {label}" if label else "the group of that call"
@@ -194,7 +195,8 @@ class _Rebuilder:
         self._add_transfers(group, rank, lane)
 
     def _add_transfers(self, group: SharedGroup, rank: int, lane: RebuiltLane) -> None:
-        """Pairs the open sends and receives in order, since no record numbers them by pair."""
+        """Adds a wait for each unfinished send or receive. They are numbered in order for each
+        peer, because no record says which send goes with which receive."""
         members = group.members or ()
         opened: Counter[Signature] = Counter()
         last: dict[Signature, RebuiltCall] = {}
@@ -217,7 +219,7 @@ class _Rebuilder:
         self._calls_of[rank].append((call, wait))
 
     def _count_sites(self, group: SharedGroup, index: int) -> None:
-        """Counts calls by source line, for the core to find where the ranks first parted."""
+        """Counts calls by stack, so that the core can find where the ranks' code first diverged."""
         lanes = [
             it for rank in group.records for it in self.job.ranks[rank].lanes if it.group == index
         ]

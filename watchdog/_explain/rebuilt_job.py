@@ -42,8 +42,9 @@ class RebuiltWait:
     call: RebuiltCall
     holds: bool = True  # If true, the wait blocks its rank from making further calls.
     started: bool = True
-    behind: int = 0  # The wait is queued behind this one, counted from 1 in the rank's `waits`.
-    older_by_ms: int = 0  # The wait is this much older than the job's youngest.
+    # This is the position, from 1, in the rank's `waits` of the wait that this is queued behind.
+    behind: int = 0
+    older_by_ms: int = 0  # The wait began this long before the job's newest unfinished call.
     timed_out_after_ms: int = 0
 
 

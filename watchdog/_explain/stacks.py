@@ -41,12 +41,12 @@ def wait_in(stack: Stack) -> LooseWait | None:
 
 
 def is_in_signal_handler(stack: Stack) -> bool:
-    """Guesses from function names whether a signal handler runs, so that no rank is blamed."""
+    """Guesses from function names whether the stack is in a signal handler, as for SIGTERM."""
     return any(_HANDLER.search(frame.function) for frame in stack)
 
 
 def place_of(stack: Stack) -> str:
-    """Words the innermost line of the user's, as in "in a DataLoader at train.py:12"."""
+    """Describes the innermost line of the user's code, as in "in a DataLoader at train.py:12"."""
     if (frame := next((it for it in stack if it.is_users), stack[0] if stack else None)) is None:
         return ""
     is_loading = any(it.file.endswith("/utils/data/dataloader.py") for it in stack)
@@ -63,7 +63,7 @@ def likely_wait_in(stack: Stack) -> LooseWait | None:
     if (wait := wait_in(stack)) is not None or not stack:
         return wait
     line = stack[0]
-    # The waits of threads, queues and processes would each have a frame of their own.
+    # A `.wait(` here is taken for a Work's, as a thread's or a process's would add a Python frame.
     if ".wait(" in line.text and (line.is_users or "-packages/" in line.file):
         return LooseWait("", stack, seems_default=False)
     return None

@@ -16,8 +16,8 @@ from .._torch import private
 from . import shrink
 from .patches import Patches, harmless
 
-# This attribute of a CUDAGraph lists its collectives. A graph that was captured while the watchdog
-# was off lacks it, and one that it was told to leave alone has None.
+# We keep a CUDAGraph's collectives in this attribute. A graph captured while the watchdog was off
+# lacks it, and one captured under cuda_graphs=False has None.
 _PLAN = "_collective_watchdog_plan"
 _NO_CALLS = False
 

@@ -21,7 +21,8 @@ from .printing import saying_once
 
 _NOTE = "_collective_watchdog_note"
 _IN_FUTURE = native.Fate.IN_FUTURE
-_unread: dict[int, weakref.ref[_Unread]] = {}  # The key is the id, which is cheaper than a WeakSet.
+# This holds the Futures' unread exceptions by id, which is cheaper than a WeakSet.
+_unread: dict[int, weakref.ref[_Unread]] = {}
 
 
 def install(patches: Patches) -> None:
@@ -57,7 +58,7 @@ def _thread_died(original: Callable[..., Any], death: threading.ExceptHookArgs, 
 class _Unread:
     """Tracks a Future's exception until the job reads it. The Future owns this object."""
 
-    _key = 0  # This is 0 while the journal does not hold the exception.
+    _key = 0  # This is the core's key for the exception, or 0 if the core does not hold it.
 
     def __init__(self, error: BaseException) -> None:
         self._error, self._trace_id = error, id(error.__traceback__)
@@ -102,7 +103,7 @@ def _ran_out_of_memory(
     original: Callable[..., Any], error: Exception, *arguments: Any, **keywords: Any
 ) -> None:
     original(error, *arguments, **keywords)
-    # Native code can make this error on a thread that has no Python frames.
+    # This fails, harmlessly, if native code makes the error on a thread without Python frames.
     with contextlib.suppress(Exception):
         raised_at = frames_of(traceback.walk_stack(sys._getframe(2)))
         _note(error, native.Fate.OUT_OF_MEMORY, raised_at=raised_at)

@@ -25,7 +25,8 @@ from .patches import Patches, caller_of_hook, harmless
 # In a multiprocessing child, this is the exception that was being handled as it chose to exit.
 _fatal: BaseException | None = None
 _watched_children: set[int] = set()  # This has the pids of the children whose exit we watch.
-_has_script_ended = False  # From then on, an exception no longer changes the exit code.
+# Once the script has ended, an exception no longer changes the exit code.
+_has_script_ended = False
 _EXIT_CODE = 75
 
 
@@ -45,7 +46,7 @@ def install(patches: Patches) -> None:
 
 
 def watch_child_process(patches: Patches) -> None:
-    """A multiprocessing child catches its own exception, so no excepthook ever sees it."""
+    """Hooks a multiprocessing child's exit, because no excepthook ever sees its exception."""
     if _is_child_process() and os.getpid() not in _watched_children:
         from multiprocessing.util import Finalize
 
@@ -185,7 +186,7 @@ def _before_joining_threads() -> None:
     if _is_child_process():  # A forked multiprocessing child runs no atexit hooks.
         _note_exiting()
     else:
-        # An error that arrived later, inside one of the job's exit hooks, would be ignored.
+        # We compare now, because Python would ignore our error inside one of the job's exit hooks.
         with harmless("an exit hook"):
             _compare_last_calls()
 

@@ -50,8 +50,8 @@ def refuse_save(*arguments: object) -> None:
 
 
 def withdraw_unfinished_checkpoints() -> None:
-    """Runs at each error, since a refusal need not name the save's files. A job may have begun
-    them before it reads from the GPU, or before pickle.dump saves tensors into a buffer."""
+    """Removes the checkpoint files that the job has begun during a quarantine. Each HangError calls
+    this, because a refused GPU read, unlike a refused save, does not name the files."""
     if not (_new_files or _new_folders) or not native.is_in_quarantine():
         return
     files = list(_new_files)
@@ -64,7 +64,8 @@ def withdraw_unfinished_checkpoints() -> None:
 
 
 def _withdraw_from_series(folder: str) -> None:
-    """Removes a folder that holds nothing but the beginning of a checkpoint like an earlier one."""
+    """Removes a folder whose files are all new, and are only a part of an earlier checkpoint's set
+    of file names."""
     names = set(os.listdir(folder))
     paths = {os.path.join(folder, name) for name in names if ".log" not in name}
     if len(paths) < len(names) or not paths <= _new_files:
@@ -185,7 +186,7 @@ def _is_companion(path: str) -> bool:
     folder, name = os.path.split(path)
     try:
         is_mark = os.path.getsize(path) == 0 and ".lock" not in name and ".log" not in name
-        # These two kinds of folder hold much else than checkpoints.
+        # The working folder and sticky ones, such as /tmp, hold much besides checkpoints.
         is_shared = folder == os.getcwd() or os.stat(folder).st_mode & stat.S_ISVTX
     except OSError:
         return False

@@ -8,7 +8,8 @@ from .patches import Patches
 
 
 def install(patches: Patches) -> None:
-    # A callback in Python could run a signal handler, whose exception the collector would drop.
+    # The callback is native, as one in Python could run our signal handler, and the collector would
+    # drop its exception.
     gc.callbacks.append(native.note_collection)
     patches.on_undo(_remove)
 

@@ -28,7 +28,8 @@ from .patches import Patches, caller_of_hook, harmless
 from .set_up import become_rank, note_gpu, note_made, setting_up
 
 _world: World | None = None
-# The nonce identifies this process. It survives disable(), or the rank would look like a duplicate.
+# The nonce is a random id of this process. It survives disable(), or after the next enable() the
+# coordinator would see two processes with one rank.
 _nonce: tuple[int, int] | None = None  # The pair is a pid and its nonce.
 _members: dict[str, list[int]] = {}  # This has the members of each group being made, by name.
 
@@ -111,7 +112,8 @@ def _open_world(
     forget()
     if _nonce is None or _nonce[0] != os.getpid():
         _nonce = os.getpid(), random_id()
-    # If we cannot see every group, we claim a late start, so no rank blames us for a missing one.
+    # An adapter that may miss groups claims a late enable(), so that no rank blames us for not
+    # making one.
     late = late or not session.adapter.sees_every_call
     _world = World(rank, size, nonce=_nonce[1], late=late, endpoint=endpoint)
     return _world
@@ -152,7 +154,8 @@ def _watch_rendezvous(
         waiting = setting_up("init", awaited, everyone, timeout, host_note=note)
         with waiting, world.joining_early():
             first = [next(stores)]
-        yield _for_this_round(first.pop(), world.endpoint, timeout)  # We keep no store alive.
+        # pop() keeps this generator from holding the store alive.
+        yield _for_this_round(first.pop(), world.endpoint, timeout)
     yield from stores
 
 
@@ -209,7 +212,7 @@ def _make_group(original: Callable[..., Any], *arguments: Any, **keywords: Any) 
 
 
 def _connect_world(default: private.NewGroup) -> bool:
-    """Returns whether the default group is watched."""
+    """Connects to the other ranks' watchdogs. Returns whether the default group is watched."""
     world, rank, size = _own_world(), default.rank, default.size
     if world is None or (world.rank, world.size) != (rank, size) or world.has_connected:
         if not (native.is_running() and 0 <= rank < size):

@@ -24,7 +24,7 @@ _replicated: weakref.WeakValueDictionary[int, DistributedDataParallel] = (
 def install(patches: Patches) -> None:
     if private.DDP:
         patches.before(*private.SET_UP_DDP, lambda model: _replicated.setdefault(id(model), model))
-    # Importing FSDP takes a second, so it is left to the job.
+    # Importing FSDP takes a second, so we hook it only once the job has imported it.
     if private.is_fsdp_loaded():
         _watch_fsdp(patches)
     elif private.FSDP_START:

@@ -29,7 +29,7 @@ class _Tool:
     def __init__(self, monitoring: Any, callback: Callable[..., object]) -> None:
         self._monitoring, self._callback = monitoring, callback
         self._event = monitoring.events.EXCEPTION_HANDLED
-        # These are saved before we wrap them.
+        # We keep the original functions, because watch_handlers is about to wrap them.
         self._owner_of, self._use_id = monitoring.get_tool, monitoring.use_tool_id
 
     def take_id(self) -> None:

@@ -16,7 +16,8 @@ from .._session import warn_once
 from .._torch import private
 
 _VARIABLE = "NCCL_PROFILER_PLUGIN"
-# dlopen finds our core by this name only because it is loaded, so child processes do not load it.
+# This is the name of our core, which dlopen finds only because it is already loaded. A child
+# process that inherits the variable therefore loads no plugin.
 _LIBRARY = "libcollective_watchdog_core.so"
 
 

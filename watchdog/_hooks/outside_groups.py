@@ -70,8 +70,8 @@ def watch_existing() -> None:
 
 
 def make(wanted: private.NewGroup, original: Callable[[], Any]) -> Any:
-    """Makes an outside group. The watchdogs connect first, so that a missing member can be
-    named."""
+    """Makes a group outside the default one. The watchdogs connect first, so that a missing member
+    can be named."""
     known = _Known(Outside(_name_of(wanted.description, wanted.name)), is_hand_made=False)
     with harmless("group set-up"):
         can_watch = native.is_running() and session.adapter.sees_every_call

@@ -1,4 +1,4 @@
-"""Shortens an uncaught verdict as it is printed, so that a log has it whole once for each host.
+"""Shortens an uncaught HangError as it is printed, so that each host logs it in full only once.
 
 Only the printed text changes. The error keeps its message, for handlers and error trackers.
 """
@@ -52,7 +52,8 @@ def shorten_launchers_error() -> None:
 
 
 class _Shortening:
-    """Stands in for a stream. It buffers nothing, since a hook may end the process as it prints."""
+    """Wraps a stream, and shortens our message in it. Nothing is buffered, since a hook may end the
+    process as it prints."""
 
     def __init__(self, stream: TextIO, whole: bytes, short: bytes) -> None:
         self._stream, self._whole, self._short = stream, whole, short

@@ -29,10 +29,10 @@ from .._torch import private
 from . import outside_groups
 from .patches import Patches
 
-# Until it first averages, local SGD looks like the mistake. A job that goes on is therefore warned
-# only after more steps than local SGD is known to leave between averages.
+# A job that goes on is warned only after this many optimizer steps without a reduction. Local SGD
+# looks like the same mistake, but is not known to leave so many steps between averages.
 _LONG_RUN = 2048
-# A job may end before a long run does, so a model's first run gets its checksum after this many.
+# A model gets its first checksum after this many optimizer steps, in case the job ends early.
 _SHORT_RUN = 3
 _STEPS_BETWEEN_LOOKS = 32
 _ELEMENTS_AT_ONCE = 1 << 18  # This bounds the memory that a checksum takes.
@@ -40,12 +40,13 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Replica:
-    """Remembers a DDP model. It keeps neither the model nor any tensor alive."""
+    """Remembers a DDP model, without keeping it or any tensor alive."""
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         members = tuple(dist.get_process_group_ranks(wrapper.process_group))
         _wrapped[members] += 1
-        self.identity = members, _wrapped[members]  # Every member wraps its models in one order.
+        # The identity is equal on all members, because they wrap their models in one order.
+        self.identity = members, _wrapped[members]
         self.name = type(wrapper.module).__name__
         self.wrapper, self.module = weakref.ref(wrapper), weakref.ref(wrapper.module)
         self.parameter_ids = {
@@ -53,18 +54,20 @@ class _Replica:
             for name, each in wrapper.module.named_parameters()
             if name not in wrapper.parameters_to_ignore
         }
-        self.longest_gap = 0  # This counts steps between reductions, and is 0 before the first.
+        # This is the most steps seen between two reductions, and 0 before the first.
+        self.longest_gap = 0
 
     def may_differ_on_purpose(self) -> bool:
         if (wrapper := self.wrapper()) is None:
-            return self.longest_gap > 0  # The job has trained with DDP, and has done with it.
+            # The job has dropped its DDP wrapper, which is no mistake if it ever reduced.
+            return self.longest_gap > 0
         return private.has_changed_reduction(wrapper)
 
 
 @dataclass
 class _Checksum:
     key: int
-    length: int  # The run had this many steps when the checksum was taken.
+    length: int  # This many steps had passed without a reduction when the checksum was taken.
     value: torch.Tensor  # This stays on its device until it is needed, so that no step waits.
     stack: Frames
 
@@ -101,7 +104,7 @@ class _Run:
             _unsent[self.replica] = self
 
     def catch_up(self) -> None:
-        """Ends the run if one of the rank's calls since the last time may have been a reduction."""
+        """Restarts the count of steps if a call since the last check may have been a reduction."""
         replica, before, self.calls = self.replica, self.calls, native.count_calls()
         if native.may_have_exchanged(self.largest, before):
             replica.longest_gap = max(replica.longest_gap, self.length, _STEPS_BETWEEN_LOOKS)
@@ -138,7 +141,7 @@ class _Run:
 _replicas: list[_Replica] = []
 _wrapped: collections.Counter[tuple[int, ...]] = collections.Counter()
 _runs: weakref.WeakKeyDictionary[Optimizer, list[_Run]] = weakref.WeakKeyDictionary()
-# This has each model's latest run that has taken a checksum, in case the job ends.
+# This has each model's count of unreduced steps with a checksum, to send if the job ends early.
 _unsent: dict[_Replica, _Run] = {}
 
 
@@ -230,7 +233,7 @@ def _checksum_of(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _advisory() -> Iterator[None]:
-    """Drops a check that fails, as for want of memory. The rest of the watchdog is unharmed."""
+    """Swallows an error of the replica check, such as lack of memory, so the watchdog stays on."""
     try:
         yield
     except HangError:

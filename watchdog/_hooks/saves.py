@@ -56,7 +56,8 @@ def _check_after_wait(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _begin_save(original: Callable[..., Any], file: object, /) -> Any:
-    files.refuse_save(file)  # We refuse here too, because guard() may not have got the GIL yet.
+    # guard() installs this refusal too, but its thread may still be waiting for the GIL.
+    files.refuse_save(file)
     native.note_save_progress()
     return original(file)
 

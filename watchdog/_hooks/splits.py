@@ -1,6 +1,6 @@
 """Times the splits of an NCCL communicator. Each needs every rank of the parent group.
 
-NCCL pairs them by their order alone, so they are named by their number.
+NCCL matches the ranks' splits by their order alone, so we name each by its number.
 """
 
 import contextlib

@@ -36,13 +36,13 @@ class OwnBlock(NamedTuple):
     skips_deadlock: bool
 
 
-# The package that runs the blocks replaces this function.
+# The _steps package replaces this with a function that finds the open watchdog.step() block.
 find_own_block: Callable[[], OwnBlock | None] = type(None)
 
 
 def may_catch_timeout(innermost: FrameType) -> bool:
-    """Returns False only if an error raised here is sure to pass through every frame of the
-    thread, or to skip a step as the deadlock's own error would."""
+    """Returns whether the thread may catch torch's timeout error, if that is raised in this frame.
+    A watchdog.step() block that would skip the step for a deadlock too does not count."""
     if sys.version_info < (3, 11):  # Python 3.10's code objects have no table of handlers.
         return True
     block = find_own_block()
@@ -95,7 +95,7 @@ class _Handlers:
         return next((at + 1 for at in self._handler_for(self._steps[index + 1].offset)), None)
 
     def is_in_body(self, entry: int, offset: int) -> bool:
-        """Returns whether the `with` at `entry` covers this offset, and has bound its target."""
+        """Returns whether `offset` is in the body of the `with` at `entry`, past its `as`."""
         binding = self._steps[self._index_of(entry) + 1 : self._index_of(offset)]
         handlers = _reachable(
             self._handler_for(offset), lambda at: self._handler_for(self._steps[at].offset)

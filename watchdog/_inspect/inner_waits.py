@@ -44,14 +44,16 @@ class _Lead(NamedTuple):
     name: str
     thread: threading.Thread | None = None
     pid: int = 0
-    shares: str = ""  # This names the kind of object through which the wait may be ended.
+    # This is the kind of object, such as "queue", that the waiter shares with this thread or
+    # process.
+    shares: str = ""
     is_in_pool: bool = False
 
 
 def inner_waits() -> dict[str, object]:
     """Returns the fields of Host::InnerWaits in csrc/core/host/host.h."""
     found: dict[str, object] = {}
-    # The job's threads may be changing what we look at. The rest is then left out.
+    # The job's threads may change what we read. After an error, the other fields are left out.
     with contextlib.suppress(Exception):
         found["workers"] = loaders.workers_being_awaited()
     with contextlib.suppress(Exception):
@@ -96,7 +98,7 @@ class _Follower:
         return bool(polling.awaited_baton(self._stacks[threading.main_thread()][0]))
 
     def joins_call(self) -> bool:
-        """Returns whether the main thread joins one that neither sleeps nor waits in Python."""
+        """Returns whether the main thread joins a thread that is not waiting in Python."""
         joined: Any = self._wait_in(self._stacks[threading.main_thread()])[0]
         stack = self._stacks.get(joined) if issubclass(type(joined), threading.Thread) else None
         if not stack or _is_waiting_library(stack[0]) or self._wait_in(stack)[0] is not None:
@@ -216,7 +218,8 @@ def _each(path: str, names: str, variable: str, find: _Find) -> dict[str, tuple[
 _FUTURES = "concurrent.futures._base:"
 _PROCESS_POOL_LOOP = "concurrent.futures.process:_ExecutorManagerThread.run"
 _POOL = "multiprocessing.pool:"
-# Each function that waits has the variable that holds what it waits on, and the way to follow that.
+# For each function that waits: the variable that holds what it waits on, and a function that finds
+# the threads or processes behind that object.
 _WAITS: dict[str, tuple[str, _Find]] = {
     "threading:Thread.join": ("self", _Follower.joined),
     "threading:_shutdown": ("", _Follower.non_daemon_threads),

@@ -21,7 +21,7 @@ RAY_LOOP = "ray._private.worker:Worker.main_loop"
 _PROMPTS = ("pdb:Pdb.interaction", "pudb.debugger:Debugger.interaction")
 _NOTEBOOK_PROMPT = "ipykernel.kernelbase:Kernel.raw_input"
 _FUNCTIONS = {
-    # PyCharm and VS Code hold a thread only for as long as they are connected.
+    # PyCharm and VS Code use pydevd, which stops a thread only while they are connected.
     KnownCode.DEBUGGER: (*_PROMPTS, "pydevd:PyDB.do_wait_suspend"),
     KnownCode.AWAITS_FUTURE: (
         "torch.futures:Future.wait",
@@ -37,7 +37,8 @@ _FUNCTIONS = {
     KnownCode.AWAITS_TASK: (RAY_LOOP,),
     KnownCode.SAVES: SAVERS,
 }
-# The code objects must stay alive, or their addresses would be used again.
+# This has the code objects whose addresses the core knows. They must stay alive, or another object
+# could get the same address.
 _told: dict[int, tuple[CodeType, KnownCode]] = {}
 
 

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from . import values
 
 _MOST_MODELS = 4
-_MOST_SUBMODULES = 4096  # This limit is for all models together.
-_MOST_TENSORS = 512  # This limit is for one model.
+_MOST_SUBMODULES = 4096  # At most this many submodules are visited, over all models together.
+_MOST_TENSORS = 512  # A model with more tensors has its like layers joined, or else is left out.
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
@@ -27,7 +27,7 @@ def module_states(modules: list[object]) -> list[dict[str, object]]:
         tensors = list(_tensors_of(model, "", seen))
         if len(tensors) > _MOST_TENSORS:
             tensors = _with_layers_joined(tensors)
-        # A partial list would show tensors as missing.
+        # We drop a model that was cut short, because its other tensors would seem to be missing.
         if len(seen) > _MOST_SUBMODULES or len(states) == _MOST_MODELS:
             break
         if 0 < len(tensors) <= _MOST_TENSORS:

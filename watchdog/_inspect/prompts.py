@@ -13,7 +13,8 @@ _sockets: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
 
 def can_be_typed_into(debugger: Any, socket_being_read: object) -> bool:
-    """Takes a pdb or pudb instance, and the socket that its thread is reading now, if any."""
+    """Returns whether a pdb or pudb instance reads from a terminal or a live connection.
+    `socket_being_read` is the socket that its thread is reading now, if any."""
     if debugger is None:
         return False
     if socket_being_read is not None:
@@ -42,7 +43,7 @@ def _is_live_connection(descriptor: int) -> bool:
     poller.register(descriptor, select.POLLRDHUP)
     if poller.poll(0):
         return False
-    # Some launchers give their children a pair of local sockets in place of a pipe.
+    # A Unix socket on stdin does not count, because some launchers use one in place of a pipe.
     return descriptor != 0 or _family_of(descriptor) != socket.AF_UNIX
 
 

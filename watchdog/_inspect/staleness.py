@@ -1,4 +1,4 @@
-"""Reads from a function's bytecode which variables hold values of an earlier moment."""
+"""Reads from a function's bytecode which variables hold values left from earlier code."""
 
 import dis
 from types import CodeType
@@ -14,7 +14,7 @@ class Stale(NamedTuple):
 
 
 def stale_variables(code: CodeType, line: int) -> Stale:
-    """Takes the line that the function is at."""
+    """Finds the variables that only loops above `line` set, and those that `line` will assign."""
     lines = {at: number for start, end, number in code.co_lines() for at in range(start, end, 2)}
     stores: dict[str, set[int]] = {}
     loaded, ended = set(), set[int]()

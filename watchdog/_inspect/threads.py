@@ -42,20 +42,21 @@ _HOUSEKEEPING = (
 
 _IsEmpty = Callable[[Mapping[str, Any]], bool]
 
-# These loops run the user's tasks. Each test reads the loop's variables to see if none is queued.
+# These pool loops run the user's tasks. Each lambda takes the loop's local variables, and returns
+# whether no task is queued.
 _WORKERS: dict[str, _IsEmpty] = {
     "concurrent.futures.thread:_worker": lambda own: own["work_queue"].empty(),
     "multiprocessing.pool:Pool._handle_tasks": lambda own: own["taskqueue"].empty(),
     "multiprocessing.pool:worker": lambda own: own["inqueue"].empty(),
 }
-# These loops run the user's callbacks as results come in. Each test says whether none is due.
+# These pool loops run the user's callbacks. Each lambda returns whether no result is still due.
 _COLLECTORS: dict[str, _IsEmpty] = {
     "concurrent.futures.process:_ExecutorManagerThread.run": (
         lambda own: not own["self"].pending_work_items
     ),
     "multiprocessing.pool:Pool._handle_results": lambda own: not own["cache"],
 }
-# The collectors wait in these functions. Anywhere else, they may be in a callback.
+# The loops in _COLLECTORS wait in these functions. Anywhere else, they may be in a callback.
 _WAITS_FOR_RESULT = (
     "concurrent.futures.process:_ExecutorManagerThread.wait_result_broken_or_wakeup",
     "multiprocessing.connection:_ConnectionBase.recv",

@@ -91,7 +91,8 @@ def _class_attribute(owner: object, name: str) -> Any:
 def attributes_named(
     owner: object, words: set[str], with_methods: bool
 ) -> tuple[dict[str, object], set[str]]:
-    """Returns the attributes that these words name, and the words with which to go on from those.
+    """Returns the object's attributes whose names are in `words`, and the names to look for in
+    those attributes in turn.
 
     A property or a `__len__` cannot be called, so the attributes that its code names stand for it.
     That leads from a DataLoader to the length of its sampler or its dataset. `with_methods` does

@@ -21,7 +21,7 @@ from . import values
 from .staleness import stale_variables
 
 _MOST_FRAMES = 48
-_MOST_VARIABLES = 96  # This limit is for one frame.
+_MOST_VARIABLES = 96  # At most this many variables are read from one frame.
 _MOST_DOTS = 4
 _USERS_LINES, _LIBRARYS_LINES = 48, 12
 _UNBOUND = object()
@@ -30,7 +30,8 @@ _DIFFERS_BY_DESIGN = re.compile(
 )
 
 Struct = dict[str, object]
-Place = tuple[FrameType, int]  # A traceback's line may differ from that of its frame.
+# A place is a frame and a line, since a traceback's line may differ from its frame's.
+Place = tuple[FrameType, int]
 
 
 class FrameReader:
@@ -41,7 +42,8 @@ class FrameReader:
         self._deadline = time.thread_time() + durations.READ_VARIABLES
 
     def read(self, stack: Iterable[Place]) -> list[Struct]:
-        """Takes and returns the innermost frame first. The user's are read while there is time."""
+        """Reads the variables of a stack's frames, innermost first in both lists. The user's frames
+        are read before the libraries', in case the CPU time runs out."""
         places = [each for each in stack if is_users(each[0]) or _is_librarys(each[0])]
         places = places[::-1][:_MOST_FRAMES]
         states: dict[int, dict[str, Any]] = {}
@@ -69,7 +71,8 @@ class FrameReader:
         }
 
     def _add_details(self, variables: list[Struct], frame: FrameType, line: int | None) -> None:
-        """Adds the attributes that the frame's methods name, and marks the values that are old."""
+        """Adds the attributes that the user's methods name, and marks the variables that hold a
+        value from an ended loop or are about to be assigned."""
         known = {each["name"] for each in variables}
         wider = self._variables(_named_in(frame), _words_of(frame.f_code), with_methods=True)
         variables += [each for each in wider if each["name"] not in known]

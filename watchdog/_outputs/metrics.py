@@ -90,7 +90,7 @@ def _families(status: dict[str, Any] | None) -> Iterator[Any]:
 
 
 def _shares_by_cause(slowdowns: list[dict[str, Any]]) -> dict[tuple[str, str], float]:
-    """Adds up the causes that end at one line, because a scrape may hold each series only once."""
+    """Adds up slowdowns of one cause and place, as a scrape may hold each series only once."""
     shares: dict[tuple[str, str], float] = {}
     for each in slowdowns:
         labels = each["cause"], each["place"] or ""

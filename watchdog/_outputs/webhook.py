@@ -15,10 +15,12 @@ from typing import Any
 MOST_BYTES = 64_000
 MOST_TEXT_LETTERS = 3900  # Slack splits or cuts a message of more than 4,000 characters.
 _SECONDS_PER_ATTEMPT = 5
-_RETRY_PAUSES = (0.5, 1.0, 2.0)  # These apply where the endpoint gives no Retry-After.
-# This program shares the rank's stderr, so a launcher may wait for it to end.
+# We pause for these seconds before each retry, or longer if Retry-After asks for that.
+_RETRY_PAUSES = (0.5, 1.0, 2.0)
+# We give up rather than pause for longer in all, since a launcher may wait for this program, which
+# shares the rank's stderr.
 _MOST_SECONDS_OF_PAUSES = 30
-# All that a redacted post keeps. Whatever else a report has or gains may quote the job's code.
+# A redacted post keeps only these fields of a report. Any other may quote the job's code.
 _FACTS = frozenset((
     "schema", "cause", "ends_job", "world", "job_id", "suspects", "suspect_hosts",
     "suspect_processes", "group", "seq", "op", "tainted", "diverged_at", "world_size", "time",

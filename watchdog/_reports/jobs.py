@@ -22,7 +22,8 @@ _CREDENTIALS = struct.Struct("iII")
 
 class Survey(NamedTuple):
     jobs: list[Status]
-    failures: dict[int, str]  # by pid, for processes that no answer accounts for
+    # This says, by pid, why a process gave no status and no other answered for it.
+    failures: dict[int, str]
 
 
 def watched_pids() -> list[int]:
@@ -58,7 +59,8 @@ def _lineage(pid: int) -> list[int]:
 
 
 def survey(pids: list[int], limit: float, *, with_timelines: bool = False) -> Survey:
-    """Each job of these processes once. A process that is frozen holds up no other."""
+    """Asks these processes for their jobs' status, and returns each job once. A process gets
+    `limit` seconds to answer, and a frozen one holds up no other."""
     answers: queue.SimpleQueue[tuple[int, Status | str]] = queue.SimpleQueue()
     found = Survey([], {})
     unasked = list(pids)
@@ -91,7 +93,7 @@ def survey(pids: list[int], limit: float, *, with_timelines: bool = False) -> Su
 
 
 def _pids_beside(pid: int, status: Status) -> set[int]:
-    """The job's processes on this host. Those on other hosts may have any pid."""
+    """Returns the pids of the job's ranks on this host. Other hosts' pids mean nothing here."""
     hosts = {rank["host"] for rank in status["ranks"] if rank["pid"] == pid}
     hosts = hosts & {socket.gethostname()} or hosts
     return {rank["pid"] for rank in status["ranks"] if rank["pid"] and rank["host"] in hosts}
@@ -102,13 +104,14 @@ def _socket_name(pid: int | str) -> str:
 
 
 def _ask(pid: int, limit: float, with_timelines: bool) -> Status | str:
-    """The status, or else why there is none."""
+    """Returns the status of the process's job, or else a phrase that says why there is none."""
     deadline = time.monotonic() + limit
     content = bytearray()
     try:
         with socket.socket(socket.AF_UNIX) as link:
             link.settimeout(limit)
-            if with_timelines:  # The monitor reads nothing from a client, so our name has to ask.
+            # The rank reads nothing from us, so our socket's name asks for the timelines.
+            if with_timelines:
                 link.bind(f"\0collective-watchdog-timelines-{os.urandom(8).hex()}")
             link.connect(f"\0{_socket_name(pid)}")
             # Anyone can bind an abstract socket name, so we check who has answered.
@@ -125,7 +128,8 @@ def _ask(pid: int, limit: float, with_timelines: bool) -> Status | str:
         return parse(bytes(content), Status)
     except ConnectionRefusedError:
         return "is not a watched process of this user on this host"
-    except (TimeoutError, BlockingIOError):  # The second when earlier callers fill its backlog.
+    # BlockingIOError means that earlier callers have filled the socket's backlog.
+    except (TimeoutError, BlockingIOError):
         return f"does not answer within {limit:g} s: it may be stopped or frozen"
     except OSError as error:
         return f"cannot be asked: {error.strerror or error}"

@@ -13,7 +13,8 @@ def ranks_phrase(ranks: Iterable[int], most_runs: int = 4) -> str:
     ordered = sorted(ranks)
     try:
         return str(load_core().describe_ranks(ordered, most_runs))
-    except (BuildError, TypeError):  # `doctor` must run without the core, and a file may lie.
+    # `doctor` must run without the core, and a damaged report may hold any number as a rank.
+    except (BuildError, TypeError):
         return f"ranks {listed([str(rank) for rank in ordered], most_runs)}"
 
 

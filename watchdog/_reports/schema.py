@@ -35,7 +35,8 @@ class Step(_AddedToStep):
 
 
 class TimedStep(TypedDict):
-    """Times are in microseconds and at most 0. None stands for what has yet to happen."""
+    """Describes one call. Times are in microseconds, and count back from 0 at the report. None
+    stands for what has yet to happen."""
 
     op: str
     call: str
@@ -187,7 +188,7 @@ class Timeline(TypedDict):
 
 class _AddedToStatus(TypedDict, total=False):
     slowdowns: list[Slowdown]
-    timelines: list[Timeline]  # A job sends these only for a trace.
+    timelines: list[Timeline]  # A job sends timelines only to `status --trace`.
 
 
 class Status(_AddedToStatus):
@@ -269,7 +270,8 @@ def check_document(document: object, kind: type[_Document]) -> _Document:
     except ImportError:
         raise SchemaError("cannot be read without msgspec. Run `pip install msgspec`") from None
     try:
-        msgspec.convert(document, kind)  # The copy that this returns lacks unnamed fields.
+        # We only validate here, since the converted copy lacks the fields that we do not name.
+        msgspec.convert(document, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise SchemaError(f"{foreign}, or is damaged: {_in_plain_words(str(error))}") from None
     return cast(_Document, document)

@@ -10,7 +10,7 @@ _Event = dict[str, Any]
 
 
 def of(status: Status) -> dict[str, Any]:
-    """Each rank is a process, and each of its groups has one or more tracks."""
+    """Returns the trace. Each rank is a process in it, and each group has one or more tracks."""
     timelines = status.get("timelines", [])
     hosts = {rank["rank"]: rank["host"] for rank in status["ranks"]}
     times = (call["arrived"] or 0 for each in timelines for call in each["calls"])

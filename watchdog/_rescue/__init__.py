@@ -18,11 +18,12 @@ from .._torch import private
 from . import steps
 from .group import NotSaved, Rescue
 
-_own = threading.local()  # The thread that runs on_hang has its Rescue here.
+# On the thread that runs on_hang, `_own.rescue` holds the state of that run.
+_own = threading.local()
 
 
 def switch(is_on: bool) -> None:
-    """Prepares for a rescue. A job without on_hang pays nothing for this package."""
+    """Turns on the hooks that dcp.save needs inside on_hang. Other jobs pay nothing for them."""
     steps.switch(is_on)
     if is_on:
         _hook_once_imported()
@@ -30,7 +31,8 @@ def switch(is_on: bool) -> None:
 
 @contextlib.contextmanager
 def rescuing(report: Report, began: float, limit: float) -> Iterator[None]:
-    """Takes over this thread's distributed checkpoints, for `limit` seconds from `began`."""
+    """Redirects this thread's `dcp.save` to ours inside the block. A save stops waiting for other
+    ranks about `limit` seconds after the monotonic time `began`."""
     _own.rescue = rescue = Rescue(report, began, limit)
     try:
         with steps.uncounted(), contextlib.suppress(NotSaved):  # The save has logged its reason.
@@ -46,7 +48,7 @@ def _hook_once_imported() -> None:
 
 
 def _hook(saver: ModuleType) -> None:
-    """Patches for good, because the module may be imported at any time, even inside on_hang."""
+    """Patches dcp.save with no undo, as its module may be imported at any time, even in on_hang."""
     feature, save, hand_overs = private.dcp_names(saver)
     report_missing([(name, feature.cost) for name in feature.missing])
     if feature:

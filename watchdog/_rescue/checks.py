@@ -17,7 +17,8 @@ class Offer(NamedTuple):
     """Describes the entries of one rank's state."""
 
     plan: SavePlan
-    ahead: set[str]  # These entries are held by a CPU that has run ahead of its GPU.
+    # These entries are on the CPU, which has begun a later step than the GPU's weights.
+    ahead: set[str]
     versions: dict[str, int]  # Torch counts the changes that are made to each tensor in place.
     has_counted_steps: bool
 

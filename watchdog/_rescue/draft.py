@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
-_MARK = "rescue-"  # The name of each file that we write has this.
+_MARK = "rescue-"  # This text is in the name of each checkpoint file that we write.
 
 
 class Draft:
@@ -39,10 +39,10 @@ class Draft:
 
 class _LocalFiles(FileSystem):
     def mkdir(self, path: str | os.PathLike[str]) -> None:
-        """Torch makes the folder as it plans. We make it once the plans have been accepted."""
+        """Does nothing, so that no folder exists until the ranks' plans have been accepted."""
 
     def rm_file(self, path: str | os.PathLike[str]) -> None:
-        """Torch removes the old metadata before a rename that would replace it in one step."""
+        """Removes any file but the old `.metadata`, which a rename then replaces atomically."""
         if os.path.basename(path) != ".metadata":
             super().rm_file(path)
 
@@ -52,7 +52,8 @@ class FilesDraft(Draft):
 
     def __init__(self, writer: FileSystemWriter) -> None:
         super().__init__(copy.copy(writer))
-        # Other threads would copy on the stuck CUDA stream, and pinning memory can wait for it.
+        # We write on this thread alone and copy nothing ahead: other threads would use the stuck
+        # CUDA stream, and pinning memory can wait for it.
         self.writer.thread_count, self.writer.per_thread_copy_ahead = 1, 0
         self._is_local = type(writer.fs) is FileSystem
         self._files = self.writer.fs = _LocalFiles() if self._is_local else writer.fs

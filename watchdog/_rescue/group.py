@@ -26,8 +26,8 @@ from .._torch import private
 from . import steps
 
 _PIECE = 4 << 20  # TCPStore refuses a value of more than 8 MiB.
-# Each line under this key is a save's name, a rank, and why that gives the save up. An empty name
-# stands for all saves, and an empty reason for the decision to commit. The first line counts.
+# Each line under this store key has a save's name, a rank, and why that rank gives the save up. An
+# empty name stands for all saves, and an empty reason means commit. The first line counts.
 _OUTCOMES = "outcomes"
 _ABSENCES = {"lost": "dead or unreachable", "finished": "ended", "unknown": "never heard from"}
 
@@ -45,7 +45,7 @@ class Rescue:
 
     def __init__(self, report: Report, began: float, limit: float) -> None:
         self.report, self.limit = report, limit
-        # We give up a little early, so that the reason is logged before the error ends the job.
+        # Saves give up just before on_hang_timeout, to log why before the HangError ends the job.
         self.deadline = began + limit - min(durations.RESCUE_MARGIN, limit / 4)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.has_counted_steps = steps.has_counted_last_update()
@@ -110,7 +110,8 @@ class Group:
         `deed` says what a rank has not done if its value is missing, such as "written its part".
         """
         self._stage, self._deed = self._stage + 1, deed
-        # The error waits for writes that make progress, so ranks may end theirs past the deadline.
+        # The HangError is held back while writes progress, so a rank may get here past the
+        # deadline. It then gives the others a little more time.
         if time.monotonic() > self._deadline:
             self._deadline = time.monotonic() + durations.RESCUE_GRACE
         self._send(f"from {self._rank}", value)
@@ -136,13 +137,13 @@ class Group:
         return self._answer("to all")
 
     def commit(self) -> None:
-        """Decides that the save counts, unless a rank has given it up, and removed its files."""
+        """Commits the save. Raises if a rank has already given up, and so removed its files."""
         _post_outcome(self._store, self._name, self._rank, "")
         if reason := self._outcome()[1]:
             raise NotSaved(reason)
 
     def give_up(self, reason: str) -> bool:
-        """Tells the other ranks. Returns whether the save is sure never to be committed."""
+        """Tells the others that this rank gives up. Returns whether the save can never commit."""
         with contextlib.suppress(RuntimeError):
             if not self._outcome()[1]:
                 _post_outcome(self._store, self._name, self._rank, reason)
@@ -150,7 +151,8 @@ class Group:
         return False
 
     def _await_crashed(self) -> None:
-        """A crashed rank can join a save only if it still has its process, GPU and groups."""
+        """Waits a while for the members that have crashed, and raises if one does not join. Such a
+        rank can join only if it still has its process, GPU and groups."""
         crashed = self._rescue.ranks_in("crashed") & set(self.members)
         until = time.monotonic() + durations.CRASHED_RANK
         self._wait(lambda: not crashed or not crashed & self._missing() or time.monotonic() > until)
@@ -159,7 +161,7 @@ class Group:
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         for _ in durations.back_off(durations.store_pause(len(self.members))):
-            # We read this first, because ranks leave as soon as they have the last answer.
+            # We read the outcome before `is_over`, as a rank that has its last answer may leave.
             is_committed, reason = self._outcome()
             if is_over():
                 return

@@ -108,7 +108,7 @@ class _Save:
         """Makes sure that the job, which on_hang does not stop, has left the state alone."""
         before, now = self._rescue.position, steps.position()
         versions = private.versions_of(self._tensors())
-        # A CPU that is ahead counts changes that its GPU has yet to make.
+        # A CPU that is ahead counts changes that its GPU has yet to make, so versions are ignored.
         written = () if before.is_cpu_ahead else (each.index.fqn for each in plan.items)
         if now != before or any(versions.get(name) != offer.versions.get(name) for name in written):
             raise NotSaved(f"rank {self._rescue.rank} went on training while it was saved")

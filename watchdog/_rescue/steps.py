@@ -44,7 +44,7 @@ class _Mark(NamedTuple):
 
 
 class _Teams:
-    """Learns which optimizers run together, which is with no backward pass between them."""
+    """Learns which optimizers step together in one round, with no backward pass between them."""
 
     def __init__(self) -> None:
         self._rounds = collections.deque([set[weakref.ref[Optimizer]]()], maxlen=3)
@@ -54,7 +54,7 @@ class _Teams:
         return native.backward_phase() != self._phase
 
     def note(self, optimizer: Optimizer) -> bool:
-        """Returns whether an optimizer is still due that ran with this one in the last rounds."""
+        """Notes an optimizer's step. Returns whether another that usually steps with it is due."""
         own = weakref.ref(optimizer)
         if self._rounds[-1] and (own in self._rounds[-1] or self.is_round_over()):
             self._rounds.append(set())
@@ -65,7 +65,8 @@ class _Teams:
         return present < usual and any(each() is not None for each in usual - present)
 
 
-# CUDA's launch queue blocks the CPU long before it is this many marks ahead.
+# A mark is added as each optimizer step begins and ends. CUDA's launch queue blocks the CPU long
+# before it is `maxlen` marks ahead of the GPU.
 _marks = collections.deque([_Mark()], maxlen=1024)
 _patches = Patches()
 _last_hooks: dict[int, RemovableHandle] = {}  # The key is the optimizer's id.
@@ -86,7 +87,7 @@ def switch(is_on: bool) -> None:
 
 
 def count_afresh() -> None:
-    """Starts from zero. All ranks must call this at the same step."""
+    """Restarts the count of optimizer steps. All ranks must call this at the same step."""
     global _marks, _last_step, _teams
     _marks, _last_step = collections.deque([_Mark()], maxlen=_marks.maxlen), None
     _teams = _Teams()
@@ -137,7 +138,8 @@ def _counts() -> bool:
 
 
 def _add_last_hook(optimizer: Optimizer, *_: object) -> None:
-    """Has the step begin after all other hooks, which may wait for other ranks or call it off."""
+    """Registers `_begin` as the optimizer's last pre-hook, because the other hooks may wait for
+    other ranks or cancel the step."""
     if _counts():
         _remove_last_hook(optimizer)
         _last_hooks[id(optimizer)] = optimizer.register_step_pre_hook(_begin)
@@ -164,13 +166,14 @@ def _end(optimizer: Optimizer, *_: object) -> None:
 
 
 def _others_stepping(optimizer: Optimizer) -> tuple[weakref.ref[Optimizer], ...]:
-    """A step that has raised stays open, and so half done, until its optimizer steps again."""
+    """Returns the other optimizers that are inside a step. One whose step has raised stays listed
+    until it steps again."""
     stepping = _marks[-1].stepping
     return tuple(each for each in stepping if each() is not None and each() is not optimizer)
 
 
 def _version_of(optimizer: Optimizer) -> dict[str, int]:
-    # A wrapper need not have parameters of its own.
+    # An optimizer that wraps another need not have parameters of its own.
     with contextlib.suppress(AttributeError, LookupError, TypeError):
         return private.versions_of({"last": optimizer.param_groups[-1]["params"][-1]})
     return {}

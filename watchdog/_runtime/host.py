@@ -81,8 +81,8 @@ def _raise_verdict(number: int, frame: FrameType | None) -> None:
         native.deflect_interrupt()
         return
     if native.defer_interrupt():
-        return  # The extension signals again when the save has ended.
-    native.hold_interrupt()  # This waits while other ranks are still saving.
+        return  # The thread is saving a checkpoint. The extension signals again after that.
+    native.hold_interrupt()  # This call waits while other ranks are still saving a checkpoint.
     if (report_json := native.take_interrupt()) is not None:
         raise errors.error_for_interrupt(report_json)
 

@@ -48,7 +48,8 @@ def switch_on(settings: Settings) -> None:
     if session.settings is not None and session.settings.adapter != settings.adapter:
         switch_off()
     was_running = native.is_running()
-    session.last_report()  # We keep the extension's last report, which a restart would lose.
+    # This copies the extension's last report, which starting it again would lose.
+    session.last_report()
     _start(settings)
     session.settings = settings
     host.set_signal_handler(settings.raises)

@@ -66,7 +66,7 @@ def _handled_exceptions() -> _Structs:
 
 
 def _may_explain_a_hang(error: BaseException) -> bool:
-    # An error that one of our hooks has caught is the failure to explain, and not its cause.
+    # An error that one of our own hooks is handling is a result of the hang, not its cause.
     handler = error.__traceback__.tb_frame.f_globals if error.__traceback__ else {}
     is_in_hook = handler.get("__package__") in (exceptions.__package__, horovod.__package__)
     return not is_in_hook and not isinstance(error, HangError | GeneratorExit | StopIteration)

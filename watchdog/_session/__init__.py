@@ -30,7 +30,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def is_verdict(report: Report) -> bool:
-    """Tells a hang's report from that of the error which makes a rank leave a skipped step."""
+    """Returns true for a hang's report, and false for one that only makes a rank skip a step."""
     return bool(report.to_dict()["ends_job"])
 
 

@@ -36,7 +36,7 @@ class Adapter:
         """Notes that a communicator is about to be set up on this GPU."""
 
     def close(self, group: ProcessGroup, whole_world: bool) -> list[int]:
-        """Announces a group's shutdown. Returns the ids of the waits to leave after it."""
+        """Announces a group's shutdown. Returns ids to pass to native.leave() once that is over."""
         return []
 
     def shut_down(

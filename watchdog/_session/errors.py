@@ -20,9 +20,10 @@ class HangError(DistError):
     def __init__(self, message: str | None = None, report: Report | None = None) -> None:
         # Native code can pass only the text, or nothing at all to a thread that it interrupts.
         if message is None and session.native is not None:
-            session.native.hold_interrupt()  # This waits while other ranks are still saving.
-            # A sleeping thread gets an asynchronous exception only as it wakes. We mark it as
-            # raised.
+            # This call waits while other ranks are still saving a checkpoint.
+            session.native.hold_interrupt()
+            # This error may be the asynchronous one that the main thread was due, so we mark that
+            # as raised.
             if threading.current_thread() is threading.main_thread():
                 session.native.take_interrupt()
         report = report or session.report_for(message)
@@ -72,7 +73,8 @@ def _as_backend_error(ours: type[HangError]) -> type[HangError]:
 
 
 def _reduce(error: HangError) -> tuple[Any, ...]:
-    """Pickles an error of two classes. A base that is not torch's may be unknown to the reader."""
+    """Pickles an error that has two base classes. The second is kept only if it is torch's, because
+    the process that unpickles may not have it."""
     ours, theirs = type(error).__bases__
     return also_of_class, (ours(*error.args), theirs if issubclass(theirs, DistError) else ours)
 
@@ -120,7 +122,8 @@ def _is_torchs(error: BaseException) -> bool:
 
 
 def refuse_in_quarantine(refused: str, also: type[Exception] = HangError) -> None:
-    """Raises if an NCCL abort may have spoiled tensors. `refused` follows "refused to"."""
+    """Raises if an NCCL abort may have spoiled tensors. The message says "refused to" and then
+    `refused`, such as "save". The error is of the class `also` too."""
     if refusal := session.native.refusal(refused):
         report_json, line = refusal
         raise also_of_class(_error_of(report_json, "\n" + line), also)

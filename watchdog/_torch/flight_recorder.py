@@ -104,7 +104,8 @@ class Group:
 
     name: str
     label: str
-    is_on_device: bool | None = None  # True means a GPU backend, and None that no call tells.
+    # The value is True for a GPU backend, and None if no call shows the backend.
+    is_on_device: bool | None = None
     members: Sequence[int] | None = None
     local_id: int = UNKNOWN  # A process gives its later groups larger ids.
     count: int | None = None  # The rank has made this many collectives, if its calls tell.
@@ -136,7 +137,8 @@ def is_dump(document: object) -> bool:
 
 
 def read_groups(dump: dict[str, Any], *, recent: int, most_stacks: int) -> list[Group]:
-    """Keeps the unfinished calls and the `recent` last ones. Unfinished ones get stacks first."""
+    """Returns a dump's groups, with the unfinished calls and the `recent` last ones. At most
+    `most_stacks` calls keep their stacks, and unfinished ones come first."""
     try:
         return _read_groups(dump, recent, most_stacks)
     except KeyError as error:
@@ -163,7 +165,8 @@ def _read_groups(dump: dict[str, Any], recent: int, most_stacks: int) -> list[Gr
     unfinished = _without_finished_parts(not_retired, entries, only_unfinished)
 
     groups = {local_id: _group_of(entry) for local_id, entry in last_of.items()}
-    if only_unfinished:  # What is left of a finished block says nothing of the calls after it.
+    # Such a dump omits finished calls, so the leftover parts of a coalesced block give no count.
+    if only_unfinished:
         for local_id in groups.keys() - {entry["pg_id"] for entry in unfinished}:
             groups[local_id].count = None
     unfinished_ids = {entry["record_id"] for entry in unfinished}
@@ -186,7 +189,8 @@ def _read_groups(dump: dict[str, Any], recent: int, most_stacks: int) -> list[Gr
 
 
 def _ids_that_count_batches(entries: list[Entry]) -> set[int]:
-    """Where a batch of transfers takes a collective's number, ranks' numbers drift apart."""
+    """Returns the ids of the groups in which a batch of sends and receives has taken a collective's
+    number. The ranks' numbers drift apart there, and cannot be compared."""
     found, counts = set(), dict[int, int]()
     for entry in entries:
         local_id, count = entry["pg_id"], entry["collective_seq_id"]
@@ -226,7 +230,8 @@ def _ends_block(entry: Entry) -> bool:
 def _without_finished_parts(
     not_retired: list[Entry], entries: list[Entry], only_unfinished: bool
 ) -> list[Entry]:
-    """The older NCCL backend never retires the parts of a coalesced block, only its last entry."""
+    """Drops the parts of finished coalesced blocks. The older NCCL backend retires only a block's
+    last entry, so the parts look unfinished."""
     if not any(entry["profiling_name"].startswith("nccl:") for entry in not_retired[:1]):
         return not_retired
     open_blocks = {_block_of(entry) for entry in not_retired if _ends_block(entry)}
@@ -235,8 +240,8 @@ def _without_finished_parts(
             _block_of(each) for each in entries if not each["input_sizes"] and _ends_block(each)
         }
     else:
-        # The ends of finished blocks are left out, so a group that has a block is taken to batch
-        # all its transfers.
+        # This dump omits the entries that end finished blocks, so we assume that a group with one
+        # batch of sends and receives batches all of them.
         keys = [_block_of(entry) for entry in entries]
         blocks = open_blocks | {key for key, after in itertools.pairwise(keys) if key == after}
         batching = {key[0] for key in blocks if key[2] > 0}
@@ -273,7 +278,7 @@ def _call_of(entry: Entry, is_unfinished: bool, has_stack: bool, is_overtaken: b
 
 
 def _add_call(group: Group, call: Call, name: str) -> None:
-    """A block of collectives becomes one call, of unknown size."""
+    """Appends the call to the group. A coalesced block becomes one call, of unknown size."""
     last = group.calls[-1] if group.calls else None
     is_part = last is not None and not last.signature.is_transfer and last.seq == call.seq
     if not call.signature.is_transfer and last is not None and is_part:
@@ -348,7 +353,8 @@ def _with_config(dump: dict[str, Any], by_id: dict[int, Group]) -> list[Group]:
 
 
 def _ids_by_name(groups: list[Group], status: dict[int, Any]) -> dict[str, int]:
-    """Only a call links a group's name to its id, but both rise in the order of new_group."""
+    """Returns the id in `pg_status` of each group's name. Only a call links the two, but both rise
+    in the order of new_group, so we pair them by order."""
     if len(groups) != len(status) or not all(each.name.isdecimal() for each in groups):
         return {}
     ids = dict(zip(sorted((each.name for each in groups), key=int), sorted(status), strict=True))

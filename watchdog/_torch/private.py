@@ -76,7 +76,7 @@ _GROUP = "distributed.ProcessGroup"
 
 
 def _has(path: str) -> bool:
-    """Returns whether torch has this name. A pre-release may lack part of its version."""
+    """Returns whether `torch.<path>` exists. A pre-release may lack names that its release has."""
     try:
         return operator.attrgetter(path)(torch) is not None
     except AttributeError:
@@ -85,7 +85,7 @@ def _has(path: str) -> bool:
 
 # ROCm's NCCL is read through Flight Recorder, and needs none of the hooks for CUDA's.
 _HAS_NCCL = dist.is_nccl_available() and torch.version.cuda is not None
-# Once the older backend is gone, its name stands for nccl2.
+# In a torch without the older NCCL backend, ProcessGroupNCCL is an alias of the newer, nccl2.
 _HAS_LEGACY_BACKEND = getattr(dist, "ProcessGroupNCCL", object).__name__ == "ProcessGroupNCCL"
 _HAS_LEGACY_NCCL = _HAS_NCCL and _HAS_LEGACY_BACKEND
 _HAS_RECORDER_HOOKS = _has(f"{_C10D}._maybe_attach_flight_recorder")
@@ -276,7 +276,7 @@ _RECORDER_NAMES = {
     "ProcessGroupNCCL2": "nccl2",
 }
 _DUMP_XCCL = "_C._distributed_c10d._dump_xccl_trace"
-# No name shows this default, so it is the one thing that we take from torch's version.
+# Torch does not show whether Flight Recorder is on by default, so we go by its version.
 RECORDS_BY_DEFAULT = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= (2, 9)
 BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
@@ -389,7 +389,8 @@ def makers_of_early_batches(iterator: Any) -> list[int]:
 
 
 def leaves_store_to_agent(host: str, port: int) -> bool:
-    """Returns whether no rank will host the store. Older versions ignore its address in this."""
+    """Returns whether torch leaves the store to torchrun's agent, so that no rank hosts it. Older
+    versions do that whatever the store's address."""
     module = sys.modules["torch.distributed.rendezvous"]
     if hasattr(module, "_agent_store_serves"):
         return bool(module._agent_store_serves(host, port))
@@ -421,7 +422,7 @@ def fsdp_names() -> tuple[Feature, list[Name]]:
 
 
 def shards_of_gathered_parameters() -> dict[int, torch.Tensor]:
-    """Returns FSDP2's shard of each parameter, by the id of each gathered form of that."""
+    """Maps the id of each gathered copy of an FSDP2 parameter to this rank's shard of it."""
     states = sys.modules.get("torch.distributed._composable_state")
     return {
         id(gathered): parameter.sharded_param
@@ -560,7 +561,7 @@ def connect_like(
 
 
 def _options_like(given: Any) -> Any:
-    """Leaves out the members and the parent, which a plain copy of NCCL's options would keep."""
+    """Copies NCCL's options, but for the members and the group to split from."""
     own = type(given)(given.is_high_priority_stream)
     own.config = given.config
     setattr(own, _OPTIONS_TIMEOUT.attribute, _OPTIONS_TIMEOUT.of(given))
@@ -570,7 +571,7 @@ def _options_like(given: Any) -> Any:
 def _make_nccl(
     kind: Any, store: dist.Store, rank: int, size: int, options: Any, device: torch.device | None
 ) -> Any:
-    """Without a device, the backend connects in its first call."""
+    """Makes an NCCL backend. It connects now if given a device, and else in its first call."""
     connects_at_once = "device_id" in (kind.__init__.__doc__ or "")
     made = kind(store, rank, size, options, *([device] if connects_at_once else []))
     if device is not None:
@@ -590,7 +591,7 @@ def successor_of(backend: Any, store: dist.Store, device: torch.device | None) -
 
 
 def carrier_of(group: dist.ProcessGroup, backends: Mapping[torch.device, Any]) -> dist.ProcessGroup:
-    """Puts backends in a group that is named like `group`, because only a group can be boxed."""
+    """Puts backends in a group named like `group`, as only a group can be passed to our C++."""
     carrier: Any = dist.ProcessGroup(group.get_group_store(), group.rank(), group.size())
     carrier.bound_device_id = group.bound_device_id
     types = dist.ProcessGroup.BackendType
@@ -605,7 +606,7 @@ def carrier_of(group: dist.ProcessGroup, backends: Mapping[torch.device, Any]) -
 
 @contextlib.contextmanager
 def without_recorder_hook(group: dist.ProcessGroup) -> Iterator[None]:
-    """Attaches Flight Recorder's hook anew afterwards, as it points at the group's backends."""
+    """Removes Flight Recorder's hook for the block, then attaches it to the new backends."""
     hook: Any = recorder_hook_of(group)
     if hook is not None:
         hook.remove()
@@ -654,7 +655,7 @@ def versions_in(parameters: list[torch.Tensor]) -> list[int]:
 
 
 def version_of_gradient(grad: torch.Tensor) -> int:
-    """FSDP2 adds to a DTensor's local part, which has a count of its own."""
+    """Counts a gradient's in-place changes, with those that FSDP2 makes to its local part."""
     local = getattr(grad, "_local_tensor", grad)
     return grad._version + local._version
 
@@ -694,7 +695,7 @@ def hook_runs_optimizer(hook: Callable[..., Any]) -> bool:
 
 
 def option_that_outlives_a_step(model: Any) -> str:
-    """Names a mode of DDP whose state its reset does not cover, or returns ""."""
+    """Names an option of this DDP model whose state reset_ddp cannot reset, or returns ""."""
     if model.static_graph:
         return "static_graph"
     if model._join_config.enable:
@@ -719,8 +720,8 @@ def reset_ddp(model: Any, flags: tuple[bool, bool]) -> None:
 
 
 def mark_as_used(model: Any, parameters: list[torch.Tensor]) -> None:
-    """DDP reduces only the gradients that it has seen being made, and its reset forgets which.
-    Only a backward pass can tell it again."""
+    """Runs a backward pass through each parameter, so that DDP will reduce its gradient. DDP
+    reduces only the gradients that it has seen being made, and its reset forgets which."""
     own = set(map(id, model.parameters()))
     for each in parameters:
         if id(each) in own and each.requires_grad:

@@ -25,7 +25,8 @@ _SHARE_OF_A_CORE = 0.001  # Polls may use this much of a CPU core while no call 
 
 
 class BasicAdapter(Adapter):
-    """Polls the groups. Its methods do nothing in a forked child, which must leave them alone."""
+    """Polls Flight Recorder for the calls of each watched group. The methods do nothing in a forked
+    child, whose groups are its parent's."""
 
     def __init__(self, *, only_warns: bool = False) -> None:
         report_missing(private.missing_for_basic())
@@ -148,7 +149,7 @@ class BasicAdapter(Adapter):
         return self._explained == text
 
     def stop(self) -> None:
-        """Joins the thread, because Python's exit would kill it inside C++, which aborts."""
+        """Joins the polling thread, as Python's exit would kill it inside C++, which aborts."""
         if self._pid != os.getpid():
             return
         self._stopping.set()
@@ -166,7 +167,8 @@ class BasicAdapter(Adapter):
             return any(it.unfinished for reader in self._readers.values() for it in reader.lanes)
 
     def _run_as_fallback(self) -> None:
-        """Polls from a function that marks this thread as one that makes no collective."""
+        """Polls like `_run`. _inspect/threads.py looks for this function in a thread's stack, to
+        know that the thread makes no collective."""
         self._run()
 
     def _run(self) -> None:

@@ -20,7 +20,8 @@ class Blocked(NamedTuple):
 
 
 def blocked_thread(caller: str) -> Blocked | None:
-    """Returns the waiting thread. `caller` is the ident of the call's thread, if torch has it."""
+    """Returns the thread that waits for a call, if any. `caller` is the ident of the thread that
+    made the call, if Flight Recorder has it."""
     threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
     threads.sort(key=lambda each: (str(each.ident) != caller, each is not threading.main_thread()))
     for thread in threads:

@@ -24,7 +24,7 @@ class WatchedLane:
         self._name = name
         self.is_on_device = is_on_device
         self._old_ids = old_ids or set()
-        # After a late enable() those ids are unknown, so only a new call identifies the group.
+        # After a late enable(), `old_ids` is None, so only a call from now on identifies the group.
         self._since_ns = time.time_ns() if old_ids is None else 0
         self._collectives: list[Call] = []
         self._blocked: Blocked | None = None
@@ -43,7 +43,7 @@ class WatchedLane:
         if unfinished is None or self.unfinished is None or unfinished.seq != self.unfinished.seq:
             self.native.clear_stuck()
         self.unfinished = unfinished
-        # On a GPU, ranks that coalesce differently number their calls differently.
+        # GPU calls are not compared, as ranks that coalesce differently number them differently.
         if not self.is_on_device:
             finished = (it for it in self._collectives if not unfinished or it.seq < unfinished.seq)
             self.native.note_finished([(each.seq, each.signature) for each in finished])
@@ -55,8 +55,9 @@ class WatchedLane:
         self.native.clear_stuck()
 
     def confirm(self, newest_ns: int, *, is_still: bool) -> None:
-        """Tells the core that the last read still holds. `newest_ns` is the time of this rank's
-        latest call, and `is_still` says that Flight Recorder has not changed for a while."""
+        """Tells the core that the calls last read are still current, and whether one is stuck.
+        `newest_ns` is the time of this rank's latest call, and `is_still` says that Flight Recorder
+        has not changed for a while."""
         call = self.unfinished
         if call is not None and self.is_on_device:
             if is_still:

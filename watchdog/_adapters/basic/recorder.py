@@ -1,7 +1,7 @@
 """Decides when one of torch's Flight Recorders is worth reading, and reads it.
 
-Its status costs microseconds. Its calls cost milliseconds, with the GIL, so they are read only when
-one of them stays unfinished, when the ranks compare notes, and when this rank leaves a group.
+Reading its status takes microseconds. Reading its calls takes milliseconds, with the GIL, so that
+happens only when a call stays unfinished, when the core asks, and when this rank leaves a group.
 """
 
 import ctypes

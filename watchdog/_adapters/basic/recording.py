@@ -9,7 +9,7 @@ _has_turned_it_on = False
 
 
 def ensure_recording() -> bool:
-    """Returns whether Flight Recorder is on."""
+    """Turns Flight Recorder on if that is still possible, and returns whether it is on."""
     global _has_turned_it_on
     if not (private.RECORDING and private.GROUPS):
         return False

@@ -49,14 +49,15 @@ def is_launchers(stack: Stack) -> bool:
 
 
 def kind_of(error: Crash) -> Kind | None:
-    """Returns None for the error by which a launcher says that one of its processes failed."""
+    """Classifies an exception. Returns None for a launcher's report that a process failed."""
     name = error.type.rpartition(".")[2]
     if name in ("KeyboardInterrupt", "SignalException") or _WORKER_SIGNALLED.match(error.text):
         return Kind.OUTSIDE
     if _RELAYS.match(name) or (name == "CalledProcessError" and is_launchers(error.stack)):
         return None
     if name == "DistStoreError" or name.startswith("Rendezvous"):
-        return Kind.ERROR if "watchdog." in error.type else Kind.ECHO  # Ours has such a name.
+        # Our RendezvousError has such a name too, and is no mere result of a peer's failure.
+        return Kind.ERROR if "watchdog." in error.type else Kind.ECHO
     if (origin := error.stack[0] if error.stack else None) is not None:
         # A library's communication layer, such as vLLM's, times out while it waits for a peer.
         if name == "TimeoutError" and "/distributed/" in origin.file:
@@ -64,6 +65,7 @@ def kind_of(error: Crash) -> Kind | None:
         # The user's own `raise` is no backend's error, however similar its words are.
         if origin.is_users and origin.text.startswith("raise "):
             return Kind.ERROR
-    # An error out of a collective is torch's, even if another process wrote on in the same line.
+    # If the stack is in a collective, the text need only start like torch's, because another
+    # process may have written more on the same line.
     matches = _ECHO_TEXT.match if wait_in(error.stack) else _ECHO_TEXT.fullmatch
     return Kind.ECHO if _ECHO_TYPE.match(name) and matches(error.text) else Kind.ERROR

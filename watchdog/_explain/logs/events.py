@@ -71,9 +71,11 @@ class Event:
     code: int | None = None  # The exit code is negative for a signal.
     fields: dict[str, str] = field(default_factory=dict)
     frames: list[Frame] = field(default_factory=list)  # The innermost frame comes first.
-    claim: tuple[Hashable, Hashable] | None = None  # Unequal values for a key mean two runs.
+    # A claim is a key and a value. Two events whose claims differ only in value are of two runs.
+    claim: tuple[Hashable, Hashable] | None = None
     clock: int | None = None
-    progress: int = 0  # The log had this many lines of progress before the event.
+    # The log had this many lines that show training progress (a step, a loss) before the event.
+    progress: int = 0
     warning: Event | None = None  # NCCL's last warning before the event is kept with it.
     path: str = ""
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from .events import Event, Kind
 from .waits import has_timed_out
 
-# Python writes out its buffered lines as it exits, so some progress may follow a fatal error.
+# The job has survived an error if more than this many lines of training progress (a step, a loss)
+# follow it. A fatal error allows more, because Python flushes buffered lines as it exits.
 _OUTLIVED_IF_FATAL = 200
 _OUTLIVED = 2
 _POLITE = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
@@ -18,7 +19,7 @@ _POLITE = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 class Failures:
     def __init__(self, events: list[Event], progress: dict[str, int]) -> None:
-        """Takes the events in their files' order, and each file's count of progress lines."""
+        """Takes the events in file order, and how many lines of each file show a step or a loss."""
         self._progress = progress
         self.of: defaultdict[Kind, list[Event]] = defaultdict(list)
         self.outlived: list[Event] = []
@@ -49,16 +50,16 @@ class Failures:
         return end - event.progress > (_OUTLIVED_IF_FATAL if event.is_fatal else _OUTLIVED)
 
     def _real_waits(self) -> list[Event]:
-        """Returns the failed waits, but those that may have been caught only if the job failed."""
+        """Returns the failed waits. One that may have been caught counts only if the job failed."""
         has_failed = self.of[Kind.ENDED] or any(it.is_fatal for it in self.of[Kind.ECHO])
         return [it for it in self.of[Kind.ECHO] if it.is_fatal or has_failed]
 
     def is_late(self, event: Event) -> bool:
-        """Returns whether the launcher was already ending the job, as by a SIGTERM."""
+        """Returns whether the event came after the launcher began to stop the job's processes."""
         return _follows(event, self._stops)
 
     def _kills(self) -> list[Event]:
-        """Returns the endings that neither the launcher nor a failed wait accounts for."""
+        """Returns the deaths by signal that neither the launcher nor a failed wait accounts for."""
         stopped = {it.process.pid for it in self.of[Kind.STOPPED]} - {0}
         may_abort = bool(self.waits or self.noticed or self.of[Kind.OVERFLOW])
         return [
@@ -132,7 +133,8 @@ class Failures:
         return errors + self._exits_with(errors)
 
     def _exits_with(self, errors: list[Event]) -> list[Event]:
-        """Gives an error without a rank to the processes that exited, if it is the only one."""
+        """Attributes an error without a rank to the processes that exited with a fitting code, if
+        all errors without a rank are of one type."""
         unranked = [it for it in self.errors + self.waits if it.process.rank is None]
         unranked = [it for it in unranked if "launcher" not in it.fields]
         if not unranked or not {*map(id, unranked)} <= {*map(id, errors)}:

@@ -52,7 +52,7 @@ def _has_succeeded(logs: list[Log], successes: list[Event]) -> bool:
 
 
 def _count_ranks(logs: list[Log], ranks: Ranks, failures: Failures, evidence: Evidence) -> None:
-    """Finds the size of the job, and whether a silent rank's lines would be in these logs."""
+    """Finds the size of the job, and whether these logs may lack some ranks' output altogether."""
     heard = {
         ranks.rank_of(log.path, it)
         for log in logs
@@ -74,7 +74,7 @@ def _count_ranks(logs: list[Log], ranks: Ranks, failures: Failures, evidence: Ev
     evidence.was_stopped |= bool(failures.of[Kind.STOPPED])
     size = max(evidence.world_size, max(evidence.ranks, default=0) + 1)
     unheard = {*range(size)} - heard
-    # Ranks that write to one stream without tags of the launcher's cannot have been filtered.
+    # A launcher that tags lines with a local rank, as `torchrun --tee` does, may omit some ranks.
     writers = [it for log in logs for it in log.run.writers] + [it.process for it in failures.waits]
     is_filtered = any(it.local_rank is not None for it in writers)
     is_whole_log = bool(evidence.world_size) or any(log.progress for log in logs)
@@ -86,7 +86,7 @@ def _count_ranks(logs: list[Log], ranks: Ranks, failures: Failures, evidence: Ev
         for it in failures.waits
         if "launcher" not in it.fields
     )
-    # Torch repeats a timeout without its tag as it aborts, and that repeat is no further rank.
+    # Torch repeats a timeout without its rank tag as it aborts, which must not count as a new rank.
     placed = {it.process.group_rank for it in failures.waits if it.process.rank is not None}
     if {it.process.group_rank for it in failures.waits} - placed - {None}:
         has_unranked = True
@@ -147,7 +147,8 @@ def _add_waits(failures: Failures, evidence: Evidence) -> None:
         is_handlers = it.error is not None and is_in_signal_handler(it.error.stack)
         (late if is_handlers or (failures.is_late(it) and not timeout_of(it)) else waits).append(it)
     add_waits(waits, of[Kind.GROUP] + of[Kind.COUNTS] + of[Kind.CALL_STACK], evidence)
-    # Torch aborts a rank whose call timed out, and one that exits may have caught a peer's error.
+    # These ranks are not blamed for logging no wait: torch aborts a rank whose call timed out, and
+    # one that exits may have caught a peer's error.
     exits = [it for it in of[Kind.ENDED] if (it.code or 0) > 0 or it.code == -signal.SIGABRT]
     fatal = [it for it in of[Kind.TROUBLE] + of[Kind.ERROR] if it.is_fatal]
     # A backend's unknown error may be a timeout, unless the rank only heard of another's timeout.

@@ -29,7 +29,8 @@ class Message(NamedTuple):
     kind: Kind | Part
     word: str  # The pattern is tried only on lines with this word, which saves much time.
     pattern: re.Pattern[str]
-    after: str  # The message is only looked for near this text.
+    # The message is looked for only in a block of the log with this text, and in the next block.
+    after: str
 
 
 def _message(kind: Kind | Part, word: str, pattern: str = "", after: str = "") -> Message:

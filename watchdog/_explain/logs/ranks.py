@@ -34,7 +34,7 @@ class Ranks:
         for path, processes in named.items():
             for it in processes:
                 self._learn(path, it)
-        # mp.spawn and Lightning give only local ranks, and mostly run on one host.
+        # mp.spawn and Lightning log only local ranks. On one host, we take those for global ranks.
         is_torchruns = any("(exitcode" in it.text for it in events)
         if len(logs) == 1 and not is_torchruns and len({it.node for it in everyone}) == 1:
             self._candidates.setdefault(logs[0].path, {0})
@@ -68,7 +68,7 @@ class Ranks:
 
 
 def _is_group_the_world(events: list[Event], ranks: set[int], size: int) -> bool:
-    """Returns whether NCCL's lines that have only a rank within a group show it to be global."""
+    """Returns whether NCCL's "[Rank N]", which counts within a group, is the global rank."""
     untagged = [it for it in events if it.process.rank is None and it.is_fatal]
     numbers = {it.process.group_rank for it in untagged if it.process.group_rank is not None}
     calls = {seq for it in untagged for seq in re.findall(r"SeqNum=(\d+),", it.text)}
@@ -104,7 +104,8 @@ def _ranks_of_files(logs: list[Log], named: dict[str, set[Process]]) -> dict[str
     seen = {path: {it.rank for it in own if it.rank is not None} for path, own in named.items()}
     shared = {log.path for log in logs if _has_launcher(log) or len(seen[log.path]) > 1}
     ranks = {path: min(own) for path, own in seen.items() if own and path not in shared}
-    # A node's log contradicts the number in its name, and each node has the same local ranks.
+    # The number in a file's name is no global rank if the file holds other ranks' lines, or if
+    # several folders repeat the number, as they do for each node's local ranks.
     by_name: dict[str, int] = {}
     folders = defaultdict(set)
     for family in families_of_logs(seen):

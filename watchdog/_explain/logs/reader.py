@@ -27,7 +27,7 @@ _WORDS = {
 _AGENT = re.compile(r" (\d+) \S+\] failed \(exitcode")
 _LINE_END = 10_000
 _MOST_FRAMES = 200
-# These messages are about another process.
+# These kinds of message are about another process than the one that wrote them.
 _SUBJECTS = (Kind.ENDED, Kind.STOPPED, Kind.SUCCEEDED, Part.RELAY)
 
 
@@ -37,9 +37,12 @@ class LogReader:
         self._tracebacks = tracebacks.Tracebacks()
         self._number = 1
         self._words: set[str] = set()  # The previous block had these keywords.
-        self._harmless: set[bytes] = set()  # A job that retries repeats these lines for hours.
+        # These are the lines, without digits, of the last block read if it held nothing of note. A
+        # job that retries repeats such lines for hours, so blocks of them are skipped.
+        self._harmless: set[bytes] = set()
         self._fields: dict[Process, dict[str, str]] = {}
-        self._lists: dict[Process, Event] = {}  # Each writer's next lines may add to this event.
+        # This has each writer's latest stack or list of ranks, which its next lines may continue.
+        self._lists: dict[Process, Event] = {}
         self._last_ended = Process()
 
     def read(self, block: str) -> None:
@@ -64,7 +67,7 @@ class LogReader:
                     self._read_line(line, messages)
             self._number += 1
         self._number -= 1
-        # The frames of a long traceback can fill a block before its error comes.
+        # A block with a traceback's frames is never skipped, since the error may come in the next.
         is_harmless = not (self.log.has_news or b"]: Traceback" in text or b"<module>" in text)
         self._harmless = forms if is_harmless else set()
 
@@ -111,7 +114,7 @@ class LogReader:
     def _handle(
         self, kind: Kind | Part, writer: Process, fields: dict[str, str], text: str, line: str
     ) -> None:
-        # Only a list's first line has torch's rank tag, so we know its writer without the rank.
+        # Only the first line of a listed stack has torch's rank tag, so `source` omits the rank.
         source = writer._replace(rank=None, group_rank=None)
         self.log.has_news |= kind in (Part.FRAME, Part.MISSING, Part.FIELDS)
         size = int(fields.get("size") or int(fields.get("peers", -1)) + 1)
@@ -142,7 +145,7 @@ class LogReader:
             self._lists[source] = event
         if event.kind is Kind.STACK and source in self._fields:
             event.process = _named(self._fields[source], event.process, is_writer=True)
-        # Only its outermost frame tells faulthandler's main thread from the others.
+        # A stack from faulthandler is added later, if its outermost frame shows the main thread.
         if event.kind is not Kind.STACK or "main" in event.fields:
             self.log.add(event)
 
@@ -166,7 +169,8 @@ class LogReader:
     def _add_frame(self, event: Event, fields: dict[str, str]) -> None:
         file, depth = fields["file"], len(event.frames)
         if int(fields.get("depth", depth)) != depth or depth >= _MOST_FRAMES:
-            return  # Several ranks have mixed their lists.
+            # Several ranks have printed their stacks into each other, or this one is too deep.
+            return
         # py-spy gives the path of a library's file from its package on.
         if re.split(r"[/.]", file)[0] in (*sys.stdlib_module_names, "torch"):
             file = f"site-packages/{file}"

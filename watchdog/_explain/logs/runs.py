@@ -14,16 +14,19 @@ from .prefixes import clock_of, writer_of_line
 
 _PROGRESS = re.compile(r"(?:loss|step|iter|iteration|epoch|throughput)\W{1,8}\d")
 _RUN_NUMBER = re.compile(r"(?:slurm-|/attempt_|\.[oe](?=\d{4}))(\d{1,12})")
-_RESUMED = 20  # A log with this many lines of progress after an ending has begun another run.
-_PATIENCE = 5000  # After this many lines by known writers, no more writers are looked for.
+_RESUMED = 20  # If this many lines show a step or a loss after the job's end, a new run has begun.
+# We stop looking for new processes in a log after this many lines in a row from known ones.
+_PATIENCE = 5000
 _ENDINGS = (Kind.ENDED, Kind.OUTSIDE)
 _LATEST_COUNTS = (Kind.STACK, Kind.STALL, Kind.WARNING)
 
 
 @dataclass
 class Run:
-    events: dict[Hashable, Event] = field(default_factory=dict)  # Repeats share one key.
-    writers: dict[Process, int] = field(default_factory=dict)  # Each has its last line number.
+    # Repeats of an event share one key.
+    events: dict[Hashable, Event] = field(default_factory=dict)
+    # This maps each process to the number of the last line that it wrote.
+    writers: dict[Process, int] = field(default_factory=dict)
     claims: dict[Hashable, Event] = field(default_factory=dict)
     world_size: int = 0
     is_folded: bool = False
@@ -55,9 +58,11 @@ class Log:
         self.earlier: list[Event] = []  # These are the first failures of a few earlier runs.
         self.progress = 0
         self.ends_well = False  # The last line so far is a launcher's report of success.
-        self.has_news = False  # More than a warning or a caught error has been added.
+        self.has_news = False  # The present block has had more than warnings and caught errors.
         self._ending: Event | None = None
-        self._gap = 0  # Ranks were active again after the ending on this line.
+        # This is the line of the last ending after which ranks were active again, where a new run
+        # may have begun.
+        self._gap = 0
         self._progress_since_ending = 0
         self._patience = _PATIENCE
         self._warning: Event | None = None
@@ -104,7 +109,8 @@ class Log:
         detail = (event.error and event.error.type, event.code, *event.fields, self._gap)
         if event.kind is Kind.STACK and event.process.is_anonymous:
             detail = (event.line,)
-        # A peer's timeout makes torch name a group too, so the one after the rank's own is kept.
+        # Torch also names a group when a peer times out. We keep apart the one that it names after
+        # this rank's own timeout.
         if "work" in event.fields:
             self._timed_out.add(event.process.rank)
         elif event.kind is Kind.GROUP:

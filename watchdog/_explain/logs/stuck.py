@@ -12,7 +12,7 @@ from ..stacks import is_in_signal_handler, likely_wait_in, place_of, seems_to_aw
 from .errors import is_launchers
 from .events import Event
 
-# A thread whose innermost frame is in one of these library files waits for something on the host.
+# A thread whose innermost frame is in one of these library files is not waiting for the GPU.
 _WAITS_ON_HOST = re.compile(
     r"/(?:threading|queues?|selectors|connection|socket|ssl|subprocess|dataloader)\.py$"
 )
@@ -61,7 +61,8 @@ def may_be_rank(stack: Stack) -> bool:
 
 
 def judge_stacks(stacks: list[Event], evidence: Evidence) -> Verdict | None:
-    """Diagnoses printed stacks. Returns None if the core can, as all are clear and have ranks."""
+    """Diagnoses printed stacks. Returns None if they go to the core's rules instead, which needs
+    the rank of each."""
     evidence.gaps.append("whether the job stays where it is: a stack shows only one moment")
     evidence.findings += places(stacks)
     waiting = [it for it in stacks if _wait_in(_stack(it))]

@@ -41,19 +41,22 @@ class _Traceback:
     frames: list[Frame]  # The outermost frame comes first.
     header: str  # The text before "Traceback" may name the writer where the frames do not.
     relayed_for: Process | None
-    cause: Event | None  # This is the exception that Python printed as this one's cause.
+    cause: Event | None  # Python printed this exception just before, as the cause of this one.
     is_ignored: bool
 
 
 class Tracebacks:
     def __init__(self) -> None:
-        self.relayed_for: Process | None = None  # The next traceback is this process's.
-        self.open: dict[str, _Traceback] = {}  # Each stream has at most one open traceback.
+        # A launcher is about to print the traceback of this process.
+        self.relayed_for: Process | None = None
+        # This has the unfinished traceback of each writer, by the prefix of its lines.
+        self.open: dict[str, _Traceback] = {}
         self._last: dict[str, Event] = {}
         self._chained: set[str] = set()
         self._ignored: set[str] = set()
         self._header = ""
-        self._awaited_until = 0  # Open tracebacks are taken to be cut off after this line.
+        # After this line number, we stop looking for the rest of the unfinished tracebacks.
+        self._awaited_until = 0
         self._shapes: list[re.Pattern[str]] = []
 
     def read(self, line: str, number: int) -> Event | bool:

@@ -22,7 +22,7 @@ _PEER_LEFT = re.compile(r"(closed|reset) by (remote )?peer|remote process exit|B
 _TIMEOUT = re.compile(r"(?:\(ms\)=|waiting |after |Barrier in )(\d{1,12})(?:\)| ?ms|( seconds))")
 _JOINED = re.compile(r"\d+/(\d{1,7}) clients joined")
 _FIELD = re.compile(r"(\w+)=\[?(\d+|\w{1,40})")
-# Ranks must agree on this count of elements. A log gives no dtype.
+# For each op, this field of torch's log has the count of elements that all ranks must agree on.
 _AGREED = {"all_reduce": "NumelIn", "reduce_scatter": "NumelIn", "reduce": "NumelIn"}
 _AGREED |= {"all_gather": "NumelOut"}
 
@@ -45,7 +45,8 @@ def add_waits(waits: list[Event], details: list[Event], evidence: Evidence) -> N
         for it in reversed(details)
         if it.kind is Kind.COUNTS or it.follows(works.get(it.process.rank, it))
     }
-    # Where torch names no group, equal call numbers and ranks mean that the group is shared.
+    # Torch may name no group. If all calls have one number, and each rank is the same in the group
+    # as in the job, we take them to be on one group.
     is_shared = len({_number(_fields(it), "SeqNum") for it in works.values()}) == 1 and all(
         it.process.group_rank == rank for rank, it in works.items()
     )
@@ -54,7 +55,8 @@ def add_waits(waits: list[Event], details: list[Event], evidence: Evidence) -> N
     if waits and not (has_left or evidence.has_dumps or any(map(timeout_of, waits))):
         evidence.may_hide_ranks = True
     for wait in waits:
-        evidence.may_hide_ranks |= "connectFullMesh" in wait.text  # All had reached the store.
+        # Gloo connects only once all ranks have reached the store, so a silent one was not absent.
+        evidence.may_hide_ranks |= "connectFullMesh" in wait.text
         if joined := _JOINED.search(wait.text):
             evidence.state_world_size(int(joined[1]))
         if (rank := wait.process.rank) is None:
@@ -82,7 +84,7 @@ def _number(fields: dict[str, str], name: str) -> int:
 
 
 def _group(work: Event, named: Event | None, counts: Event | None) -> tuple[str, ...]:
-    """Returns the name and the description of the group that torch mentions next."""
+    """Returns the name and description of the timed-out call's group, from torch's next lines."""
     if counts and counts.follows(work) and not (named and counts.follows(named)):
         return ("0", "default_pg") if "dump" not in counts.text else ()
     return (named.fields["name"], named.fields.get("about", "")) if named else ()
@@ -94,7 +96,7 @@ def _add_work(
     op, seq = op_family(fields.get("OpType", "")), _number(fields, "SeqNum")
     is_barrier = op == "all_reduce" and bool(stack) and stack[0].function == "barrier"
     own.wait = own.wait or LooseWait("barrier" if is_barrier else op, stack, "default_pg" in group)
-    # Sends and receives, also in a batch, have numbers of their own.
+    # Sends and receives, also in a batch, are left out: they are numbered apart from collectives.
     if group and seq > 0 and op not in ("", "send", "recv") and not own.has_dump:
         # Torch logs a barrier as an all_reduce of one element, and not every rank has a stack.
         op = "all_reduce" if op == "barrier" else op

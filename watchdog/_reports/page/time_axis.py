@@ -15,7 +15,8 @@ _TAIL = 130
 _ROW = 30
 _BAR = 20
 _LETTER = 6.5
-_FURTHEST = 1 << 55  # A damaged report may hold a time that no float can.
+# Times are clamped to this, since a damaged report may hold one too large for a float.
+_FURTHEST = 1 << 55
 
 
 def time_axis(report: Report) -> Markup:
@@ -53,7 +54,7 @@ class _Scale:
         self._span = max(self._last - min(map(_bounded, times)), 1000)
 
     def x(self, time: int | None) -> float:
-        """None stands for the time of the report."""
+        """Returns the horizontal position of a time. None stands for the time of the report."""
         if time is None:
             return _WIDTH
         before = min(max(self._last - _bounded(time), 0), self._span)
