@@ -148,6 +148,7 @@ def test_an_event_that_torch_records_again_is_not_taken_for_the_earlier_call(run
 def test_a_call_that_queues_behind_a_slow_one_gets_an_event_for_its_arrival(run_nccl, nccl):
     def job(rank):
         warm_up()
+        watchdog.enable(warn_after=0.5)  # A warning of a slow warm-up would end the wait below.
         values = ones()
         if rank == 1:
             wait_for("counted")
@@ -164,7 +165,7 @@ def test_a_call_that_queues_behind_a_slow_one_gets_an_event_for_its_arrival(run_
         torch.cuda.synchronize()
         return counts[1] - counts[0]
 
-    added = run_nccl(job, ranks=2, enable={"warn_after": 0.5})[0].value
+    added = run_nccl(job, ranks=2)[0].value
     assert added == shares_both_events(nccl)
 
 
