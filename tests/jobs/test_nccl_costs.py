@@ -173,13 +173,23 @@ def test_a_call_that_queues_behind_a_slow_one_gets_an_event_for_its_arrival(run_
 def test_a_call_that_is_still_queued_keeps_no_tensor_alive(run_nccl, async_op):
     def job(rank):
         warm_up()
+        first = torch.empty(1 << 18, device="cuda")
+        dist.all_reduce(first)  # NCCL may connect for a new size, and would wait for the peer.
+        torch.cuda.synchronize()
+        if rank == 1:
+            wait_for("measured")  # Rank 0's call cannot end before then.
         before = torch.cuda.memory_allocated()
-        torch.cuda._sleep(2 * 10**9)
+        if rank == 0:
+            torch.cuda._sleep(10**9)
         if work := dist.all_reduce(torch.empty(1 << 18, device="cuda"), async_op=async_op):
             work.wait()
         del work
         time.sleep(0.3)  # The poller takes hold of the call's events meanwhile.
-        return torch.cuda.memory_allocated() - before, torch.cuda.current_stream().query()
+        measured = torch.cuda.memory_allocated() - before, torch.cuda.current_stream().query()
+        post("measured")
+        torch.cuda.synchronize()
+        return measured
 
     watched, stock = (run_nccl(job, ranks=2, enable=enable) for enable in ({}, None))
-    assert [rank.value for rank in watched] == [rank.value for rank in stock] == [[0, False]] * 2
+    assert watched[0].value == stock[0].value == [0, False]
+    assert watched[1].value[0] == stock[1].value[0] == 0
