@@ -25,17 +25,21 @@ def all_output(ranks, folder):
 def test_a_warning_quotes_no_credential(run_gloo):
     def job(rank):
         warm_up()
+        watchdog.enable(warn_after=0.5, webhook=address)  # A slow start must draw no warning.
         os.environ["LATE_API_KEY"] = "late_" + "MADE_UP"
         if rank == 1:
             try:
                 raise OSError(f"{os.environ['DB_PASSWORD']} or {os.environ['LATE_API_KEY']} failed")
             except OSError:
+                print("in the handler")
                 wait_for_log("rank 1 is still", len(["https://hub/data?token=url_MADE_UP"]))
+        else:
+            wait_for_log("in the handler")
         check_sum()
 
     with Webhook() as hook:
-        enable = {"warn_after": 0.5, "webhook": hook.url}
-        ranks = run_gloo(job, 2, enable=enable, env={"DB_PASSWORD": "env_MADE_UP"})
+        address = hook.url
+        ranks = run_gloo(job, 2, enable={"webhook": address}, env={"DB_PASSWORD": "env_MADE_UP"})
         assert hook.events(1)[0] == "warning"
     assert_healthy(ranks)
     output = all_output(ranks, run_gloo.folder) + json.dumps(hook.posts)
@@ -72,7 +76,9 @@ def test_each_future_that_fails_in_one_function_has_its_secret_masked(run_gloo):
         if rank == 1:
             for number in range(2):
                 wait([ThreadPoolExecutor().submit(log_in, f"MADE_{'UP'}_{number}")])
+            print("both have failed")
             hang()
+        wait_for_log("both have failed")
         check_sum()
 
     ranks = run_gloo(job, 2)
