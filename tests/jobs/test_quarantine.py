@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -473,14 +472,16 @@ def test_no_rank_aborts_while_a_call_to_a_hand_made_group_is_queued(run_nccl):
         meet()
         if rank == 2:
             sync.broadcast(weights, 0).wait()
+            post("receiving")
             torch.cuda.synchronize()
             post("received")
         elif rank == 1:
-            time.sleep(0.5)
+            wait_for("sending", "receiving")
             dist.broadcast(ones(), 1)
         else:
             dist.all_reduce(weights)
             sync.broadcast(weights, 0).wait()
+            post("sending")
         hang()
 
     ranks = run_nccl(job, init=None, gone=[2], env={"FAKE_ABORT_RELEASES_PEERS": "1"})
