@@ -308,6 +308,7 @@ def test_only_a_replacement_of_the_failed_group_ends_the_quarantine(run_nccl):
         note("destroyed")
         init("gloo", "host")
         note("on gloo")
+        meet("connected")  # Gloo's set-up fails on a rank whose peer has already closed the group.
         dist.destroy_process_group()
         init("nccl", "second")
         note("replaced")

@@ -16,6 +16,7 @@ def test_a_live_process_that_has_not_joined_is_shown_where_it_is(run_gloo):
             wait_for_log("in no process group")
         watchdog.enable(warn_after=1)
         dist.init_process_group("gloo")
+        meet("joined")  # Gloo's set-up fails on a rank whose peer has already left.
 
     ranks = run_gloo(job, 2, init=None)
     assert_healthy(ranks)
