@@ -665,9 +665,12 @@ def test_only_a_handler_inside_the_block_keeps_a_deadlock_from_being_skipped(run
 def test_a_failed_backend_that_is_slow_to_drain_is_freed_later(run_gloo):
     def job(rank):
         def workers():
-            names = (each.read_text() for each in Path("/proc/self/task").glob("*/comm"))
+            """Gives no count while a new thread may have yet to run and name itself."""
+            unnamed = f"({Path('/proc/self/comm').read_text().strip()}) R"
             with contextlib.suppress(OSError):  # A thread has ended meanwhile.
-                return sum("gloo" in name for name in names)
+                stats = [each.read_text() for each in Path("/proc/self/task").glob("*/stat")]
+                if sum(unnamed in each for each in stats) <= 1:  # The caller is one such thread.
+                    return sum("gloo" in each for each in stats)
 
         (model, optimizer), side, resume = one_weight(), dist.new_group(), threading.Event()
         check_sum(side)
