@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_verdict, check_sum, folder, ones, warm_up
-from harness.order import wait_until, wait_until_blocked
+from harness.order import meet, wait_until, wait_until_blocked
 
 
 def note(rank, value):
@@ -27,6 +27,7 @@ def notes(run):
 def stall(rank, values, **settings):
     warm_up()
     watchdog.enable(timeout=1, **settings)
+    meet("armed")  # A late rank would otherwise get the verdict before it has its callback.
     if rank == 1:
         time.sleep(600)
     dist.all_reduce(values)

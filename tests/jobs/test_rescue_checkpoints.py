@@ -68,7 +68,7 @@ def stall(rank, save, **settings):
     """Rank 1 stalls once the others wait for it."""
     arm(save, **settings)
     if rank == 1:
-        wait_until_blocked(0)
+        wait_until_blocked(0, *range(2, dist.get_world_size()))
         with watchdog.section("the stall", timeout=0.1):
             hang()
     dist.all_reduce(ones())
