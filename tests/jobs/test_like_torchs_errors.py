@@ -11,8 +11,16 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, ones, set_torchs_timeout, warm_up
-from harness.order import hang, post, wait_for
+from harness import (
+    assert_healthy,
+    assert_verdict,
+    check_sum,
+    ones,
+    ranks_heard,
+    set_torchs_timeout,
+    warm_up,
+)
+from harness.order import hang, meet, post, wait_for, wait_until
 
 CALLS = {
     "all_reduce": lambda group: dist.all_reduce(ones(), group=group),
@@ -50,6 +58,8 @@ def test_a_timeout_has_gloos_words(run_gloo, call):
 def test_a_departure_has_gloos_words(run_gloo, how):
     def job(rank):
         warm_up()
+        wait_until(lambda: ranks_heard() == 2)
+        meet()
         if rank == 1:
             return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else None
         texts = []

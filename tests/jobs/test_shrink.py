@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, ones, own_gpu, warm_up
-from harness.order import post, wait_for
+from harness import assert_healthy, assert_verdict, check_sum, ones, own_gpu, ranks_heard, warm_up
+from harness.order import meet, post, wait_for, wait_until
 
 pytestmark = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="needs shrink_group")
 
@@ -24,6 +24,8 @@ def start(is_subgroup):
     group = dist.new_group() if is_subgroup else None
     warm_up(group)
     torch.cuda.synchronize()
+    wait_until(lambda: ranks_heard() == 3)
+    meet("warm")  # No rank may die or abort while another is still in its last call.
     return group
 
 
