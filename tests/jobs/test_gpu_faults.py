@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import watchdog
 from harness import assert_healthy, assert_verdict, check_sum, ones, warm_up
-from harness.order import hang, meet, post, wait_for
+from harness.order import hang, meet, post, wait_for, wait_for_log
 
 pytestmark = pytest.mark.standin
 
@@ -120,6 +120,7 @@ def test_a_job_may_catch_the_fault_and_wind_up_over_gloo(run_nccl):
             time.sleep(1)  # That is long enough for a wrong verdict.
         post("waiting")
         dist.all_reduce(torch.ones(1), group=control)
+        wait_for_log("the GPU of rank 0 has failed")  # Another thread logs it.
         assert watchdog.last_report() is None
         meet()
         os._exit(0)

@@ -147,6 +147,7 @@ def test_a_warning_shows_the_line_of_the_pool_thread(run_gloo):
 
         def release():
             wait_for_log("waits for pool thread")
+            wait_for_log(" in verify")  # The first warning may come before the thread gets there.
             os.close(writer)
 
         reader, writer = os.pipe()
