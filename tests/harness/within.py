@@ -68,6 +68,16 @@ def set_torchs_timeout(seconds, after=None):
     change(timedelta(seconds=seconds))
 
 
+def group_with_timeout(seconds):
+    """Makes the group under the usual timeout, which a crowded machine may need."""
+    import torch.distributed as dist
+
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    check_sum()
+    return group
+
+
 def at_line(job, text):
     """Returns the "file.py:line" of the one line of `job` that holds `text`."""
     lines, first = inspect.getsourcelines(job)

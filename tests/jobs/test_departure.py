@@ -6,14 +6,21 @@ import os
 import signal
 import sys
 import threading
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, at_line, check_sum, ones, warm_up
+from harness import (
+    assert_healthy,
+    assert_verdict,
+    at_line,
+    check_sum,
+    group_with_timeout,
+    ones,
+    warm_up,
+)
 from harness.order import hang, meet, post, time_out_soon, wait_for, wait_for_log, wait_until
 
 
@@ -137,7 +144,7 @@ def test_a_timeout_reaches_the_stalled_rank_only_if_it_ends_the_waiter(run_gloo,
                     dist.destroy_process_group()
 
         warm_up()
-        group = dist.new_group(timeout=timedelta(seconds=2))
+        group = group_with_timeout(2)
         if rank == 1:
             with contextlib.suppress(*[RuntimeError] * (block != "finally")):
                 wait_and_tidy_up()

@@ -7,7 +7,6 @@ import sqlite3
 import subprocess
 import threading
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_verdict, check_sum, folder, ones, warm_up
+from harness import assert_verdict, check_sum, folder, group_with_timeout, ones, warm_up
 from harness.order import hang, meet, post, wait_for, wait_until
 
 PARTS = 20
@@ -138,8 +137,7 @@ def test_a_mismatch_of_other_ranks_waits_for_text_that_the_main_thread_writes_sl
 
 def test_gloos_timeout_is_raised_on_time_while_a_peer_saves(run_gloo):
     def job(rank):
-        dist.barrier()
-        group = dist.new_group(timeout=timedelta(seconds=2))
+        group = group_with_timeout(2)
         if rank == 0:
             return with_torch(7)
         with pytest.raises(watchdog.StallError):

@@ -12,16 +12,8 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from harness import assert_healthy, assert_verdict, check_sum, ones
+from harness import assert_healthy, assert_verdict, check_sum, group_with_timeout, ones
 from harness.order import hang, post, wait_for, wait_for_log
-
-
-def group_with_timeout(seconds):
-    """Made under the usual timeout, which a crowded machine may need."""
-    group = dist.new_group()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
-    check_sum()
-    return group
 
 
 def test_destroy_does_not_wait_for_a_call_on_a_group_that_is_still_held(run_gloo):
