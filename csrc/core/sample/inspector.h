@@ -29,7 +29,7 @@ struct Inspection {
   std::optional<Host::InnerWaits> innerWaits;
   std::vector<Awaited> awaited;
   bool knowsAllThreads = false;
-  bool isGilKept = false;
+  bool isGilKept = false; // Python has not answered in time, which may also be for want of a CPU.
 };
 
 // Looks at all threads within a bounded time. `withActivity` also asks the kernel what each does.

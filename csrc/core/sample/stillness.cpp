@@ -165,7 +165,8 @@ void Stillness::look(Millis now) {
 void Stillness::judge(bool pollsInVain, Millis now) {
   Inspection inspection = inspect(host_, sampler_.threads(), sampler_.lanes(), true, false);
   followMainThread(host_, inspection);
-  if (inspection.threads.empty() || !(inspection.innerWaits || inspection.isGilKept)) {
+  if (inspection.threads.empty() ||
+      !(inspection.innerWaits || isAnyIn(Activity::KeepingGil, inspection))) {
     return;
   }
   std::vector<int> children;
