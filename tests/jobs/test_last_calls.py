@@ -15,6 +15,7 @@ from harness import (
     assert_silent,
     assert_verdict,
     folder,
+    hang,
     ones,
     ranks_heard,
     warm_up,
@@ -65,6 +66,19 @@ def test_calls_in_an_exit_hook_are_compared_too(run_gloo):
     def job(rank):
         atexit.register(dist.destroy_process_group)
         atexit.register(mismatch, rank)
+
+    ranks = run_gloo(job, 2)
+    assert [rank.code for rank in ranks] == [75, 75]
+    assert all(HEADLINE in rank.log for rank in ranks)
+
+
+def test_a_mismatch_that_raises_inside_an_exit_hook_fails_the_job(run_gloo):
+    def job(rank):
+        def last_words():
+            mismatch(rank)
+            hang()
+
+        atexit.register(last_words)
 
     ranks = run_gloo(job, 2)
     assert [rank.code for rank in ranks] == [75, 75]

@@ -27,6 +27,7 @@ _fatal: BaseException | None = None
 _watched_children: set[int] = set()  # This has the pids of the children whose exit we watch.
 # Once the script has ended, an exception no longer changes the exit code.
 _has_script_ended = False
+_during_exit_hooks = Patches()
 _EXIT_CODE = 75
 
 
@@ -96,6 +97,17 @@ def _compare_last_calls() -> None:
     error = errors.error_from(report_json)
     if not _has_script_ended:
         raise error
+    _fail_at_exit(error)
+
+
+def _note_ignored(original: Callable[..., Any], unraisable: Any) -> None:
+    """Fails the rank after a mismatch in one of the job's exit hooks, whose errors Python drops."""
+    original(unraisable)
+    if isinstance(unraisable.exc_value, errors.MismatchError):
+        _fail_at_exit(unraisable.exc_value)
+
+
+def _fail_at_exit(error: BaseException) -> None:
     native.fail_at_exit()
     # A forked multiprocessing child ends through os._exit, and so runs none of C's exit hooks.
     Patches().replace(os, "_exit", lambda leave: functools.partial(_fail, leave, os.getpid()))
@@ -183,6 +195,7 @@ def _before_joining_threads() -> None:
         note_crash(error)
         return
     note_last_frames(None)
+    _during_exit_hooks.wrap(sys, "unraisablehook", _note_ignored)
     if _is_child_process():  # A forked multiprocessing child runs no atexit hooks.
         _note_exiting()
     else:
@@ -200,6 +213,7 @@ def _note_exiting() -> None:
 
 
 def _at_exit() -> None:
+    _during_exit_hooks.undo()
     if native.is_running():
         _note_exiting()
     session.adapter.stop()
