@@ -27,7 +27,8 @@ READ_VARIABLES = 0.05
 
 # The job waits at most this long for our thread to find the other ranks, and then runs beside it.
 JOIN = 0.5
-# close() waits at most this long for the rank to find its peers, so they can learn that it left.
+# A rank connects to its peers' watchdogs in the background. If it leaves before that is done, it
+# waits at most this long for the connection, so that they can learn that it left.
 LAST_JOIN = 2.0
 # If a store is not thread-safe, the job's thread makes our calls to it, for at most this long.
 LENDING = 2.0

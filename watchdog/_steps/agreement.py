@@ -93,7 +93,11 @@ class Agreement:
         return outcome
 
     def confirm(self, fingerprints: Sequence[Mapping[str, int]]) -> list[int]:
-        """Waits until all ranks have recovered. Returns the ids of the unequal fingerprints."""
+        """Waits until all ranks have recovered from a skip, and compares their state.
+
+        A fingerprint has an "id", and a "hash" of something that its "members" must have alike.
+        Returns the "id" of each one whose hash differs between the ranks.
+        """
         self.open()
         outcome = self._vote(native.Stance.REPAIRED, fingerprints)
         if outcome.ruling not in (native.Ruling.COMMIT, native.Ruling.CHECK):
@@ -147,7 +151,7 @@ def of_this_world() -> Agreement:
 
 
 def is_curable(error: HangError) -> bool:
-    """Returns whether the error leaves all ranks alive and connected."""
+    """Returns whether the error leaves all ranks alive, and their watchdogs able to vote."""
     return error.report is not None and error.report.cause in (
         "mismatch",
         "deadlock",

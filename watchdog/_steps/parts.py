@@ -40,7 +40,10 @@ def _kinds_that(
 
 
 class Parts:
-    """Finds everything anew for each step, because a model may change between any two."""
+    """Lists the modules, parameters, buffers and optimizers that a skipped step must put back.
+
+    The lists are made anew for each step, because a model may change between any two.
+    """
 
     def __init__(self, given: Iterable[object]) -> None:
         self.roots: list[Module] = []

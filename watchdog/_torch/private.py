@@ -468,8 +468,10 @@ def versions_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
 
 
 def missing_names() -> list[tuple[str, str]]:
-    """Returns each name that the native adapter needs and this torch lacks, with what that
-    costs."""
+    """Returns each private name that this torch lacks, with a text on what the user loses by it.
+
+    Names that only the basic adapter needs are left out.
+    """
     return [
         (name, feature.cost)
         for feature in FEATURES

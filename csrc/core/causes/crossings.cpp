@@ -20,6 +20,7 @@ bool isHeldOnlyBy(const Snapshot& own, const Wait& wait) {
 }
 
 // Says whether every wait of the finding blocks its rank, and cannot end without the missing ranks.
+// Only such waits can be part of a proved deadlock across communicators.
 bool isFirmChain(const Job& job, const Finding& finding) {
   const WaitGraph graph(job);
   return std::ranges::all_of(finding.involved, [&](const Involved& each) {

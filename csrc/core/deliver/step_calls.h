@@ -17,7 +17,8 @@ constexpr std::string_view kVoteGroup = "watchdog.step";
 // this object, so a group that only a background thread uses is left alone. Any thread may ask.
 class StepCalls {
  public:
-  // `earlier` is the previous step, or null. All calls made before it began must have ended.
+  // `earlier` is the previous step, or null. That step has waited for all calls older than itself,
+  // so the search for unfinished calls begins at its start.
   StepCalls(Recorder& recorder, const StepCalls* earlier);
 
   struct Pending {

@@ -15,7 +15,9 @@ struct ComparedStretch {
 
 // A Charge holds the waiting that one rank has caused.
 struct Charge {
-  TimeByRank lost; // Each waiter lost this much, to this rank or to ranks that it held up.
+  // Each waiter lost this much through this rank. That includes this rank's share of the blame for
+  // waits on other ranks, which it had held up.
+  TimeByRank lost;
   double direct = 0; // Others waited this long for the rank itself, through its own doing.
   double directOnGpu = 0;
   std::vector<ComparedStretch> comparisons;

@@ -27,7 +27,7 @@ struct Delay : Interval {
   double lost = 0; // This leaves out the part of the interval in which the rank went on working.
 };
 
-// Returns a rank's delays within `span`, in order. No two of them overlap.
+// Returns the times within `span` for which a rank was held up, in order. No two of them overlap.
 std::vector<Delay> delaysOf(
     Rank rank, const Timeline& timeline, const Arrivals& arrivals, Interval span);
 

@@ -84,7 +84,7 @@ struct Call {
   // wrong.
   uint64_t balanceBySum = 0;
   uint64_t balanceByProduct = 0;
-  // An all_to_all's splits are listed by global rank. In a large group, only a few ranks send them.
+  // An all_to_all's splits are listed by global rank. In a large group, few ranks report them.
   std::vector<int64_t> sendBytes;
   std::vector<int64_t> recvBytes;
 };

@@ -61,7 +61,8 @@ class Recorder {
     {
       const std::lock_guard lock(mutex_);
       change(processState_);
-      // A rank that has ended cannot raise our error, so its last calls keep torch's timeouts.
+      // We postpone torch's timeouts only while we can raise in their place. Once the script has
+      // ended we cannot, so the calls of its exit hooks keep them.
       raises = processState_.settings.raises && processState_.life != Life::Crashed &&
                processState_.life != Life::Finished;
       givenTimeout_ = processState_.settings.timeout;

@@ -17,8 +17,8 @@ class TimelineBuilder {
 
   // Returns the index of the stack among the timeline's places.
   uint32_t addPlace(Stack stack);
-  // Adds the latest calls that had not ended at `from`. If there are more than `most`, or some have
-  // been overwritten, the timeline begins later.
+  // Adds the calls that were under way at `from` or came later. If there are more than `most` in
+  // all, or some have been overwritten, the latest are kept and the timeline begins later.
   void addCalls(Micros from, size_t most);
   Timeline finish();
 

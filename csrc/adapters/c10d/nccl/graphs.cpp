@@ -216,7 +216,9 @@ void GraphPlan::abandonAll() {
   for (const auto& [capture, plan] : open) {
     plan->joinBranches();
     const std::lock_guard planLock(plan->mutex_);
-    plan->branches_.clear(); // The graph will write to these words, so no other may be given them.
+    // Each branch has a word of memory to which the graph's replays write their progress.
+    // Forgetting the branches keeps the destructor from handing those words to another graph.
+    plan->branches_.clear();
   }
 }
 
