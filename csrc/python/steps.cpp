@@ -27,7 +27,7 @@ Outcome outcomeOf(Voter::Answer answer) {
   }
   Ruling& ruling = answer.ruling;
   return {
-      ruling.kind, ruling.cause.message.empty() ? "" : toJson(ruling.cause), false,
+      ruling.kind, ruling.cause.isSet() ? toJson(*ruling.cause) : "", false,
       std::move(ruling.unequal), ruling.nonce};
 }
 
@@ -66,9 +66,10 @@ Outcome castVote(
   Vote vote{.round = round, .stance = stance, .fingerprints = std::move(fingerprints)};
   if (exception) {
     const Recorder::ProcessState process = runtime.recorder->processState();
-    vote.cause = causeOfException(process.rank, *exception);
-    vote.cause.jobId = process.settings.jobId;
-    addPath("", "", 0, vote.cause);
+    Report cause = causeOfException(process.rank, *exception);
+    cause.jobId = process.settings.jobId;
+    addPath("", "", 0, cause);
+    vote.cause = std::move(cause);
   }
   const Voter::Caller caller = callerIn(runtime);
   const GilReleased released;

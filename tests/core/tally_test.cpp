@@ -106,5 +106,5 @@ TEST_CASE("No call is failed while a rank cannot hear of it", "[tally]") {
   CHECK(count.heard[1].empty());
   count.tally.tick(true, kJoiningTime);
   CHECK(count.heard[1] == Count::Kinds{Ruling::Kind::Split});
-  CHECK_THAT(count.last.cause.message, Catch::Contains("reached on rank 2, and a fault"));
+  CHECK_THAT(count.last.cause->message, Catch::Contains("reached on rank 2, and a fault"));
 }

@@ -100,14 +100,11 @@ class Saved:
         self._modes = Modes(parts, self._weights)
         found = [each for each in self._weights if each.grad is not None]
         self.accumulating = accumulation.begin(parts, found)
-        self._gradients = [(each, each.grad) for each in self.accumulating]
+        self._gradients = [(each, each.grad) for each in self.accumulating] if found else []
         # A gradient that is used up is not kept, because the block may want to free it.
-        self._had_gradient = [
-            (each, weakref.ref(grad), grad.is_sparse)
-            for each in (parts.trained if found else ())
-            if (grad := each.grad) is not None
-        ]
-        self._unreduced = private.fsdp_accumulation(parts.modules_that(private.is_sharded_class))
+        self._had_gradient = _weak_gradients(parts.trained) if found else []
+        sharded = parts.modules_that(private.is_sharded_class)
+        self._unreduced = private.fsdp_accumulation(sharded) if sharded else []
         self._lazy: list[torch.Tensor] = []
         self._others: list[tuple[Callable[[Any], object], Any]] = []
         self._copies: list[_Entries | _Weights | _State] = []
@@ -125,8 +122,9 @@ class Saved:
             self._others.append((part.load_state_dict, copy.deepcopy(part.state_dict())))
         for module in parts.modules_that(_has_extra_state):
             self._others.append((module.set_extra_state, _copy_of_state(module.get_extra_state())))
-        self._gradients = [(each, _copy_of_state(grad)) for each, grad in self._gradients]
-        self._unreduced = [(owner, name, _copy_of_sum(it)) for owner, name, it in self._unreduced]
+        if self._gradients or self._unreduced:
+            self._gradients = [(each, _copy_of_state(grad)) for each, grad in self._gradients]
+            self._unreduced = [(at, name, _copy_of_sum(it)) for at, name, it in self._unreduced]
         for _, buffers in parts.buffers:
             values = {name: each for name, each in buffers.items() if not is_lazy(each)}
             if len(values) < len(buffers):
@@ -231,6 +229,14 @@ def _restorable(untrained: list[torch.Tensor]) -> list[torch.Tensor]:
     if shards := private.shards_of_gathered_parameters():
         untrained = [shards.get(id(each), each) for each in untrained]
     return [each for each in untrained if not is_lazy(each) and not each.is_inference()]
+
+
+def _weak_gradients(
+    parameters: list[torch.Tensor],
+) -> list[tuple[torch.Tensor, weakref.ref[torch.Tensor], bool]]:
+    """Lists each parameter that has a gradient, with that gradient and whether it is sparse."""
+    gradients = ((each, each.grad) for each in parameters)
+    return [(each, weakref.ref(it), it.is_sparse) for each, it in gradients if it is not None]
 
 
 def _has_extra_state(kind: type[Module]) -> bool:

@@ -25,7 +25,7 @@ void Tally::onVote(Rank rank, Vote vote, Millis now) {
   if (round_.votes.empty()) {
     round_ = {.ruling = {.round = vote.round}, .beganAt = now};
   }
-  if (Report cause = std::exchange(vote.cause, {}); round_.ruling.cause.message.empty()) {
+  if (auto cause = std::exchange(vote.cause, {}); !round_.ruling.cause.isSet()) {
     round_.ruling.cause = std::move(cause);
   }
   round_.votes[rank] = std::move(vote);
@@ -140,7 +140,7 @@ Ruling::Kind Tally::next(Millis now) {
       return splitOver(unknown);
     }
   }
-  if (!round_.ruling.cause.message.empty()) {
+  if (round_.ruling.cause.isSet()) {
     return afterCause();
   }
   if (!hasAllVotes() || count(Stance::Ready) + count(Stance::Repaired) < round_.votes.size()) {
@@ -164,7 +164,7 @@ void Tally::endRound(Ruling ruling) {
 void Tally::announceSkip() {
   const Rank logger = roster_.logger();
   const Rank poster = roster_.poster();
-  Notice notice{.text = describeSkip(last_.cause), .event = Event::Skip, .report = last_.cause};
+  Notice notice{.text = describeSkip(*last_.cause), .event = Event::Skip, .report = *last_.cause};
   notice.posts = poster == logger;
   roster_.send(logger, notice);
   if (poster != logger) {
@@ -187,7 +187,7 @@ bool Tally::tick(bool mayEndRound, Millis now) {
     }
     const bool skips = kind == Ruling::Kind::Skip;
     if (kind == Ruling::Kind::Split && !round_.withoutVote.empty()) {
-      round_.ruling.cause = causeOfMissingVotes(round_.withoutVote, round_.ruling.cause);
+      round_.ruling.cause = causeOfMissingVotes(round_.withoutVote, *round_.ruling.cause);
     }
     round_.ruling.unequal = unequalFingerprints();
     round_.ruling.nonce = skips ? randomNumber() : 0;

@@ -54,7 +54,7 @@ void Voter::send(Step step, const Ruling& doom) {
     vote.cause = causeOfVerdict(verdicts.front()->verdict.report);
   }
   vote.hasStopped = hasStopped_;
-  const bool hasCause = !vote.cause.message.empty();
+  const bool hasCause = vote.cause.isSet();
   const std::tuple gist(vote.round, vote.stance, hasCause, vote.hasStopped);
   if ((vote.stance == Stance::Working && !hasCause) || std::exchange(sent_, gist) == gist) {
     return;
@@ -68,7 +68,7 @@ void Voter::send(Step step, const Ruling& doom) {
 // This is repeated at every tick, because the job's thread may yet make another call.
 void Voter::halt(const StepCalls& calls, const Ruling& doom) {
   if (!echo_) {
-    echo_ = std::make_shared<Incident>(Verdict{.report = doom.cause});
+    echo_ = std::make_shared<Incident>(Verdict{.report = *doom.cause});
     context_.sampler.catchUpWithDevices();
     const std::lock_guard lock(mutex_);
     echoForJob_ = echo_;

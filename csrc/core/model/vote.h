@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/model/report.h"
+#include "core/model/shared.h"
 
 // The ranks agree on each block of watchdog.step() in one round of votes. No rank changes its
 // weights for good before the ruling Commit, which needs every rank to find no cause to skip.
@@ -35,7 +36,7 @@ struct Vote {
   uint64_t round = 0;
   Stance stance = Stance::Working;
   bool hasStopped = false; // The rank knows that the step failed, and has failed its pending calls.
-  Report cause; // This says why the step cannot take effect, unless its message is empty.
+  Shared<Report> cause; // This says why the step cannot take effect. A usual vote has none.
   std::vector<Fingerprint> fingerprints;
 };
 
@@ -53,7 +54,7 @@ struct Ruling {
   };
   uint64_t round = 0;
   Kind kind = Kind::None;
-  Report cause;
+  Shared<Report> cause;
   std::vector<uint64_t> unequal; // These are the ids of the fingerprints that differ.
   uint64_t nonce = 0; // After a skip, this keeps the new backends' keys apart in the store.
 
