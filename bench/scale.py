@@ -9,6 +9,8 @@ from .options import Options
 from .processes import ChildFailed, Job, run_program
 
 MOST_LINES = 40
+TARGET_SECONDS = {1024: 1, 16384: 1, 131_072: 4}
+TARGET_MEGABYTES = 500
 _INCIDENTS = ("mismatch", "stall")
 
 
@@ -22,7 +24,7 @@ def measure(options: Options) -> Findings:
         found.omit("simulated ranks", f"{options.simulator} is missing: run `make core`")
         return found
     runs = found.details["simulated"] = []
-    for ranks in (2112,) if options.quick else (1024, 16384, 131_072):
+    for ranks in (2112,) if options.quick else TARGET_SECONDS:
         try:
             # Without `timeout` in between, the simulator would inherit our peak memory figure.
             command = ["timeout", "600", str(options.simulator), str(ranks)]
@@ -54,14 +56,14 @@ def _add_simulated(found: Findings, run: dict[str, Any]) -> None:
     found.add(f"{name}: open to the coordinator", run["connections"], "connections")
     found.add(f"{name}: steady state, of a core", 100 * run["steady_cpu_share"], "%", 5)
     for incident in _INCIDENTS:
-        target = 2 if run["ranks"] <= 16384 else None
+        target = TARGET_SECONDS.get(run["ranks"])
         found.add(f"{name}: CPU for a {incident} verdict", run[incident]["cpu_s"], "s", target)
         found.add(
             f"{name}: wall time to a {incident} verdict", run[incident]["wall_s"], "s", target
         )
     lines = max(run[incident]["message_lines"] for incident in _INCIDENTS)
     found.add(f"{name}: longest message", lines, "lines", MOST_LINES)
-    found.add(f"{name}: peak memory", run["peak_rss_mb"], "MB")
+    found.add(f"{name}: peak memory", run["peak_rss_mb"], "MB", TARGET_MEGABYTES)
 
 
 def _add_growth(found: Findings, small: dict[str, Any], large: dict[str, Any]) -> None:
