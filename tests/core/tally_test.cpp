@@ -32,7 +32,7 @@ struct Count : Transport {
     tally.tick(mayEndRound, 0);
   }
   void object(Rank rank, Stance stance, bool hasStopped) {
-    tally.onVote(rank, {1, stance, hasStopped, {.message = "a fault"}}, 0);
+    tally.onVote(rank, {1, stance, hasStopped, Report{.message = "a fault"}}, 0);
     tally.tick(mayEndRound, 0);
   }
 

@@ -37,7 +37,7 @@ class _Collector:
     status: Status | None = None
 
     def describe(self) -> Iterator[Any]:
-        """Returns metrics without values, so that registering does not call `collect` and query the job."""
+        """Returns empty metrics, so that registering does not call `collect` and query the job."""
         return _families(None)
 
     def collect(self) -> Iterator[Any]:
