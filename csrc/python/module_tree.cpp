@@ -45,52 +45,45 @@ bool hasEntries(const py::object& mapping) {
   return !mapping.is_none() && py::len(mapping) > 0;
 }
 
-// Asks for the start of a dict's table, so that many modules' waits for memory overlap.
-void prefetchTable(const py::object& mapping, int lines) {
-  constexpr ptrdiff_t kLine = 64;
-  if (PyDict_CheckExact(mapping.ptr()) && PyDict_GET_SIZE(mapping.ptr()) > 0) {
-    const auto& dict = *reinterpret_cast<const PyDictObject*>(mapping.ptr());
-    const void* table =
-        dict.ma_values != nullptr ? static_cast<void*>(dict.ma_values) : dict.ma_keys;
+// Remembers the memory that a walk has read for each module, and asks for it early in the next
+// walk, so that many modules' waits for memory overlap. The addresses are never dereferenced, so
+// stale ones do no harm. Only a thread with the GIL may use this.
+class Prefetcher {
+ public:
+  void reach(size_t module) {
+    constexpr size_t kModulesAhead = 24;
+    for (size_t at = module == 0 ? 0 : module + kModulesAhead;
+         at <= module + kModulesAhead && at < lines_.size(); ++at) {
+      for (const char* line : lines_[at]) {
+        __builtin_prefetch(line);
+      }
+    }
+    lines_.resize(std::max(lines_.size(), module + 1));
+    current_ = &lines_[module];
+    current_->clear();
+  }
+
+  void note(const void* start, int lines) {
+    constexpr ptrdiff_t kLine = 64;
     for (int line = 0; line < lines; ++line) {
-      __builtin_prefetch(static_cast<const char*>(table) + (line * kLine));
+      current_->push_back(static_cast<const char*>(start) + (line * kLine));
     }
   }
-}
 
-struct Node {
-  py::handle module;
-  py::object children;
-  py::object buffers;
-  py::object parameters;
-  py::object mode;
+  void noteDict(py::handle mapping, int linesOfTable) {
+    note(mapping.ptr(), 1);
+    if (PyDict_CheckExact(mapping.ptr()) && PyDict_GET_SIZE(mapping.ptr()) > 0) {
+      const auto& dict = *reinterpret_cast<const PyDictObject*>(mapping.ptr());
+      note(
+          dict.ma_values != nullptr ? static_cast<void*>(dict.ma_values) : dict.ma_keys,
+          linesOfTable);
+    }
+  }
+
+ private:
+  std::vector<std::vector<const char*>> lines_;
+  std::vector<const char*>* current_ = nullptr;
 };
-
-// Reads the next few modules, in passes that each fetch what the following one needs.
-void readNodes(
-    const py::list& modules, size_t from, const py::tuple& names, std::vector<Node>& nodes) {
-  constexpr size_t kMostAtOnce = 32;
-  nodes.clear();
-  for (size_t at = from; at < std::min(modules.size(), from + kMostAtOnce); ++at) {
-    PyObject* module = PyList_GET_ITEM(modules.ptr(), at);
-    nodes.push_back({module});
-    if (PyObject* attributes = PyObject_GenericGetDict(module, nullptr)) {
-      prefetchTable(py::reinterpret_steal<py::object>(attributes), 8);
-    } else {
-      PyErr_Clear();
-    }
-  }
-  for (Node& node : nodes) {
-    const auto read = [&](int at) {
-      return attributeOf(node.module, PyTuple_GET_ITEM(names.ptr(), at));
-    };
-    node = {node.module, read(0), read(1), read(2), read(3)};
-  }
-  for (const Node& node : nodes) {
-    prefetchTable(node.children, 3);
-    prefetchTable(node.parameters, 2);
-  }
-}
 
 // `names` are those of the attributes that hold a Node's last four members.
 py::tuple walkModules(
@@ -111,25 +104,39 @@ py::tuple walkModules(
   py::list untrained;
   py::list ofKind;
   std::unordered_set<PyObject*> parents; // A module may be its own descendant.
-  std::vector<Node> nodes;
-  for (size_t from = 0; from < modules.size(); from += nodes.size()) {
-    readNodes(modules, from, names, nodes);
-    for (const Node& node : nodes) {
-      if (hasEntries(node.children) && parents.insert(node.module.ptr()).second) {
-        forEachValue(node.children, [&](py::handle child) { modules.append(child); });
+  static Prefetcher memory;
+  for (size_t at = 0; at < modules.size(); ++at) {
+    memory.reach(at);
+    const py::handle module = PyList_GET_ITEM(modules.ptr(), at);
+    const auto read = [&](int name) {
+      return attributeOf(module, PyTuple_GET_ITEM(names.ptr(), name));
+    };
+    const py::object children = read(0);
+    const py::object buffers = read(1);
+    const py::object parameters = read(2);
+    memory.note(reinterpret_cast<char*>(module.ptr()) - 32, 2);
+    if (PyObject* attributes = PyObject_GenericGetDict(module.ptr(), nullptr)) {
+      memory.noteDict(py::reinterpret_steal<py::object>(attributes), 8);
+    } else {
+      PyErr_Clear();
+    }
+    memory.noteDict(children, 3);
+    memory.noteDict(buffers, 0);
+    memory.noteDict(parameters, 2);
+    if (hasEntries(children) && parents.insert(module.ptr()).second) {
+      forEachValue(children, [&](py::handle child) { modules.append(child); });
+    }
+    if (hasEntries(buffers)) {
+      withBuffers.append(py::make_tuple(module, buffers));
+    }
+    forEachValue(parameters, [&](py::handle parameter) {
+      if (!std::ranges::binary_search(known, parameter.ptr())) {
+        untrained.append(parameter);
       }
-      if (hasEntries(node.buffers)) {
-        withBuffers.append(py::make_tuple(node.module, node.buffers));
-      }
-      forEachValue(node.parameters, [&](py::handle parameter) {
-        if (!std::ranges::binary_search(known, parameter.ptr())) {
-          untrained.append(parameter);
-        }
-      });
-      modes.append(node.mode);
-      if (PyObject_TypeCheck(node.module.ptr(), reinterpret_cast<PyTypeObject*>(kind.ptr())) != 0) {
-        ofKind.append(node.module);
-      }
+    });
+    modes.append(read(3));
+    if (PyObject_TypeCheck(module.ptr(), reinterpret_cast<PyTypeObject*>(kind.ptr())) != 0) {
+      ofKind.append(module);
     }
   }
   return py::make_tuple(modules, modes, withBuffers, untrained, ofKind);
