@@ -12,14 +12,16 @@ from harness.order import hang, post, wait_for
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="older exits do not wait")
 
 
-def test_the_last_call_of_a_finished_rank_waits_for_a_late_one(run_nccl):
+@pytest.mark.parametrize("late", ["host", "GPU"])
+def test_the_last_call_of_a_finished_rank_waits_for_a_late_one(run_nccl, late):
     def job(rank):
         warm_up()
         if rank == 0:
             dist.all_reduce(ones())
             return post("queued")
         wait_for("queued")
-        time.sleep(8 if rank == 1 else 0)
+        if rank == 2:
+            time.sleep(8) if late == "host" else torch.cuda._sleep(8 * 10**9)
         return check_sum()
 
     assert_healthy(run_nccl(job))

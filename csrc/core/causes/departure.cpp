@@ -125,9 +125,10 @@ bool isNeededThoughGone(const Job& job, const Meeting& meeting, Rank rank, bool 
     return false;
   }
   // A process whose Python has ended may still be waiting for its GPU, in torch's destructors.
-  const bool mayStillRun =
-      !missing && member.snapshot.life == Life::Finished && meeting.has(Trait::OrderedByStream);
-  const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer || mayStillRun;
+  if (!missing && member.snapshot.life == Life::Finished && meeting.has(Trait::OrderedByStream)) {
+    return false;
+  }
+  const bool mayHaveDoneItsPart = meeting.partial || wait.kind == WaitKind::Transfer;
   return !(mayHaveDoneItsPart && mayJustBeSlow(job, meeting)) &&
          !mayStillArrive(job, meeting, rank) &&
          std::min(member.absentFor, meeting.age()) >=
