@@ -72,15 +72,17 @@ def test_calls_in_an_exit_hook_are_compared_too(run_gloo):
     assert all(HEADLINE in rank.log for rank in ranks)
 
 
-def test_a_mismatch_that_raises_inside_an_exit_hook_fails_the_job(run_gloo):
+@pytest.mark.parametrize("is_from_before", [False, True], ids=["after enable", "before enable"])
+def test_a_mismatch_that_raises_inside_an_exit_hook_fails_the_job(run_gloo, is_from_before):
     def job(rank):
         def last_words():
             mismatch(rank)
             hang()
 
         atexit.register(last_words)
+        watchdog.enable()
 
-    ranks = run_gloo(job, 2)
+    ranks = run_gloo(job, 2, enable=None if is_from_before else {})
     assert [rank.code for rank in ranks] == [75, 75]
     assert all(HEADLINE in rank.log for rank in ranks)
 

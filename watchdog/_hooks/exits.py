@@ -27,7 +27,6 @@ _fatal: BaseException | None = None
 _watched_children: set[int] = set()  # This has the pids of the children whose exit we watch.
 # Once the script has ended, an exception no longer changes the exit code.
 _has_script_ended = False
-_during_exit_hooks = Patches()
 _EXIT_CODE = 75
 
 
@@ -100,11 +99,16 @@ def _compare_last_calls() -> None:
     _fail_at_exit(error)
 
 
-def _note_ignored(original: Callable[..., Any], unraisable: Any) -> None:
-    """Fails the rank after a mismatch in one of the job's exit hooks, whose errors Python drops."""
-    original(unraisable)
-    if isinstance(unraisable.exc_value, errors.MismatchError):
-        _fail_at_exit(unraisable.exc_value)
+def _note_ignored(
+    original: Callable[..., Any], is_too_late: Callable[[], bool], ignored: Any
+) -> None:
+    """Fails the rank after a mismatch in one of the job's exit hooks, whose errors Python drops.
+
+    Python also calls this while it takes the modules apart, when no global may be read.
+    """
+    original(ignored)
+    if not is_too_late() and isinstance(ignored.exc_value, errors.MismatchError):
+        _fail_at_exit(ignored.exc_value)
 
 
 def _fail_at_exit(error: BaseException) -> None:
@@ -195,7 +199,7 @@ def _before_joining_threads() -> None:
         note_crash(error)
         return
     note_last_frames(None)
-    _during_exit_hooks.wrap(sys, "unraisablehook", _note_ignored)
+    sys.unraisablehook = functools.partial(_note_ignored, sys.unraisablehook, sys.is_finalizing)
     if _is_child_process():  # A forked multiprocessing child runs no atexit hooks.
         _note_exiting()
     else:
@@ -213,8 +217,9 @@ def _note_exiting() -> None:
 
 
 def _at_exit() -> None:
-    _during_exit_hooks.undo()
-    if native.is_running():
-        _note_exiting()
-    session.adapter.stop()
-    native.prepare_to_exit()
+    try:
+        if native.is_running():
+            _note_exiting()
+    finally:
+        session.adapter.stop()
+        native.prepare_to_exit()
