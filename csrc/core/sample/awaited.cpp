@@ -115,7 +115,7 @@ void numberWorkers(std::vector<WorkerState> numbered, std::vector<WorkerState>& 
 
 void followMainThread(Host& host, Inspection& inspection) {
   static OneAtATime python;
-  if (!inspection.isGilKept) {
+  if (!inspection.isPythonLate) {
     inspection.innerWaits =
         python.ask("watchdog-gil", kGilPatience, [&host] { return host.innerWaits(); });
   }

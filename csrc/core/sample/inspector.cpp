@@ -17,10 +17,10 @@ namespace {
 constexpr size_t kMostInFull = 16;
 constexpr size_t kMostWorkers = 16;
 
-std::optional<std::vector<Host::NamedThread>> askForThreads(Host& host, bool& gilIsKept) {
+std::optional<std::vector<Host::NamedThread>> askForThreads(Host& host, bool& isLate) {
   static OneAtATime python;
   const auto answer = python.ask("watchdog-gil", kGilPatience, [&host] { return host.threads(); });
-  gilIsKept = !answer;
+  isLate = !answer;
   return answer.value_or(std::nullopt);
 }
 
@@ -29,15 +29,17 @@ class GilRequest {
  public:
   explicit GilRequest(const Host& host) : host_(host) {}
 
-  // Returns what the main thread does if our request is still unanswered. `seen` is the kernel's
-  // view. A thread that has hardly run since the request has had no chance to hand over the GIL.
-  Activity explain(Activity seen) const {
+  // Returns what the main thread does if our request is still unanswered. A thread that has hardly
+  // run since the request has had no chance to hand over the GIL. Not every kernel counts that.
+  Activity explain() const {
+    const Activity seen = activityAt(mainFolder_);
     const Micros ran = cpuTimeAt(mainFolder_).ran - ranBefore_;
     if (host_.gilTurns != turnsBefore_) {
       // Our own thread has had the GIL, so the main thread may be waiting for its turn.
       return seen == Activity::OnLock && ran > 0 ? Activity::Running : seen;
     }
-    const bool isStarved = seen == Activity::Running && 2 * ran < steadyMicros() - madeAt_;
+    const bool isStarved =
+        seen == Activity::Running && ranBefore_ > 0 && 2 * ran < steadyMicros() - madeAt_;
     return isStarved ? seen : Activity::KeepingGil;
   }
 
@@ -109,10 +111,14 @@ Inspection lookAtThreads(
     earlier[each.ident] = stackKey(each.stack);
   }
   const GilRequest request(host);
-  bool gilIsKept = false;
-  const auto named = askForThreads(host, gilIsKept);
-  Inspection inspection{.knowsAllThreads = named.has_value(), .isGilKept = gilIsKept};
+  bool isLate = false;
+  const auto named = askForThreads(host, isLate);
   sleepFor(withActivity ? kSecondLookAfter : 0);
+  const Activity ofLateMain = isLate ? request.explain() : Activity::Unknown;
+  Inspection inspection{
+      .knowsAllThreads = named.has_value(),
+      .isPythonLate = isLate,
+      .isGilKept = ofLateMain == Activity::KeepingGil};
   const auto listed = named.value_or(std::vector<Host::NamedThread>{});
   auto threads = describeNamed(listed);
   for (auto& [ident, stack] : host.stacks(inFull)) {
@@ -130,9 +136,8 @@ Inspection lookAtThreads(
     thread.state.main = ident == host.mainThread();
     thread.tid = thread.state.main && thread.tid == 0 ? getpid() : thread.tid;
     if (withActivity && thread.tid != 0) {
-      const Activity seen = activityAt(taskFolder(thread.tid));
-      const bool mayKeepGil = gilIsKept && thread.state.main && thread.still;
-      thread.state.activity = mayKeepGil ? request.explain(seen) : seen;
+      const bool mayKeepGil = isLate && thread.state.main && thread.still;
+      thread.state.activity = mayKeepGil ? ofLateMain : activityAt(taskFolder(thread.tid));
       // A thread whose stack has changed was only waiting for its turn at the GIL.
       if (!thread.still && thread.state.activity == Activity::OnLock) {
         thread.state.activity = Activity::Running;
@@ -151,8 +156,8 @@ Inspection lookAtThreads(
 // Listing the threads first registers newly imported debuggers, and checks their terminals.
 std::optional<std::vector<Host::ThreadStack>> freshStacks(Host& host) {
   return askBounded("watchdog-look", kStackPatience, [&host] {
-    bool gilIsKept = false;
-    askForThreads(host, gilIsKept);
+    bool isLate = false;
+    askForThreads(host, isLate);
     return host.stacks({host.mainThread()});
   });
 }
@@ -243,7 +248,7 @@ RankContext inspectRankContext(Host& host, const Inspection& inspection, bool wi
   static OneAtATime python;
   const auto fromPython = [&host, withActivity] { return host.rankContext(withActivity); };
   RankContext rankContext =
-      inspection.isGilKept
+      inspection.isPythonLate
           ? RankContext{}
           : python.ask("watchdog-gil", kContextPatience, fromPython).value_or(RankContext{});
   if (!withActivity) {

@@ -29,7 +29,8 @@ struct Inspection {
   std::optional<Host::InnerWaits> innerWaits;
   std::vector<Awaited> awaited;
   bool knowsAllThreads = false;
-  bool isGilKept = false; // Python has not answered in time, which may also be for want of a CPU.
+  bool isPythonLate = false; // Python has not answered in time, perhaps for want of a CPU.
+  bool isGilKept = false; // Python is late because a thread does not let go of the GIL.
 };
 
 // Looks at all threads within a bounded time. `withActivity` also asks the kernel what each does.

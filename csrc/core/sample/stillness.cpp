@@ -165,8 +165,7 @@ void Stillness::look(Millis now) {
 void Stillness::judge(bool pollsInVain, Millis now) {
   Inspection inspection = inspect(host_, sampler_.threads(), sampler_.lanes(), true, false);
   followMainThread(host_, inspection);
-  if (inspection.threads.empty() ||
-      !(inspection.innerWaits || isAnyIn(Activity::KeepingGil, inspection))) {
+  if (inspection.threads.empty() || !(inspection.innerWaits || inspection.isGilKept)) {
     return;
   }
   std::vector<int> children;
