@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/eventfd.h>
 #include <sys/stat.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
@@ -21,27 +22,36 @@ namespace {
 constinit OperatingSystem realOs;
 constinit std::atomic<OperatingSystem*> currentOs{&realOs};
 
+// A KernelTimer is a descriptor that is readable once it has fired.
 class KernelTimer : public Timer {
  public:
-  KernelTimer() {
+  KernelTimer(const char* call, const std::function<int()>& open) : file_(open) {
     if (!file_) {
-      throw std::system_error(errno, std::generic_category(), "timerfd_create");
+      throw std::system_error(errno, std::generic_category(), call);
     }
   }
   void set(int64_t nanos) override {
     const itimerspec time{.it_interval = {}, .it_value = {0, nanos}};
-    timerfd_settime(file_.get(), 0, &time, nullptr);
+    timerfd_settime(descriptor(), 0, &time, nullptr);
   }
   bool read() override {
     uint64_t expiries = 0;
-    return ::read(file_.get(), &expiries, sizeof expiries) > 0;
+    return ::read(descriptor(), &expiries, sizeof expiries) > 0;
   }
   int descriptor() const override {
     return file_.get();
   }
 
  private:
-  Descriptor file_{[] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); }};
+  Descriptor file_;
+};
+
+class KernelBell : public KernelTimer {
+ public:
+  KernelBell() : KernelTimer("eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {}
+  void set(int64_t /*nanos*/) override {
+    eventfd_write(descriptor(), 1);
+  }
 };
 
 } // namespace
@@ -80,7 +90,12 @@ bool OperatingSystem::waitFor(const std::future<void>& future, Millis limit) {
 }
 
 std::unique_ptr<Timer> OperatingSystem::makeTimer() {
-  return std::make_unique<KernelTimer>();
+  return std::make_unique<KernelTimer>(
+      "timerfd_create", [] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); });
+}
+
+std::unique_ptr<Timer> OperatingSystem::makeBell() {
+  return std::make_unique<KernelBell>();
 }
 
 void OperatingSystem::startThread(const char* name, std::function<void()> work) {

@@ -30,6 +30,8 @@ class OperatingSystem {
   virtual void sleep(int64_t micros);
   virtual bool waitFor(const std::future<void>& future, Millis limit);
   virtual std::unique_ptr<Timer> makeTimer();
+  // A bell is a timer that is only ever set to fire at once, which spares it a timer interrupt.
+  virtual std::unique_ptr<Timer> makeBell();
 
   // Starts a thread that nobody joins, and on which none of the job's signals can land.
   virtual void startThread(const char* name, std::function<void()> work);

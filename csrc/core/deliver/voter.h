@@ -65,7 +65,7 @@ class Voter {
   bool awaitsCommit() const;
 
   // This wakes the monitor for a vote to commit, which needs no fresh look at the rank.
-  const std::unique_ptr<Timer> bell = os().makeTimer();
+  const std::unique_ptr<Timer> bell = os().makeBell();
 
  private:
   struct Step {

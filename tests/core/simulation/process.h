@@ -57,6 +57,9 @@ class Process : public OperatingSystem, public Network, public ThreadGroup {
   void sleep(int64_t micros) override;
   bool waitFor(const std::future<void>& future, Millis limit) override;
   std::unique_ptr<Timer> makeTimer() override;
+  std::unique_ptr<Timer> makeBell() override {
+    return makeTimer();
+  }
   void startThread(const char* name, std::function<void()> work) override;
   std::function<void()>& tickWhileWaiting() override;
   int pid() override;
