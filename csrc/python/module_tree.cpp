@@ -2,6 +2,7 @@
 // caches, so the walk is made once, and touches as little memory as it can.
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "python/steps.h"
 
@@ -10,12 +11,20 @@ namespace py = pybind11;
 namespace watchdog {
 namespace {
 
-// The generic look-up saves the detour through a class's __getattr__, which few modules need.
-py::object attributeOf(py::handle module, py::handle name) {
-  if (PyObject* found = PyObject_GenericGetAttr(module.ptr(), name.ptr())) {
-    return py::reinterpret_steal<py::object>(found);
+// Returns the module's __dict__, or an empty dict if it has none.
+py::object ownAttributesOf(py::handle module) {
+  if (PyObject* attributes = PyObject_GenericGetDict(module.ptr(), nullptr)) {
+    return py::reinterpret_steal<py::object>(attributes);
   }
   PyErr_Clear();
+  return py::dict();
+}
+
+// Looking in __dict__ first saves a search through the module's classes, which few modules need.
+py::object attributeOf(py::handle module, py::handle own, py::handle name) {
+  if (PyObject* found = PyDict_GetItem(own.ptr(), name.ptr())) {
+    return py::reinterpret_borrow<py::object>(found);
+  }
   return py::getattr(module, name, py::none()); // A frozen TorchScript module has no mode.
 }
 
@@ -50,23 +59,23 @@ bool hasEntries(const py::object& mapping) {
 // stale ones do no harm. Only a thread with the GIL may use this.
 class Prefetcher {
  public:
-  void reach(size_t module) {
-    constexpr size_t kModulesAhead = 24;
-    for (size_t at = module == 0 ? 0 : module + kModulesAhead;
-         at <= module + kModulesAhead && at < lines_.size(); ++at) {
-      for (const char* line : lines_[at]) {
-        __builtin_prefetch(line);
-      }
+  void begin() {
+    std::swap(last_, lines_);
+    lines_.clear();
+    asked_ = 0;
+  }
+
+  void fetchAhead() {
+    constexpr size_t kLinesAhead = 512;
+    for (; asked_ < std::min(lines_.size() + kLinesAhead, last_.size()); ++asked_) {
+      __builtin_prefetch(last_[asked_]);
     }
-    lines_.resize(std::max(lines_.size(), module + 1));
-    current_ = &lines_[module];
-    current_->clear();
   }
 
   void note(const void* start, int lines) {
     constexpr ptrdiff_t kLine = 64;
     for (int line = 0; line < lines; ++line) {
-      current_->push_back(static_cast<const char*>(start) + (line * kLine));
+      lines_.push_back(static_cast<const char*>(start) + (line * kLine));
     }
   }
 
@@ -80,17 +89,29 @@ class Prefetcher {
     }
   }
 
+  // A tensor's Python object begins with the address of its TensorImpl.
+  void noteTensor(py::handle tensor) {
+    note(tensor.ptr(), 1);
+    if (std::cmp_greater(Py_TYPE(tensor.ptr())->tp_basicsize, sizeof(PyObject))) {
+      note(*reinterpret_cast<void**>(tensor.ptr() + 1), 4);
+    }
+  }
+
  private:
-  std::vector<std::vector<const char*>> lines_;
-  std::vector<const char*>* current_ = nullptr;
+  std::vector<const char*> lines_;
+  std::vector<const char*> last_;
+  size_t asked_ = 0;
 };
 
-// `names` are those of the attributes that hold a Node's last four members.
+// `names` are those of the attributes that hold a module's children, buffers, parameters and mode.
 py::tuple walkModules(
     const py::list& roots, const py::list& trained, const py::type& kind, const py::tuple& names) {
   if (names.size() != 4) {
     throw py::value_error("a module is read through four attributes");
   }
+  static Prefetcher memory;
+  memory.begin();
+  memory.fetchAhead();
   std::vector<PyObject*> known(
       PySequence_Fast_ITEMS(trained.ptr()), PySequence_Fast_ITEMS(trained.ptr()) + trained.size());
   std::ranges::sort(known);
@@ -104,22 +125,18 @@ py::tuple walkModules(
   py::list untrained;
   py::list ofKind;
   std::unordered_set<PyObject*> parents; // A module may be its own descendant.
-  static Prefetcher memory;
   for (size_t at = 0; at < modules.size(); ++at) {
-    memory.reach(at);
+    memory.fetchAhead();
     const py::handle module = PyList_GET_ITEM(modules.ptr(), at);
+    const py::object own = ownAttributesOf(module);
     const auto read = [&](int name) {
-      return attributeOf(module, PyTuple_GET_ITEM(names.ptr(), name));
+      return attributeOf(module, own, PyTuple_GET_ITEM(names.ptr(), name));
     };
     const py::object children = read(0);
     const py::object buffers = read(1);
     const py::object parameters = read(2);
-    memory.note(reinterpret_cast<char*>(module.ptr()) - 32, 2);
-    if (PyObject* attributes = PyObject_GenericGetDict(module.ptr(), nullptr)) {
-      memory.noteDict(py::reinterpret_steal<py::object>(attributes), 8);
-    } else {
-      PyErr_Clear();
-    }
+    memory.note(module.ptr() - 2, 2); // Python keeps the address of an object's dict before it.
+    memory.noteDict(own, 8);
     memory.noteDict(children, 3);
     memory.noteDict(buffers, 0);
     memory.noteDict(parameters, 2);
@@ -130,6 +147,7 @@ py::tuple walkModules(
       withBuffers.append(py::make_tuple(module, buffers));
     }
     forEachValue(parameters, [&](py::handle parameter) {
+      memory.noteTensor(parameter); // The block reads each parameter's state after the walk.
       if (!std::ranges::binary_search(known, parameter.ptr())) {
         untrained.append(parameter);
       }

@@ -658,7 +658,7 @@ def versions_in(parameters: list[torch.Tensor]) -> list[int]:
 
 def version_of_gradient(grad: torch.Tensor) -> int:
     """Counts a gradient's in-place changes, with those that FSDP2 makes to its local part."""
-    local = getattr(grad, "_local_tensor", grad)
+    local = grad if type(grad) is torch.Tensor else getattr(grad, "_local_tensor", grad)
     return grad._version + local._version
 
 
