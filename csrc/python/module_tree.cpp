@@ -11,20 +11,12 @@ namespace py = pybind11;
 namespace watchdog {
 namespace {
 
-// Returns the module's __dict__, or an empty dict if it has none.
-py::object ownAttributesOf(py::handle module) {
-  if (PyObject* attributes = PyObject_GenericGetDict(module.ptr(), nullptr)) {
-    return py::reinterpret_steal<py::object>(attributes);
+// The generic look-up saves the detour through a class's __getattr__, which few modules need.
+py::object attributeOf(py::handle module, py::handle name) {
+  if (PyObject* found = PyObject_GenericGetAttr(module.ptr(), name.ptr())) {
+    return py::reinterpret_steal<py::object>(found);
   }
   PyErr_Clear();
-  return py::dict();
-}
-
-// Looking in __dict__ first saves a search through the module's classes, which few modules need.
-py::object attributeOf(py::handle module, py::handle own, py::handle name) {
-  if (PyObject* found = PyDict_GetItem(own.ptr(), name.ptr())) {
-    return py::reinterpret_borrow<py::object>(found);
-  }
   return py::getattr(module, name, py::none()); // A frozen TorchScript module has no mode.
 }
 
@@ -89,6 +81,15 @@ class Prefetcher {
     }
   }
 
+  void noteObject(py::handle object) {
+    note(object.ptr() - 2, 2); // Python keeps the address of an object's dict before the object.
+    if (PyObject* attributes = PyObject_GenericGetDict(object.ptr(), nullptr)) {
+      noteDict(py::reinterpret_steal<py::object>(attributes), 8);
+    } else {
+      PyErr_Clear();
+    }
+  }
+
   // A tensor's Python object begins with the address of its TensorImpl.
   void noteTensor(py::handle tensor) {
     note(tensor.ptr(), 1);
@@ -128,15 +129,13 @@ py::tuple walkModules(
   for (size_t at = 0; at < modules.size(); ++at) {
     memory.fetchAhead();
     const py::handle module = PyList_GET_ITEM(modules.ptr(), at);
-    const py::object own = ownAttributesOf(module);
     const auto read = [&](int name) {
-      return attributeOf(module, own, PyTuple_GET_ITEM(names.ptr(), name));
+      return attributeOf(module, PyTuple_GET_ITEM(names.ptr(), name));
     };
     const py::object children = read(0);
     const py::object buffers = read(1);
     const py::object parameters = read(2);
-    memory.note(module.ptr() - 2, 2); // Python keeps the address of an object's dict before it.
-    memory.noteDict(own, 8);
+    memory.noteObject(module);
     memory.noteDict(children, 3);
     memory.noteDict(buffers, 0);
     memory.noteDict(parameters, 2);

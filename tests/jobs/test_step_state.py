@@ -295,3 +295,17 @@ def test_a_change_through_data_is_undone_or_makes_the_skip_raise(run_gloo):
                 skip_after(change)
 
     assert_healthy(run_gloo(job, 1))
+
+
+def test_a_skip_reads_a_mode_that_is_a_property(run_gloo):
+    def job(_):
+        class AlwaysEvaluating(nn.Linear):
+            training = property(lambda _: False)
+
+        model = nn.Linear(2, 2)
+        model.__class__ = AlwaysEvaluating
+        with watchdog.step(model, torch.optim.SGD(model.parameters())) as step:
+            step.skip()
+        assert step.skipped
+
+    assert_healthy(run_gloo(job, 2))
