@@ -15,12 +15,11 @@ from harness import (
     assert_silent,
     assert_verdict,
     folder,
-    hang,
     ones,
     ranks_heard,
     warm_up,
 )
-from harness.order import meet, post, wait_for, wait_until
+from harness.order import hang, meet, post, wait_for, wait_until
 
 HEADLINE = "watchdog.MismatchError: rank 0 called all_reduce(float32[4], SUM) where rank 1 called"
 
@@ -85,6 +84,16 @@ def test_a_mismatch_that_raises_inside_an_exit_hook_fails_the_job(run_gloo, is_f
     ranks = run_gloo(job, 2, enable=None if is_from_before else {})
     assert [rank.code for rank in ranks] == [75, 75]
     assert all(HEADLINE in rank.log for rank in ranks)
+
+
+def test_an_exit_hooks_error_is_printed_if_the_job_has_no_unraisablehook(run_gloo):
+    def job(rank):
+        atexit.register(int, "no number")
+        delattr(sys, "unraisablehook") if rank else setattr(sys, "unraisablehook", None)
+
+    for rank in run_gloo(job, 2):
+        assert rank.code == 0
+        assert "ValueError: invalid literal" in rank.log
 
 
 def test_children_of_multiprocessing_fail(run_gloo):

@@ -199,7 +199,8 @@ def _before_joining_threads() -> None:
         note_crash(error)
         return
     note_last_frames(None)
-    sys.unraisablehook = functools.partial(_note_ignored, sys.unraisablehook, sys.is_finalizing)
+    original = getattr(sys, "unraisablehook", None) or sys.__unraisablehook__
+    sys.unraisablehook = functools.partial(_note_ignored, original, sys.is_finalizing)
     if _is_child_process():  # A forked multiprocessing child runs no atexit hooks.
         _note_exiting()
     else:
