@@ -96,7 +96,7 @@ class GraphPlan : public std::enable_shared_from_this<GraphPlan> {
   struct Sequence {
     std::vector<size_t> unlaunched;
     // This stream holds the start node of the call about to be launched, and is expected to run it.
-    // It is null if we do not know which stream will run it, and the node is on the caller's.
+    // Null means that the call's stream is unknown, so the node is on the caller's stream.
     cudaStream_t startsOn = nullptr;
     std::optional<OpenEnd> last;
   };
